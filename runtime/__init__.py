@@ -1,0 +1,17 @@
+"""Everything with effects: devices, checkpoints, data, the trainer, the engine, decisions and the command line."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that `deltafold --help` does not wait for torch.
+_HOMES = {
+    "batches": "data",
+    "Tokenizer": "text",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
