@@ -1,0 +1,5 @@
+"""Tokenizers and chat templates. Nothing here needs torch."""
+
+from .tokenizer import Tokenizer
+
+__all__ = ["Tokenizer"]

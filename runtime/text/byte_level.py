@@ -1,0 +1,33 @@
+"""The presets' tokenizer, as the files of a Hugging Face folder: ids 0 to 255 are bytes, and chat tokens follow."""
+
+import json
+from importlib import resources
+
+import tokenizers
+
+CONTROL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+# As in Qwen's tokenizers, these are single tokens but not special: messages may hold them, and decoding shows them.
+MARKUP_TOKENS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
+
+
+def byte_level_files() -> dict[str, bytes]:
+    # The byte-level alphabet spells printable Latin-1 bytes as themselves, and the rest from U+0100 on, in order.
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(sorted(symbol for symbol in alphabet if ord(symbol) > 255))
+    vocab = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(list(CONTROL_TOKENS))
+    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in MARKUP_TOKENS])
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+        "clean_up_tokenization_spaces": False,
+    }
+    return {
+        "tokenizer.json": backend.to_str(pretty=True).encode(),
+        "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
+        "chat_template.jinja": (resources.files(__package__) / "byte_level.jinja").read_bytes(),
+    }

@@ -1,0 +1,193 @@
+"""Jinja's sandbox, set up as transformers sets it up, with limits on time and size: a template is foreign code."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
+from datetime import datetime
+from functools import wraps
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from ...functional.errors import InputError
+
+MAX_SECONDS = 5.0  # of CPU time for one chat; real templates take well under a millisecond a message
+MAX_CHARACTERS = 1 << 25  # in the result, and in any value on the way
+MAX_SOURCE = 1 << 20
+MAX_NUMBER = 1 << 64
+MAX_WIDTH = 10_000  # of padding and indentation
+
+_TAKES_A_WIDTH = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "to_bytes", "tojson"}
+_WIDE_FIELD = re.compile(r"%(\([^)]*\))?[-+ #0]*(\d*\.)?(\d{5}|\*)|\{[^{}]*:[^{}]*(\d{5}|\{)")
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
+    """A function from the template's variables to its text. Every failure, now or later, is an InputError."""
+    if len(source) > MAX_SOURCE:
+        raise InputError(f"the chat template has {len(source):,} characters; the limit is {MAX_SOURCE:,}")
+    environment = _Sandbox()
+    try:
+        tree = _Guards().visit(environment.parse(source))
+        template = environment.from_string(tree.set_environment(environment))
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"line {error.lineno} of the chat template is not valid Jinja: {error.message}") from None
+    except (RecursionError, SyntaxError, MemoryError):
+        raise InputError("the chat template is nested too deeply to compile") from None
+
+    def render(variables: dict[str, Any]) -> str:
+        _deadline.set(time.thread_time() + MAX_SECONDS)
+        try:
+            return _join(template.generate(variables))
+        except InputError:
+            raise
+        except Exception as error:  # a template can fail in any way that Python can
+            raise InputError(f"the chat template failed with {type(error).__name__}: {error}") from None
+
+    return render
+
+
+def _join(pieces: Iterable[str]) -> str:
+    kept, size = [], 0
+    for piece in pieces:
+        size += len(piece)
+        _check_size(size)
+        kept.append(piece)
+    return "".join(kept)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_CHARACTERS:
+        raise InputError(f"the chat template builds a value of more than {MAX_CHARACTERS:,} characters")
+
+
+def _check_time() -> None:
+    if time.thread_time() > _deadline.get():
+        raise InputError(f"the chat template did not finish within {MAX_SECONDS:g} seconds; look for an endless loop")
+
+
+def _printed_size(value: Any) -> int:
+    """Roughly len(str(value)). A list that holds itself twice, forty levels deep, is small until it is printed."""
+    size, pending = 0, [value]
+    while pending and size <= MAX_CHARACTERS:
+        item = pending.pop()
+        if isinstance(item, str | bytes):
+            size += len(item) + 1
+        elif isinstance(item, list | tuple | dict):
+            size += 16 * (len(item) + 1)
+            pending += item.items() if isinstance(item, dict) else item
+    return size
+
+
+# pass_context keeps Jinja from evaluating these two while it compiles.
+@jinja2.pass_context
+def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _check_time()
+        yield item
+
+
+@jinja2.pass_context
+def _sized(_: Context, value: Any) -> Any:
+    _check_size(len(value) if isinstance(value, str) else _printed_size(value))
+    return value
+
+
+def _check_call(name: str, subject: Any, arguments: list[Any]) -> None:
+    """Refuse, before they allocate, the few built-in calls whose result can dwarf their arguments."""
+    if name in _TAKES_A_WIDTH and any(isinstance(value, int) and value > MAX_WIDTH for value in arguments):
+        raise InputError(f"the chat template calls {name} with a width over {MAX_WIDTH:,}")
+    if not isinstance(subject, str):
+        if name == "join" and arguments and hasattr(subject, "__len__"):
+            _check_size(len(subject) * len(str(arguments[0])))
+    elif name in ("format", "format_map") and _WIDE_FIELD.search(subject):
+        raise InputError(f"the chat template formats a field of a computed width, or one over {MAX_WIDTH:,}")
+    elif name == "replace" and len(arguments) > 1:
+        _check_size(subject.count(str(arguments[0])) * len(str(arguments[1])))
+    elif name == "join" and arguments and hasattr(arguments[0], "__len__"):
+        _check_size(len(subject) * len(arguments[0]))
+
+
+def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    first = 1 if hasattr(function, "jinja_pass_arg") else 0  # such filters get Jinja's own state first
+
+    @wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        _check_call(name, args[first], [*args[first + 1 :], *kwargs.values()])
+        return function(*args, **kwargs)
+
+    return checked
+
+
+class _Guards(NodeTransformer):
+    """Puts a time check into every loop and a size check on every expression that makes a new value."""
+
+    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+        node = super().generic_visit(node)
+        if isinstance(node, nodes.For):
+            node.iter = self._filtered(node.iter, "_timed")
+        elif isinstance(node, nodes.Concat | nodes.Add | nodes.List | nodes.Dict) or (
+            isinstance(node, nodes.Tuple) and node.ctx == "load"
+        ):
+            return self._filtered(node, "_sized")
+        return node
+
+    @staticmethod
+    def _filtered(node: nodes.Node, name: str) -> nodes.Filter:
+        return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
+
+
+class _GenerationTag(Extension):
+    """Accepts transformers' {% generation %} blocks. Assistant turns are found without them."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own attribute)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)  # Jinja's own escapes HTML
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise InputError(f"the chat template refuses this chat: {message}")
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "%"})
+    concat = staticmethod(_join)  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
+        self.filters.update(tojson=_tojson, _timed=_timed, _sized=_sized)
+        for name in (_TAKES_A_WIDTH | {"format", "replace", "join"}) & self.filters.keys():
+            self.filters[name] = _checked_filter(name, self.filters[name])
+        del self.globals["lipsum"]
+        self.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_time()
+        method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
+        _check_call(getattr(method, "__name__", ""), getattr(method, "__self__", None), [*args, *kwargs.values()])
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if operator == "%":
+            _check_call("format", left, [])
+        elif isinstance(left, int) and isinstance(right, int):
+            if max(abs(left), abs(right)) > MAX_NUMBER or (operator == "**" and right > 64):
+                raise InputError("the chat template computes a number of more than 64 bits")
+        elif operator == "*":
+            count, repeated = (left, right) if isinstance(left, int) else (right, left)
+            _check_size(count * _printed_size(repeated))
+        return super().call_binop(context, operator, left, right)

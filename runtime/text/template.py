@@ -1,0 +1,158 @@
+"""A checkpoint's chat template: renders a whole chat once, and finds the assistant's turns in the result.
+
+Rendering turn by turn goes wrong, since templates look at the whole chat (Qwen's drop the reasoning of earlier turns).
+So a probe chat shows what the template writes around an answer, and those strings are then looked for in the real text,
+in which messages cannot spell them.
+"""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from ...functional.errors import InputError
+from .disguise import Markers
+from .messages import Message
+from .sandbox import compile_template
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """Text to encode. Spans are ranges of characters."""
+
+    text: str
+    targets: tuple[Span, ...] = ()  # what the model should learn to write
+    controls: tuple[Span, ...] | None = None  # the true control tokens, if the text also spells false ones
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What a template writes around an answer."""
+
+    opening: str  # "<|im_start|>assistant\n"
+    prefills: tuple[str, ...]  # what generation prompts add to it, longest first: "<think>\n"
+    closing: str  # "<|im_end|>"
+    ends: re.Pattern[str]  # `closing`, or any other token that ends a turn
+    markers: Markers
+
+
+class ChatTemplate:
+    def __init__(
+        self, sources: Mapping[str, str], named_tokens: Mapping[str, str], controls: Markers, ends: Iterable[str]
+    ) -> None:
+        """`sources` has "default" and perhaps "tool_use"; `named_tokens` has `eos_token` and the like."""
+        self._renderers = {name: compile_template(source) for name, source in sources.items()}
+        self._named_tokens = named_tokens
+        self._controls = controls
+        self._ends = tuple(ends)
+
+    def text(self, messages: list[Message], tools: Any = None, prompt: bool = False, /, **variables: Any) -> str:
+        render = self._renderers["tool_use" if tools and "tool_use" in self._renderers else "default"]
+        chat = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
+        return render({**self._named_tokens, "documents": None, **variables, **chat})
+
+    def for_prompt(self, messages: list[Message], tools: Any, prompt: bool, variables: dict[str, Any]) -> Rendered:
+        (messages, tools), originals = self._controls.disguise((messages, tools))
+        return reveal(self.text(messages, tools, prompt, **variables), originals, self._controls)
+
+    def for_training(self, messages: list[Message], tools: Any) -> Rendered:
+        """The chat with its assistant turns as targets, less those marked `weight: 0` or `loss: false`."""
+        (messages, tools), originals = self._frame.markers.disguise((messages, tools))
+        text = self.text(messages, tools)
+        turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        spans = self._scan(text)
+        if len(spans) != len(turns):
+            spans = [self._locate(text, messages[:index], tools) for index in turns]
+        targets = []
+        for index, (start, end) in zip(turns, spans, strict=True):
+            _check_calls(messages[index], text[start:end], index)
+            if _is_learned(messages[index], index):
+                targets.append((start, end))
+        return reveal(text, originals, self._controls, tuple(targets))
+
+    def _scan(self, text: str) -> list[Span]:
+        spans: list[Span] = []
+        opening, position = self._frame.opening, 0
+        while opening and (found := text.find(opening, position)) >= 0:
+            if (span := self._turn_from(text, found + len(opening))) is None:
+                break
+            spans.append(span)
+            position = span[1]
+        return spans
+
+    def _turn_from(self, text: str, start: int) -> Span | None:
+        # What a generation prompt supplies is never the model's to write.
+        start += next((len(prefill) for prefill in self._frame.prefills if text.startswith(prefill, start)), 0)
+        end = self._frame.ends.search(text, start)
+        return (start, end.end()) if end else None
+
+    def _locate(self, text: str, earlier: list[Message], tools: Any) -> Span:
+        """For templates that open some answers differently, as after a tool's result: go by the prompt's length."""
+        prompt = self.text(earlier, tools, True)
+        if text.startswith(prompt) and (span := self._turn_from(text, len(prompt))):
+            return span
+        raise InputError(
+            f"cannot tell where the chat template puts message {len(earlier) + 1}, so cannot tell what to learn. "
+            "Give this record as 'input_ids' with 'labels', or use another template"
+        )
+
+    @cached_property
+    def _frame(self) -> _Frame:
+        question, answer, follow_up = "Probe question", "Probe answer", "Probe follow-up"
+        roles = ("user", "assistant", "user", "assistant")
+        texts = (question, answer, follow_up, "Probe ending")
+        chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
+        match = re.search(f"{question}(.*?){answer}(.*?){follow_up}", self.text(chat), re.DOTALL)
+        if match is None:
+            raise InputError("the chat template leaves out the text of messages, so it cannot be trained with")
+        before, after = match.groups()
+        modes: list[dict[str, bool]] = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
+        prompts = [self.text(chat[:1], None, True, **mode).partition(question)[2] for mode in modes]
+        shared = commonprefix([before, *prompts])
+        if shared == self.text(chat[:1]).partition(question)[2]:  # the template has no generation prompt
+            shared = before
+        control = self._controls.pattern.search(after)
+        closing = control[0] if control else after.strip()
+        if not closing:
+            raise InputError("the chat template writes nothing between turns, so an answer's end cannot be learned")
+        # The end of the user's turn is no part of the opening: an answer may also follow a tool or a system message.
+        opening = (shared.partition(closing)[2] if closing in shared else shared).lstrip()
+        if control is None:  # in a plain-text template a trailing space belongs to the answer's first token
+            opening = opening.rstrip(" ")
+        prefills = sorted({prompt[len(shared) :] for prompt in prompts}, key=len, reverse=True)
+        ends = Markers([closing, *self._ends]).pattern
+        markers = Markers(
+            [*self._controls.strings, closing, *([] if self._controls.pattern.search(opening) else [opening])]
+        )
+        return _Frame(opening, tuple(prefills), closing, ends, markers)
+
+
+def reveal(text: str, originals: dict[int, str], controls: Markers, targets: tuple[Span, ...] = ()) -> Rendered:
+    """Undo a disguise, and note which control tokens were there without it."""
+    if not originals:
+        return Rendered(text, targets)
+    true_text = text.translate(originals)
+    true_controls = tuple(match.span() for match in controls.pattern.finditer(text))
+    spelled = len(controls.pattern.findall(true_text)) != len(true_controls)
+    return Rendered(true_text, targets, true_controls if spelled else None)
+
+
+def _check_calls(message: Message, turn: str, index: int) -> None:
+    for call in message.get("tool_calls", ()):
+        name = call["function"]["name"]
+        if turn.count(name) <= message["content"].count(name):
+            raise InputError(
+                f"the chat template drops the call of {name!r} in message {index + 1}. "
+                "Use a model whose template supports tools, or remove the records that call them"
+            )
+
+
+def _is_learned(message: Message, index: int) -> bool:
+    weight = message.get("weight", message.get("loss", 1))
+    if weight not in (0, 1):
+        raise InputError(f"message {index + 1} has the weight {weight!r}; it can be 1 (learn it) or 0 (context only)")
+    return bool(weight)
