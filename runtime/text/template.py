@@ -7,7 +7,7 @@ in which messages cannot spell them.
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
@@ -27,6 +27,7 @@ class Rendered:
     text: str
     targets: tuple[Span, ...] = ()  # what the model should learn to write
     controls: tuple[Span, ...] | None = None  # the true control tokens, if the text also spells false ones
+    dropped: tuple[str, ...] = ()  # the kinds of thing in the chat that the template left out
 
 
 @dataclass(frozen=True)
@@ -56,23 +57,25 @@ class ChatTemplate:
         return render({**self._named_tokens, "documents": None, **variables, **chat})
 
     def for_prompt(self, messages: list[Message], tools: Any, prompt: bool, variables: dict[str, Any]) -> Rendered:
-        (messages, tools), originals = self._controls.disguise((messages, tools))
-        return reveal(self.text(messages, tools, prompt, **variables), originals, self._controls)
+        (messages, tools, variables), originals = self._controls.disguise((messages, tools, variables))
+        return reveal(Rendered(self.text(messages, tools, prompt, **variables)), originals, self._controls)
 
-    def for_training(self, messages: list[Message], tools: Any) -> Rendered:
+    def for_training(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> Rendered:
         """The chat with its assistant turns as targets, less those marked `weight: 0` or `loss: false`."""
-        (messages, tools), originals = self._frame.markers.disguise((messages, tools))
-        text = self.text(messages, tools)
+        (messages, tools, variables), originals = self._frame.markers.disguise((messages, tools, variables))
+        text = self.text(messages, tools, **variables)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         spans = self._scan(text)
         if len(spans) != len(turns):
-            spans = [self._locate(text, messages[:index], tools) for index in turns]
+            spans = [self._locate(text, messages[:index], tools, variables) for index in turns]
         targets = []
         for index, (start, end) in zip(turns, spans, strict=True):
             _check_calls(messages[index], text[start:end], index)
             if _is_learned(messages[index], index):
                 targets.append((start, end))
-        return reveal(text, originals, self._controls, tuple(targets))
+        return reveal(
+            Rendered(text, tuple(targets), dropped=_dropped(messages, tools, text)), originals, self._controls
+        )
 
     def _scan(self, text: str) -> list[Span]:
         spans: list[Span] = []
@@ -90,9 +93,9 @@ class ChatTemplate:
         end = self._frame.ends.search(text, start)
         return (start, end.end()) if end else None
 
-    def _locate(self, text: str, earlier: list[Message], tools: Any) -> Span:
+    def _locate(self, text: str, earlier: list[Message], tools: Any, variables: dict[str, Any]) -> Span:
         """For templates that open some answers differently, as after a tool's result: go by the prompt's length."""
-        prompt = self.text(earlier, tools, True)
+        prompt = self.text(earlier, tools, True, **variables)
         if text.startswith(prompt) and (span := self._turn_from(text, len(prompt))):
             return span
         raise InputError(
@@ -131,14 +134,25 @@ class ChatTemplate:
         return _Frame(opening, tuple(prefills), closing, ends, markers)
 
 
-def reveal(text: str, originals: dict[int, str], controls: Markers, targets: tuple[Span, ...] = ()) -> Rendered:
-    """Undo a disguise, and note which control tokens were there without it."""
+def reveal(chat: Rendered, originals: dict[int, str], controls: Markers) -> Rendered:
+    """Undo a disguise, and note which control tokens were there with it on."""
     if not originals:
-        return Rendered(text, targets)
-    true_text = text.translate(originals)
-    true_controls = tuple(match.span() for match in controls.pattern.finditer(text))
-    spelled = len(controls.pattern.findall(true_text)) != len(true_controls)
-    return Rendered(true_text, targets, true_controls if spelled else None)
+        return chat
+    text = chat.text.translate(originals)
+    true_controls = tuple(match.span() for match in controls.pattern.finditer(chat.text))
+    is_spelled = len(controls.pattern.findall(text)) != len(true_controls)
+    return replace(chat, text=text, controls=true_controls if is_spelled else None)
+
+
+def _dropped(messages: list[Message], tools: Any, text: str) -> tuple[str, ...]:
+    """Earlier turns' reasoning is not looked for: templates drop that on purpose."""
+    functions = (tool.get("function") for tool in tools or ())
+    expected = {
+        "tool definitions": [str(function.get("name", "")) for function in functions if isinstance(function, dict)],
+        "a system prompt": [message["content"] for message in messages[:1] if message["role"] == "system"],
+        "reasoning": [messages[-1].get("reasoning_content", "")],
+    }
+    return tuple(kind for kind, parts in expected.items() if any(part.strip() not in text for part in parts))
 
 
 def _check_calls(message: Message, turn: str, index: int) -> None:

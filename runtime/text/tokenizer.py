@@ -96,6 +96,13 @@ class Tokenizer:
         settings = json.dumps([self._named_tokens, self._templates, sorted(self.stop_tokens)], sort_keys=True)
         return hashlib.sha256((self._backend.to_str() + settings).encode()).hexdigest()
 
+    @cached_property
+    def text_ends(self) -> tuple[list[int], list[int]]:
+        """The ids that go before and after a plain text in training: the start token, if any, and the end token."""
+        encoding = self._backend.encode("a")
+        inner = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
+        return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :] or list(self.stop_tokens[:1])
+
     @property
     def has_template(self) -> bool:
         return "default" in self._templates

@@ -1,0 +1,135 @@
+"""Prepared documents, packed into rows and served as batches. Any step's batch follows from the seed alone."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...functional.errors import InputError
+from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, TRUNCATED
+from .packing import pack
+from .records import Record
+from .store import Store
+
+if TYPE_CHECKING:
+    from ...functional import Batch
+
+
+@dataclass(frozen=True)
+class Counts:
+    records: int  # that are learned from
+    tokens: int
+    targets: int  # tokens that the loss is taken over
+    # These three are of the files as a whole, also after a split.
+    truncated: int
+    skipped: int
+    with_control_tokens: int
+
+
+class Dataset:
+    """Rows of `length` tokens, each holding whole documents. `len` is the number of rows."""
+
+    def __init__(self, store: Store, files: list[Path], length: int, members: np.ndarray | None = None) -> None:
+        self._store, self._files, self.length = store, files, length
+        self._members = np.arange(len(store.documents)) if members is None else members
+
+    def __len__(self) -> int:
+        return len(self._rows[1]) - 1
+
+    @cached_property
+    def counts(self) -> Counts:
+        events = self._store.summary["events"]
+        return Counts(
+            records=1 + int(np.count_nonzero(np.diff(self._column("record")))),
+            tokens=int(self._column("size").sum()),
+            targets=int(self._column("targets").sum()),
+            truncated=events.get(TRUNCATED, 0),
+            skipped=events.get(SKIPPED_AS_EMPTY, 0) + events.get(SKIPPED_BY_TRUNCATION, 0),
+            with_control_tokens=events.get(CONTROL_TOKENS, 0),
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the tokens, labels and row length. The files' names, formats and encodings play no part."""
+        digest = hashlib.sha256(f"{self._store.summary['content']} {self.length}".encode())
+        digest.update(self._members.tobytes())
+        return digest.hexdigest()
+
+    def describe(self) -> str:
+        counts = self.counts
+        return (
+            f"{plural(counts.records, 'record')}, {plural(counts.tokens, 'token')} ({counts.targets:,} learned) in "
+            f"{plural(len(self), 'row')} of {self.length:,}, {counts.tokens / (len(self) * self.length):.1%} full; "
+            f"{counts.truncated:,} truncated, {counts.skipped:,} skipped, "
+            f"{counts.with_control_tokens:,} with control tokens as text"
+        )
+
+    def steps_per_epoch(self, rows: int) -> int:
+        if rows < 1:
+            raise InputError(f"a batch needs at least one row, not {rows}")
+        return -(-len(self) // rows)
+
+    def batch(self, step: int, *, rows: int, seed: int) -> Batch:
+        """The whole batch [rows, length] of a step, counted from 0. An epoch's last one is filled with empty rows."""
+        epoch, index = divmod(step, self.steps_per_epoch(rows))
+        return self._batch(_shuffled(len(self), seed, epoch)[index * rows : (index + 1) * rows], rows)
+
+    def in_order(self, rows: int) -> Iterator[Batch]:
+        """Every row once, unshuffled, for evaluation. The last batch is filled with empty rows."""
+        for step in range(self.steps_per_epoch(rows)):
+            yield self._batch(np.arange(step * rows, min((step + 1) * rows, len(self))), rows)
+
+    def split(self, held_out: float, seed: int = 0) -> tuple[Dataset, Dataset]:
+        """Training and held-out data. `held_out` is a share of the documents if below 1, and else their number."""
+        total = len(self._members)
+        count = max(1, round(held_out * total)) if 0 < held_out < 1 else held_out
+        if not 0 < count < total or count != int(count):
+            raise InputError(
+                f"cannot hold out {held_out:g} of {plural(total, 'document')}. "
+                "Give a share between 0 and 1, or a number that leaves some to train on"
+            )
+        held, kept = np.split(_shuffled(total, seed, "split"), [int(count)])
+        train, test = (Dataset(self._store, self._files, self.length, self._members[np.sort(p)]) for p in (kept, held))
+        return train, test
+
+    def records(self) -> Iterator[Record]:
+        """Each record's (tokens, labels) in the files' order. A text that was cut into rows is whole again."""
+        table = self._store.documents
+        for _, group in groupby(self._members, lambda index: table[index]["record"]):
+            members = list(group)
+            tokens, labels = map(np.concatenate, zip(*map(self._store.read, members), strict=True))
+            yield Record((tokens, labels), self._files[table[members[0]]["file"]], int(table[members[0]]["line"]))
+
+    def _column(self, name: str) -> np.ndarray:
+        return self._store.documents[name][self._members]
+
+    @cached_property
+    def _rows(self) -> tuple[np.ndarray, np.ndarray]:
+        return pack(self._column("size"), self.length)
+
+    def _batch(self, chosen: np.ndarray, rows: int) -> Batch:
+        from ...functional import pack_rows  # torch is not needed until now
+
+        order, starts = self._rows
+        read = [[self._store.read(index) for index in self._members[order[starts[r] : starts[r + 1]]]] for r in chosen]
+        read += [[] for _ in range(rows - len(chosen))]
+        tokens, labels = ([[document[part] for document in row] for row in read] for part in (0, 1))
+        return pack_rows(tokens, self.length, labels=labels)
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, seed: int, purpose: int | str) -> np.ndarray:
+    # NumPy promises a bit generator's stream for good, but not its shuffles, and a resumed run may have a newer NumPy.
+    key = hashlib.sha256(f"{seed} {purpose}".encode()).digest()
+    return np.argsort(np.random.PCG64(int.from_bytes(key, "little")).random_raw(count), kind="stable")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,222 @@
+"""Tokenises records into documents of at most a row's length, and keeps count of all that is lost on the way."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ...functional.errors import InputError
+from ..text import Tokenizer
+from ..text.template import Rendered, reveal
+from ..text.tokenizer import check_unicode
+from .records import PlainText, Record
+from .shapes import IGNORED, Chat, Ids, Shapes
+
+_BATCH = 1 << 18  # characters tokenised in one call: work for many cores, in some tens of MB
+_PASSAGE = 1 << 14  # characters of long text tokenised as one string
+# No tokenizer in use joins a word to the space or line break that follows it.
+_LAST_WORD_ENDS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\w(?=[^\w'])", re.DOTALL))
+
+TRUNCATED = "truncated"
+SKIPPED_BY_TRUNCATION = "skipped, as truncation leaves nothing to learn"
+SKIPPED_AS_EMPTY = "skipped, as there is no answer or text to learn"
+CONTROL_TOKENS = "with control tokens spelled in a message, which stay text"
+NO_TEMPLATE = "joined as prompt + completion, as the model has no chat template"
+
+
+class Source(NamedTuple):
+    """Which record."""
+
+    number: int
+    path: Path
+    line: int
+
+
+class Document(NamedTuple):
+    tokens: np.ndarray
+    labels: np.ndarray | None  # None: the tokens themselves
+    source: Source
+
+
+@dataclass(frozen=True)
+class _Passage:
+    """Part of a plain text."""
+
+    text: str
+    source: Source
+    is_last: bool
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer | None, shapes: Shapes, length: int, vocab_size: int | None) -> None:
+        self._optional_tokenizer, self._shapes, self._length = tokenizer, shapes, length
+        self._vocab_size = vocab_size or (tokenizer.vocab_size if tokenizer else 1 << 31)
+        self._text: np.ndarray | None = None  # the tokens of the current plain text that fill no row yet
+        self._text_has_rows = False
+        self._text_ends = tokenizer.text_ends if tokenizer else ([], [])
+        self.events: dict[str, tuple[int, Source]] = {}  # what happened: to how many records, and the first of them
+
+    def documents(self, records: Iterable[Record]) -> Iterator[Document]:
+        waiting: list[_Passage | tuple[Rendered | Ids, Source]] = []
+        size = 0
+        for item, cost in chain.from_iterable(self._items(record, number) for number, record in enumerate(records)):
+            waiting.append(item)
+            if (size := size + cost + 64) > _BATCH:
+                yield from self._encode(waiting)
+                waiting, size = [], 0
+        yield from self._encode(waiting)
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self._optional_tokenizer is None:
+            raise InputError("this is text, and the model has no tokenizer.json. Add one, or give 'input_ids' records")
+        return self._optional_tokenizer
+
+    def _note(self, event: str, source: Source) -> None:
+        count, first = self.events.get(event, (0, source))
+        self.events[event] = count + 1, min(first, source)
+
+    def _items(self, record: Record, number: int) -> Iterator[tuple[_Passage | tuple[Rendered | Ids, Source], int]]:
+        """What is to be tokenised for one record, with its size."""
+        source = Source(number, record.path, record.line)
+        try:
+            example = self._shapes.example(record.value)
+            if isinstance(example, Ids):
+                self._check_ids(example)
+                yield (example, source), len(example.tokens)
+                return
+            tokenizer = self._tokenizer
+            if isinstance(example, Chat):
+                if rendered := self._render(tokenizer, example, source):
+                    yield (rendered, source), len(rendered.text)
+                return
+            if not isinstance(record.value, PlainText):  # JSON can spell what no text file can hold
+                check_unicode("".join(example.blocks))
+        except InputError as error:
+            raise InputError(f"{record.where}: {error}") from None
+        except RecursionError:
+            raise InputError(f"{record.where}: the JSON inside one of its strings is nested too deeply") from None
+        for text, is_last in _passages(example.blocks):
+            yield _Passage(text, source, is_last), len(text)
+
+    def _render(self, tokenizer: Tokenizer, chat: Chat, source: Source) -> Rendered | None:
+        answers = (message for message in chat.messages if message["role"] == "assistant")
+        if not any(a["content"].strip() or a.get("tool_calls") or a.get("reasoning_content") for a in answers):
+            self._note(SKIPPED_AS_EMPTY, source)
+            return None
+        if chat.is_pair and not tokenizer.has_template:
+            self._note(NO_TEMPLATE, source)
+            rendered = self._join_pair(tokenizer, chat)
+        else:
+            rendered = tokenizer.template.for_training(chat.messages, chat.tools, chat.variables)
+        check_unicode(rendered.text)
+        if rendered.controls is not None:
+            self._note(CONTROL_TOKENS, source)
+        for what in rendered.dropped:
+            self._note(f"with {what} that the chat template leaves out", source)
+        # Tokenising takes some 200 bytes a token, so leave out what is far beyond the end of a row.
+        if len(rendered.text) > (limit := max(1 << 20, 16 * self._length)):
+            controls = rendered.controls and tuple(span for span in rendered.controls if span[1] <= limit)
+            rendered = replace(rendered, text=rendered.text[:limit], controls=controls)
+        return rendered
+
+    def _join_pair(self, tokenizer: Tokenizer, chat: Chat) -> Rendered:
+        start, end = map(tokenizer.decode, self._text_ends)
+        (prompt, completion), originals = tokenizer.controls.disguise([turn["content"] for turn in chat.messages])
+        between = "" if not prompt or prompt[-1].isspace() or completion[0].isspace() else "\n"
+        text = start + prompt + between + completion + end
+        return reveal(Rendered(text, ((len(start + prompt + between), len(text)),)), originals, tokenizer.controls)
+
+    def _check_ids(self, ids: Ids) -> None:
+        targets = [label for label in ids.labels or () if label != IGNORED]
+        for name, values in (("input_ids", ids.tokens), ("labels", targets)):
+            for value in (min(values, default=0), max(values, default=0)):
+                if not 0 <= value < self._vocab_size:
+                    raise InputError(
+                        f"its {name} hold {value}, outside the model's vocabulary of 0 to {self._vocab_size - 1}. "
+                        "Tokenise the data with this model's tokenizer"
+                    )
+        if ids.labels and len(set(targets)) > 3:
+            pairs = zip(ids.labels, ids.tokens[1:], strict=False)
+            if all(label in (IGNORED, following) for label, following in pairs):
+                raise InputError("its labels are shifted by one. Line them up with input_ids: the loss does the shift")
+
+    def _encode(self, items: list[_Passage | tuple[Rendered | Ids, Source]]) -> Iterator[Document]:
+        texts = [item.text for item in items if isinstance(item, _Passage)]
+        chats = [item[0] for item in items if isinstance(item, tuple) and isinstance(item[0], Rendered)]
+        text_ids = iter(self._tokenizer.encode_many(texts, add_special_tokens=False) if texts else ())
+        chat_ids = iter(self._tokenizer.encode_rendered(chats) if chats else ())
+        for item in items:
+            if isinstance(item, _Passage):
+                yield from self._cut(item, next(text_ids))
+                continue
+            example, source = item
+            if isinstance(example, Rendered):
+                ids, spans = next(chat_ids)
+                tokens = self._checked(ids, source)
+                labels = np.full_like(tokens, IGNORED)
+                for start, end in spans:
+                    labels[start:end] = tokens[start:end]
+                yield from self._truncate(tokens, labels, source)
+            elif example.labels is None:
+                yield from self._rows(np.array(example.tokens, np.int32), source, is_last=True)
+            else:
+                yield from self._truncate(
+                    np.array(example.tokens, np.int32), np.array(example.labels, np.int32), source
+                )
+
+    def _checked(self, ids: list[int], source: Source) -> np.ndarray:
+        tokens = np.array(ids, np.int32)
+        if ids and tokens.max() >= self._vocab_size:
+            raise InputError(
+                f"{source.path}, line {source.line}: the tokenizer gives the id {tokens.max()}, outside the model's "
+                f"vocabulary of 0 to {self._vocab_size - 1}. The tokenizer and the model do not belong together"
+            )
+        return tokens
+
+    def _truncate(self, tokens: np.ndarray, labels: np.ndarray, source: Source) -> Iterator[Document]:
+        if is_long := len(tokens) > self._length:
+            self._note(TRUNCATED, source)
+        if (labels[1 : self._length] != IGNORED).any():  # nothing predicts a document's first token
+            yield Document(tokens[: self._length], labels[: self._length], source)
+        else:
+            self._note(SKIPPED_BY_TRUNCATION if is_long else SKIPPED_AS_EMPTY, source)
+
+    def _cut(self, passage: _Passage, ids: list[int]) -> Iterator[Document]:
+        start, end = self._text_ends
+        if self._text is None and passage.is_last and not passage.text.strip():
+            ids = []
+        else:
+            ids = (start if self._text is None else []) + ids + (end if passage.is_last else [])
+        yield from self._rows(self._checked(ids, passage.source), passage.source, passage.is_last)
+
+    def _rows(self, tokens: np.ndarray, source: Source, is_last: bool) -> Iterator[Document]:
+        """Full rows of a text in which every token is learned; what is left waits for the text's next passage."""
+        if self._text is not None:
+            tokens = np.concatenate([self._text, tokens])
+        while len(tokens) >= (2 if is_last else self._length):  # a lone last token could not be predicted
+            yield Document(tokens[: self._length], None, source)
+            tokens, self._text_has_rows = tokens[self._length :], True
+        self._text = tokens
+        if is_last:
+            if not self._text_has_rows:
+                self._note(SKIPPED_AS_EMPTY, source)
+            self._text, self._text_has_rows = None, False
+
+
+def _passages(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """The text, cut where that changes no token; each piece with whether it is the last."""
+    rest = ""
+    for block in blocks:
+        text, start = rest + block, 0
+        while len(text) - start > _PASSAGE:
+            matches = (pattern.match(text, start, start + _PASSAGE) for pattern in _LAST_WORD_ENDS)
+            end = next((match.end() for match in matches if match), start + _PASSAGE)
+            yield text[start:end], False
+            start = end
+        rest = text[start:]
+    yield rest, True
