@@ -8,18 +8,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...functional import Batch, pack_rows
 from ...functional.errors import InputError
 from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, TRUNCATED
 from .packing import pack
 from .records import Record
 from .store import Store
-
-if TYPE_CHECKING:
-    from ...functional import Batch
 
 
 @dataclass(frozen=True)
@@ -115,8 +112,6 @@ class Dataset:
         return pack(self._column("size"), self.length)
 
     def _batch(self, chosen: np.ndarray, rows: int) -> Batch:
-        from ...functional import pack_rows  # torch is not needed until now
-
         order, starts = self._rows
         read = [[self._store.read(index) for index in self._members[order[starts[r] : starts[r + 1]]]] for r in chosen]
         read += [[] for _ in range(rows - len(chosen))]

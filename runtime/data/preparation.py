@@ -1,15 +1,14 @@
 """Files in, a dataset or a stream of batches out."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...functional import Batch
 from ...functional.errors import InputError
 from ..text import Tokenizer
 from . import store
@@ -20,9 +19,6 @@ from .prefetching import prefetch
 from .progress import reading_progress
 from .records import PlainText, Record, place, read_records
 from .shapes import Shapes, parse_columns
-
-if TYPE_CHECKING:
-    from ...functional import Batch
 
 logger = logging.getLogger("deltafold")
 

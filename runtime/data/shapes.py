@@ -139,6 +139,8 @@ class Shapes:
             if prompt in free and completion in free:
                 options.update(prompt=[prompt], completion=[completion])
                 break
+        if "text" in free:
+            options["text"] = ["text"]
         if options["prompt"][1:] == ["input"]:
             options["prompt"].pop()
         options.update({part: [name] if name in present else [] for part, name in self._columns.items()})

@@ -1,4 +1,4 @@
-"""Tokenizers and chat templates. Nothing here needs torch."""
+"""Tokenizers and chat templates."""
 
 from .tokenizer import Tokenizer
 

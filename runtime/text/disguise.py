@@ -16,7 +16,8 @@ class Markers:
         self.strings = sorted(set(filter(None, markers)), key=lambda marker: (-len(marker), marker))
         self.pattern = re.compile("|".join(map(re.escape, self.strings)) or "(?!)")
         # A template may finish what a string begins: '<parameter=' + '<|im_end|' + '>'.
-        self._beginnings = tuple({marker[:size] for marker in self.strings for size in range(2, len(marker))})
+        tags = [marker for marker in self.strings if not marker[0].isalnum()]
+        self._beginnings = tuple({marker[:size] for marker in tags for size in range(2, len(marker))})
 
     def disguise(self, value: Any) -> tuple[Any, dict[int, str]]:
         """`value` with each marker's first character swapped for an unused one, and the table that swaps them back.

@@ -15,19 +15,46 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from ...functional.errors import InputError
 
 MAX_SECONDS = 5.0  # of CPU time for one chat; real templates take well under a millisecond a message
 MAX_CHARACTERS = 1 << 25  # in the result, and in any value on the way
+MAX_TOTAL = 1 << 29  # characters in all the values made for one chat
 MAX_SOURCE = 1 << 20
 MAX_NUMBER = 1 << 64
 MAX_WIDTH = 10_000  # of padding and indentation
 
+_TOO_LARGE = f"the chat template builds too much text; the limit for one value is {MAX_CHARACTERS:,} characters"
 _TAKES_A_WIDTH = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "to_bytes", "tojson"}
 _WIDE_FIELD = re.compile(r"%(\([^)]*\))?[-+ #0]*(\d*\.)?(\d{5}|\*)|\{[^{}]*:[^{}]*(\d{5}|\{)")
-_deadline: ContextVar[float] = ContextVar("deadline")
+
+
+class _Budget:
+    """What one rendering may still use."""
+
+    def __init__(self) -> None:
+        self._characters = MAX_TOTAL
+        # The wall clock is cheap to read but runs on while the process waits, so it only says when to ask the other.
+        self._next_look = time.monotonic() + 0.01
+        self._deadline: float | None = None
+
+    def spend(self, size: int = 0) -> None:
+        self._characters -= size
+        if size > MAX_CHARACTERS or self._characters < 0:
+            raise InputError(_TOO_LARGE)
+        if time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + 0.01
+            self._deadline = self._deadline or time.thread_time() + MAX_SECONDS
+            if time.thread_time() > self._deadline:
+                raise InputError(
+                    f"the chat template did not end within {MAX_SECONDS:g} seconds; look for an endless loop"
+                )
+
+
+_budget: ContextVar[_Budget] = ContextVar("budget")
 
 
 def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
@@ -35,6 +62,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
     if len(source) > MAX_SOURCE:
         raise InputError(f"the chat template has {len(source):,} characters; the limit is {MAX_SOURCE:,}")
     environment = _Sandbox()
+    _budget.set(_Budget())  # Jinja evaluates constant expressions while it compiles
     try:
         tree = _Guards().visit(environment.parse(source))
         template = environment.from_string(tree.set_environment(environment))
@@ -44,7 +72,7 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
         raise InputError("the chat template is nested too deeply to compile") from None
 
     def render(variables: dict[str, Any]) -> str:
-        _deadline.set(time.thread_time() + MAX_SECONDS)
+        _budget.set(_Budget())
         try:
             return _join(template.generate(variables))
         except InputError:
@@ -58,20 +86,15 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 def _join(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
-        size += len(piece)
-        _check_size(size)
+        if (size := size + len(piece)) > MAX_CHARACTERS:
+            raise InputError(_TOO_LARGE)
         kept.append(piece)
+    _check_size(size)
     return "".join(kept)
 
 
 def _check_size(size: int) -> None:
-    if size > MAX_CHARACTERS:
-        raise InputError(f"the chat template builds a value of more than {MAX_CHARACTERS:,} characters")
-
-
-def _check_time() -> None:
-    if time.thread_time() > _deadline.get():
-        raise InputError(f"the chat template did not finish within {MAX_SECONDS:g} seconds; look for an endless loop")
+    _budget.get().spend(size)
 
 
 def _printed_size(value: Any) -> int:
@@ -81,23 +104,26 @@ def _printed_size(value: Any) -> int:
         item = pending.pop()
         if isinstance(item, str | bytes):
             size += len(item) + 1
+        elif isinstance(item, Namespace):
+            pending.append(item._Namespace__attrs)
         elif isinstance(item, list | tuple | dict):
             size += 16 * (len(item) + 1)
             pending += item.items() if isinstance(item, dict) else item
     return size
 
 
-# pass_context keeps Jinja from evaluating these two while it compiles.
+# pass_context keeps Jinja from folding these two into constants.
 @jinja2.pass_context
 def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+    spend = _budget.get().spend
     for item in items:
-        _check_time()
+        spend()
         yield item
 
 
 @jinja2.pass_context
 def _sized(_: Context, value: Any) -> Any:
-    _check_size(len(value) if isinstance(value, str) else _printed_size(value))
+    _budget.get().spend(len(value) if isinstance(value, str) else _printed_size(value))
     return value
 
 
@@ -134,10 +160,9 @@ class _Guards(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = self._filtered(node.iter, "_timed")
-        elif isinstance(node, nodes.Concat | nodes.Add | nodes.List | nodes.Dict) or (
-            isinstance(node, nodes.Tuple) and node.ctx == "load"
-        ):
-            return self._filtered(node, "_sized")
+        elif isinstance(node, nodes.Concat | nodes.Add | nodes.List | nodes.Dict | nodes.Filter | nodes.Tuple):
+            # A tuple of names that are assigned to must stay as it is.
+            return node if getattr(node, "ctx", "load") != "load" else self._filtered(node, "_sized")
         return node
 
     @staticmethod
@@ -176,10 +201,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         self.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_time()
+        _budget.get().spend()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         _check_call(getattr(method, "__name__", ""), getattr(method, "__self__", None), [*args, *kwargs.values()])
-        return super().call(context, function, *args, **kwargs)
+        return _sized(context, super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
@@ -190,4 +215,4 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif operator == "*":
             count, repeated = (left, right) if isinstance(left, int) else (right, left)
             _check_size(count * _printed_size(repeated))
-        return super().call_binop(context, operator, left, right)
+        return _sized(context, super().call_binop(context, operator, left, right))

@@ -6,10 +6,11 @@ in which messages cannot spell them.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 from ...functional.errors import InputError
@@ -36,8 +37,7 @@ class _Frame:
 
     opening: str  # "<|im_start|>assistant\n"
     prefills: tuple[str, ...]  # what generation prompts add to it, longest first: "<think>\n"
-    closing: str  # "<|im_end|>"
-    ends: re.Pattern[str]  # `closing`, or any other token that ends a turn
+    ends: re.Pattern[str]  # "<|im_end|>", or any other token that ends a turn
     markers: Markers
 
 
@@ -70,7 +70,8 @@ class ChatTemplate:
             spans = [self._locate(text, messages[:index], tools, variables) for index in turns]
         targets = []
         for index, (start, end) in zip(turns, spans, strict=True):
-            _check_calls(messages[index], text[start:end], index)
+            if "tool_calls" in messages[index]:
+                _check_calls(messages[index], self._frame.ends.sub("", text[start:end]), index)
             if _is_learned(messages[index], index):
                 targets.append((start, end))
         return reveal(
@@ -105,33 +106,37 @@ class ChatTemplate:
 
     @cached_property
     def _frame(self) -> _Frame:
-        question, answer, follow_up = "Probe question", "Probe answer", "Probe follow-up"
-        roles = ("user", "assistant", "user", "assistant")
-        texts = (question, answer, follow_up, "Probe ending")
-        chat = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=True)]
-        match = re.search(f"{question}(.*?){answer}(.*?){follow_up}", self.text(chat), re.DOTALL)
+        texts = ("Probe question", "Probe answer", "Probe follow-up", "Probe ending")
+        chat = [{"role": role, "content": text} for role, text in zip(("user", "assistant") * 2, texts, strict=True)]
+        match = re.search("{}(.*?){}(.*?){}.*?{}(.*)".format(*texts), self.text(chat), re.DOTALL)
         if match is None:
             raise InputError("the chat template leaves out the text of messages, so it cannot be trained with")
-        before, after = match.groups()
-        modes: list[dict[str, bool]] = [{}, {"enable_thinking": True}, {"enable_thinking": False}]
-        prompts = [self.text(chat[:1], None, True, **mode).partition(question)[2] for mode in modes]
-        shared = commonprefix([before, *prompts])
-        if shared == self.text(chat[:1]).partition(question)[2]:  # the template has no generation prompt
-            shared = before
-        control = self._controls.pattern.search(after)
-        closing = control[0] if control else after.strip()
-        if not closing:
-            raise InputError("the chat template writes nothing between turns, so an answer's end cannot be learned")
+        before, after, after_last = match.groups()
+
+        def after_question(prompt: bool, **mode: bool) -> str:
+            return self.text(chat[:1], None, prompt, **mode).partition(texts[0])[2]
+
+        prompts = [after_question(True), *(after_question(True, enable_thinking=on) for on in (True, False))]
+        has_prompt = prompts[0] != after_question(False)
+        lead = _common_start(before, *prompts) if has_prompt else before
+        prefills = sorted({prompt[len(lead) :] for prompt in prompts}, key=len, reverse=True)
+
+        ending = _common_start(after, after_last)
+        control = self._controls.pattern.search(ending)
+        closing = control[0] if control else ending.strip()
+        ends = Markers([closing, *self._ends]).pattern.pattern
+        if not closing:  # an answer just stops where the next turn or the text does
+            ends += rf"|(?={re.escape(after.rstrip())}|{re.escape(after_last)}\Z)"
         # The end of the user's turn is no part of the opening: an answer may also follow a tool or a system message.
-        opening = (shared.partition(closing)[2] if closing in shared else shared).lstrip()
-        if control is None:  # in a plain-text template a trailing space belongs to the answer's first token
-            opening = opening.rstrip(" ")
-        prefills = sorted({prompt[len(shared) :] for prompt in prompts}, key=len, reverse=True)
-        ends = Markers([closing, *self._ends]).pattern
-        markers = Markers(
-            [*self._controls.strings, closing, *([] if self._controls.pattern.search(opening) else [opening])]
-        )
-        return _Frame(opening, tuple(prefills), closing, ends, markers)
+        opening = (lead.split(closing, 1)[-1] if closing else lead).lstrip().rstrip(" ")
+        if not (closing or after.strip()):
+            raise InputError("the chat template writes nothing between turns, so cannot tell where an answer ends")
+        plain = [text for text in (opening, closing or after.strip()) if not self._controls.pattern.search(text)]
+        return _Frame(opening, tuple(prefills), re.compile(ends), Markers([*self._controls.strings, *plain]))
+
+
+def _common_start(*texts: str) -> str:
+    return "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False)))
 
 
 def reveal(chat: Rendered, originals: dict[int, str], controls: Markers) -> Rendered:
@@ -156,12 +161,13 @@ def _dropped(messages: list[Message], tools: Any, text: str) -> tuple[str, ...]:
 
 
 def _check_calls(message: Message, turn: str, index: int) -> None:
-    for call in message.get("tool_calls", ()):
-        name = call["function"]["name"]
-        if turn.count(name) <= message["content"].count(name):
+    for prose in (message.get("reasoning_content", ""), *re.split("</?think>", message["content"])):
+        turn = turn.replace(prose.strip(), "", 1)  # it may name the function too
+    for name, count in Counter(call["function"]["name"] for call in message["tool_calls"]).items():
+        if turn.count(name) < count:
             raise InputError(
-                f"the chat template drops the call of {name!r} in message {index + 1}. "
-                "Use a model whose template supports tools, or remove the records that call them"
+                f"the chat template drops the tool call {name!r} of message {index + 1}. "
+                "Use a model whose template supports tool calls, or remove the records that have them"
             )
 
 

@@ -6,7 +6,6 @@ import logging
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -148,12 +147,12 @@ class Tokenizer:
         results = []
         encodings = _encoded(self._backend.encode_batch, [chat.text for chat in chats], False)
         for chat, encoding in zip(chats, encodings, strict=True):
-            ids, offsets = (encoding.ids, encoding.offsets) if chat.controls is None else self._encode_around(chat)
-            spans = [
-                (bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0)))
-                for start, end in chat.targets
-            ]
-            results.append((ids, spans))
+            if chat.controls is None:
+                ids, characters_of = encoding.ids, encoding.token_to_chars
+            else:
+                ids, offsets = self._encode_around(chat)
+                characters_of = offsets.__getitem__
+            results.append((ids, [_token_span(span, len(ids), characters_of) for span in chat.targets]))
         return results
 
     def _encode_around(self, chat: Rendered) -> tuple[list[int], list[Span]]:
@@ -205,6 +204,12 @@ class TextStream:
             self._window = self._window[self._shown :]
             self._shown = len(self._window)
         return piece
+
+
+def _token_span(span: Span, count: int, characters_of: Callable[[int], Span]) -> Span:
+    """The tokens, of `count`, that overlap a range of characters."""
+    first = bisect_right(range(count), span[0], key=lambda token: characters_of(token)[1])
+    return first, bisect_left(range(count), span[1], first, key=lambda token: characters_of(token)[0])
 
 
 def _encoded(encode: Callable[..., list[Any]], texts: Sequence[str], add_special_tokens: bool) -> list[Any]:
