@@ -1,0 +1,1 @@
+"""Triton sources, one operator a file. Only a back end imports them."""

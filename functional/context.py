@@ -1,0 +1,99 @@
+"""Where the documents lie in a packed batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import tree
+from .errors import InputError
+
+CHUNK = 64
+
+
+@tree.record("cu_seqlens", "positions", "chunk_bounds", "first_chunks", "real", "document_index")
+@dataclass(frozen=True, eq=False)
+class Context:
+    """Sequence metadata, built once a batch on the host and read by every layer.
+
+    The B x T tokens, flattened, are a run of segments: the documents, and the padding at the end of each row.
+    """
+
+    rows: int
+    length: int
+    boundaries: tuple[int, ...]  # where each segment starts, and the total
+    documents: tuple[int, ...]  # the segment of each document, in the caller's order
+    cu_seqlens: Tensor  # [segments + 1] int32: `boundaries` on the device
+    positions: Tensor  # [B, T] int32, from 0 in each segment
+    chunk_bounds: Tensor  # [chunks + 1] int32: every segment cut into chunks of at most CHUNK tokens
+    first_chunks: Tensor  # [segments + 1] int32
+    real: Tensor  # [real tokens] int64: flat indices of the tokens that are not padding
+    document_index: Tensor  # [documents] int64: `documents` on the device
+    first_token: int = 0  # where this batch starts in its optimizer step
+    bidirectional: bool = False  # whether attention sees a document's later tokens too
+
+    @classmethod
+    def build(cls, rows: int, length: int, boundaries: Sequence[int], documents: Sequence[int]) -> "Context":
+        """A context on the CPU from its segments."""
+        bounds = np.asarray(boundaries, dtype=np.int64)
+        sizes = np.diff(bounds)
+        if bounds[0] != 0 or bounds[-1] != rows * length or (sizes <= 0).any():
+            raise InputError(f"segment boundaries must rise from 0 to {rows} x {length} tokens")
+        positions = np.arange(rows * length) - np.repeat(bounds[:-1], sizes)
+        is_document = np.zeros(len(sizes), dtype=bool)
+        is_document[list(documents)] = True
+
+        def int32(values: np.ndarray) -> Tensor:
+            return torch.from_numpy(values.astype(np.int32))
+
+        return cls(
+            rows=rows,
+            length=length,
+            boundaries=tuple(bounds.tolist()),
+            documents=tuple(int(segment) for segment in documents),
+            cu_seqlens=int32(bounds),
+            positions=int32(positions.reshape(rows, length)),
+            chunk_bounds=int32(np.append(np.flatnonzero(positions % CHUNK == 0), rows * length)),
+            first_chunks=int32(np.append(0, np.cumsum(-(-sizes // CHUNK)))),
+            real=torch.from_numpy(np.flatnonzero(np.repeat(is_document, sizes))),
+            document_index=torch.from_numpy(np.asarray(documents, dtype=np.int64)),
+        )
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of tokens in each segment."""
+        return [end - start for start, end in pairwise(self.boundaries)]
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        """Each document's flat start and end, in the caller's order."""
+        return [(self.boundaries[segment], self.boundaries[segment + 1]) for segment in self.documents]
+
+    def check(self, x: Tensor) -> None:
+        """Raise unless `x` is [B, T, ...] on this context's device."""
+        if tuple(x.shape[:2]) != (self.rows, self.length):
+            raise InputError(
+                f"a tensor of shape {tuple(x.shape)} does not fit a context of {self.rows} rows of {self.length} "
+                "tokens. Build the tokens and their context together with F.pack."
+            )
+        if x.device != self.positions.device:
+            raise InputError(f"a tensor is on {x.device}, but its context is on {self.positions.device}. Use batch.to.")
+
+    def to(self, device: torch.device | str) -> "Context":
+        return tree.map(lambda tensor: send(tensor, device), self)
+
+
+def send(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Copy to `device`. From the host, go through pinned memory, so that the host need not wait for the device."""
+    if tensor.device.type == "cpu" and torch.device(device).type not in ("cpu", "meta"):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def shift_left(x: Tensor, steps: int, context: Context, fill: float = 0) -> Tensor:
+    """`x[t + steps]` for each token of `x` [B, T], or `fill` where that lies beyond the token's document."""
+    inside = context.positions.roll(-steps, 1) == context.positions + steps
+    return torch.where(inside, x.roll(-steps, 1), fill)

@@ -1,0 +1,189 @@
+"""Make a function one autograd node whose inside sees plain tensors, under any `torch.func` transform.
+
+`scan`, `remat` and every hand-written kernel rest on this. A transform unwraps the arguments of a custom Function, so
+the inside can hand pointers to Triton, call collectives, and run on ordinary autograd, which is many times cheaper a
+call and frees activations as the backward goes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from . import tree
+from .errors import InputError
+
+NO_SECOND_DERIVATIVE = "deltafold's scan, remat and kernels have no second derivative"
+
+
+def transforming() -> bool:
+    """Whether a `torch.func` transform is active. There is no public test; `Function.apply` uses this one."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def vmapping() -> bool:
+    stack = torch._C._functorch.get_interpreter_stack() or ()
+    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
+
+
+def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
+    """`f(*args)` as a single node. Arguments are trees, and the result is a tree of tensors.
+
+    With `recompute`, only the arguments are kept, and `f` runs again in the backward. Under `vmap`, `f` runs once for
+    each mapped element, which is right whichever arguments are mapped.
+    """
+    if not transforming() and not torch.is_grad_enabled():
+        return f(*args)
+    leaves, structure = tree.flatten(args)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    template = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    keep = torch.is_grad_enabled() and not recompute
+    call = _Call(f, structure, template, [keep and _tracked(tensor) for tensor in tensors], torch.is_grad_enabled())
+    *outputs, _ = _Forward.apply(call, *tensors)
+    assert call.result is not None
+    return tree.unflatten(call.result, outputs)
+
+
+_TENSOR = object()
+
+
+@dataclass
+class _Tape:
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+@dataclass
+class _Call:
+    """What the forward leaves for the backward. `vmap` runs several forwards, so each gets a ticket for its tape."""
+
+    f: Callable[..., Any]
+    arguments: tree.Structure
+    template: list[Any]
+    taped: list[bool]
+    differentiable: bool
+    result: tree.Structure | None = None
+    tapes: list[_Tape | None] = field(default_factory=list)
+
+    def run(self, tensors: Sequence[Tensor], tracked: Sequence[bool]) -> _Tape:
+        inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(tensors, tracked, strict=True)]
+        supply = iter(inputs)
+        args = tree.unflatten(self.arguments, [next(supply) if leaf is _TENSOR else leaf for leaf in self.template])
+        with torch.set_grad_enabled(self.differentiable):
+            outputs, self.result = tree.flatten(self.f(*args))
+        return _Tape(inputs, outputs)
+
+
+def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
+        yield (tensor := inner)
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a transform is following this tensor, so that its values cannot be read on the host."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+def _tracked(tensor: Tensor) -> bool:
+    return any(layer.requires_grad for layer in _wrappers(tensor)) if transforming() else tensor.requires_grad
+
+
+def refuse_captured(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Raise if `outputs` depend on a differentiated tensor besides the leaves `inputs`: its gradient would be lost."""
+    known = {id(tensor) for tensor in inputs}
+    captured = any(is_wrapped(out) or (out.requires_grad and out.is_leaf and id(out) not in known) for out in outputs)
+    pending: list[Any] = [out.grad_fn for out in outputs if out.grad_fn is not None]
+    seen = set(pending)
+    while pending and not captured:
+        node = pending.pop()
+        captured = hasattr(node, "variable") and id(node.variable) not in known
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    if captured:
+        raise InputError(_CAPTURED)
+
+
+_CAPTURED = (
+    "a function given to scan, remat or kernel closes over a tensor that is being differentiated or mapped, and its "
+    "gradient would be lost. Pass that tensor as an argument (for scan, in `shared`)."
+)
+
+
+class _LoopedFunction(Function):
+    @classmethod
+    def vmap(cls, info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], int]:
+        def element(index: int) -> list[Any]:
+            pairs = zip(args, in_dims, strict=True)
+            return [arg.select(dim, index) if isinstance(dim, int) else arg for arg, dim in pairs]
+
+        results = [cls.apply(*element(index)) for index in range(info.batch_size)]
+        return tuple(torch.stack(column) for column in zip(*results, strict=True)), 0
+
+
+class _Forward(_LoopedFunction):
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        try:
+            tape = call.run(tensors, call.taped)
+        except RuntimeError as error:
+            # How torch reports a wrapped tensor that turns up where its transform is suspended.
+            if "dead wrapper" in str(error) or "escaped" in str(error):
+                raise InputError(_CAPTURED) from error
+            raise
+        refuse_captured(tape.inputs, tape.outputs)
+        call.tapes.append(tape if any(call.taped) else None)
+        return *(output.detach() for output in tape.outputs), torch.tensor(len(call.tapes) - 1, device="cpu")
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.call = inputs[0]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(output[-1], *inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs = _Needs(ctx.needs_input_grad[1:])
+        grads = iter(_Backward.apply(ctx.call, needs, *ctx.saved_tensors, *cotangents[:-1]))
+        return None, *(next(grads) if need else None for need in needs.flags)
+
+
+@dataclass
+class _Needs:
+    flags: Sequence[bool]
+
+
+class _Backward(_LoopedFunction):
+    @staticmethod
+    def forward(call: _Call, needs: _Needs, ticket: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        tensors, cotangents = rest[: len(needs.flags)], rest[len(needs.flags) :]
+        tape, call.tapes[int(ticket)] = call.tapes[int(ticket)], None
+        # A tape serves once. A second backward, as `jacrev` runs, computes the forward again.
+        if tape is None or any(need and not taped for need, taped in zip(needs.flags, call.taped, strict=True)):
+            tape = call.run(tensors, needs.flags)
+        wanted = [tensor for tensor, need in zip(tape.inputs, needs.flags, strict=True) if need]
+        return pull_back(tape.outputs, cotangents, wanted)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise NotImplementedError(NO_SECOND_DERIVATIVE)
+
+
+def pull_back(
+    outputs: Sequence[Tensor], cotangents: Sequence[Tensor | None], inputs: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    """Gradients of `inputs` on plain autograd. Those that no output depends on get zeros."""
+    pairs = [(out, dy) for out, dy in zip(outputs, cotangents, strict=True) if dy is not None and out.requires_grad]
+    grads: Sequence[Tensor | None] = [None] * len(inputs)
+    if pairs and inputs:
+        grads = torch.autograd.grad([out for out, _ in pairs], inputs, [dy for _, dy in pairs], allow_unused=True)
+    return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=True))

@@ -1,0 +1,33 @@
+"""Precision and randomness without hidden state."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+# Odd multipliers of a well-tested 32-bit integer hash, as signed values. The Triton kernels use the same ones.
+MIX_FIRST, MIX_SECOND = 0x7FEB352D, 0x846CA68B - (1 << 32)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least float32."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def fold(*parts: int | str) -> int:
+    """A 31-bit key that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little") >> 1
+
+
+def scramble(counter: Tensor) -> Tensor:
+    """Random bits as a function of an int32 counter, the same on every device."""
+    x = (counter ^ ((counter >> 16) & 0xFFFF)) * MIX_FIRST
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * MIX_SECOND
+    return x ^ ((x >> 16) & 0xFFFF)
+
+
+def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
+    """float32 to bfloat16, rounding up with the probability that keeps the mean. `key` is an int32 scalar."""
+    index = torch.arange(x.numel(), device=x.device).to(torch.int32).view(x.shape)
+    bits = x.float().contiguous().view(torch.int32) + (scramble(index + key) & 0xFFFF)
+    return (bits & -0x10000).view(torch.float32).to(torch.bfloat16)

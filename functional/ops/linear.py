@@ -1,0 +1,101 @@
+"""The one projection that serves plain, LoRA, FP8 and sharded weights.
+
+Its parameters are a dict:
+
+    weight    [out, in]
+    bias      [out], optional
+    scale     [out, ceil(in / 128)], where `weight` is FP8
+    lora      {projection name: {"a": [r, in], "b": [rows, r], "spec": LowRank}}, where an adapter is attached
+    exchange  Around, put there by `parallel`
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import tree
+from ..backends import operator
+from ..errors import InputError
+from ..node import transforming
+from ..numerics import fold
+from ..run import Run
+from .dropout import dropout
+from .fp8 import dequantize
+
+Params = dict[str, Any]
+
+
+@tree.static
+@dataclass(frozen=True)
+class LowRank:
+    """Adds `scale * b @ a` to the output rows from `start` on. `salt` gives it dropout masks of its own."""
+
+    start: int
+    scale: float
+    dropout: float = 0.0
+    salt: int = 0
+
+
+@tree.static
+@dataclass(frozen=True)
+class Around:
+    """What a sharded projection does to its input and to its output."""
+
+    before: Callable[[Tensor], Tensor] | None = None
+    after: Callable[[Tensor], Tensor] | None = None
+
+
+def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
+    """`x @ weight.T`, with whatever else `params` holds: [..., in] -> [..., out]."""
+    around = params.get("exchange", _NOWHERE)
+    if around.before is not None:
+        x = around.before(x)
+    y = matmul(x, params, run=run) if "lora" in params or "scale" in params else _plain(x, params["weight"])
+    if around.after is not None:
+        y = around.after(y)
+    return y + params["bias"] if "bias" in params else y
+
+
+def then_linear(x: Tensor, then: Params | None, run: Run) -> Tensor:
+    """The end of an operator that takes the next projection as `then`, so that its own result need not be kept."""
+    return x if then is None else linear(then, x, run=run)
+
+
+_NOWHERE = Around()
+_plain = torch.nn.functional.linear
+
+
+@operator()
+def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
+    """`x @ weight.T + sum(scale * dropout(x) @ a.T @ b.T)`, each update in its own output columns."""
+    y = _plain(x, dense_weight(params, x.dtype, run))
+    for pair in params.get("lora", {}).values():
+        spec, a, b = pair["spec"], pair["a"].to(x.dtype), pair["b"].to(x.dtype)
+        update = _plain(_plain(dropped(x, spec, run), a) * spec.scale, b)
+        y = y + torch.nn.functional.pad(update, (spec.start, y.shape[-1] - spec.start - len(b)))
+    return y
+
+
+def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:
+    return dequantize(params["weight"], params["scale"], dtype, run=run) if "scale" in params else params["weight"]
+
+
+def dropped(x: Tensor, spec: LowRank, run: Run) -> Tensor:
+    if not spec.dropout or run.key is None:
+        return x
+    return dropout(x, spec.dropout, fold(run.key, spec.salt), run.first_token, run=run)
+
+
+def embed(params: Params, tokens: Tensor) -> Tensor:
+    """The rows of `params["weight"]` [V, D] that `tokens` name."""
+    check_ids(tokens, len(params["weight"]), "token id")
+    return torch.nn.functional.embedding(tokens, params["weight"])
+
+
+def check_ids(ids: Tensor, vocabulary: int, what: str) -> None:
+    """Name an id outside the vocabulary. Only on the CPU: elsewhere, reading the ids would stall the device."""
+    if ids.device.type == "cpu" and ids.numel() and not transforming() and (largest := int(ids.max())) >= vocabulary:
+        raise InputError(f"{what} {largest} is outside the model's vocabulary of {vocabulary}")

@@ -1,0 +1,51 @@
+"""Losses over the whole vocabulary that never hold all logits. Rows are [n, D], and the head is [V, D]."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..backends import operator
+from ..numerics import widen
+from ..run import Run
+from ..transforms import remat
+
+CHUNK_LOGITS = 1 << 25
+
+
+def _in_chunks(per_row: Callable[..., Tensor], head: Tensor, *rows: Tensor) -> Tensor:
+    size = max(1, CHUNK_LOGITS // len(head))
+    if len(rows[0]) <= size:
+        return per_row(head, *rows)
+    chunks = zip(*(x.split(size) for x in rows), strict=True)
+    return torch.cat([remat(per_row)(head, *chunk) for chunk in chunks])
+
+
+@operator()
+def linear_logprobs(x: Tensor, head: Tensor, labels: Tensor, *, run: Run = Run()) -> Tensor:
+    """`log_softmax(x @ head.T)[labels]`: -> [n], in float32."""
+
+    def per_row(head: Tensor, x: Tensor, labels: Tensor) -> Tensor:
+        return widen(x @ head.T).log_softmax(-1).gather(-1, labels[:, None])[:, 0]
+
+    return _in_chunks(per_row, head, x, labels)
+
+
+@operator()
+def linear_cross_entropy(x: Tensor, head: Tensor, labels: Tensor, weights: Tensor, *, run: Run = Run()) -> Tensor:
+    """`-sum(weights * linear_logprobs)`. Knowing the weights lets a back end find the gradient in the same pass."""
+    return -(weights * linear_logprobs(x, head, labels, run=run)).sum()
+
+
+@operator()
+def linear_overlap(x: Tensor, teacher: Tensor, head: Tensor, *, run: Run = Run()) -> Tensor:
+    """`sum(min(p, q))` [n] for `q = softmax(x @ head.T)` and the constant `p = softmax(teacher @ head.T)`.
+
+    It is one minus their total variation distance, and the chance that rejection sampling accepts a draft from q.
+    """
+
+    def per_row(head: Tensor, x: Tensor, teacher: Tensor) -> Tensor:
+        q, p = widen(x @ head.T).softmax(-1), widen(teacher @ head.T).softmax(-1).detach()
+        return torch.where(q < p, q, p).sum(-1)
+
+    return _in_chunks(per_row, head, x, teacher.detach())

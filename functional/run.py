@@ -1,0 +1,77 @@
+"""How a model runs: the back end, recomputation, randomness, and the points where ranks exchange data."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from .context import Context
+from .errors import InputError
+
+BACKENDS = ("auto", "reference", "triton", "ascend")
+
+
+class Exchange:
+    """The points where a sharded model talks to other ranks. On one device each does nothing."""
+
+    def heads(self, count: int) -> int:
+        """How many of a layer's `count` heads this rank computes."""
+        return count
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """This rank's tokens of `x` [B, T, ...]."""
+        return x
+
+    def all_tokens(self, x: Tensor, context: Context) -> Tensor:
+        """The inverse of `own_tokens`: every rank's tokens, as [B, T, ...]."""
+        return x
+
+    def real_tokens(self, context: Context) -> Tensor:
+        """Flat indices of the real tokens among this rank's."""
+        return context.real
+
+    def first_token(self, context: Context) -> int:
+        """Where this rank's first token lies in the whole step."""
+        return context.first_token
+
+    def own_rows(self, index: Tensor) -> Tensor:
+        """This rank's share of the rows that a loss reads."""
+        return index
+
+    def sum_tokens(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks that share this batch's tokens."""
+        return x
+
+    def sum_batches(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks that hold different batches."""
+        return x
+
+    def experts(self, compute: Callable[..., Tensor], rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+        """`compute(rows, weights, counts)` wherever the experts live. `rows` [n, D] are sorted by expert."""
+        return compute(rows, weights, counts)
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything besides parameters and data that a model function needs.
+
+    `backend` is `auto`, `reference`, `triton` or `ascend`. `remat` recomputes each layer in the backward. `key` turns
+    dropout on, and should differ from step to step. The other fields are filled in by models and by `parallel`.
+    """
+
+    backend: str = "auto"
+    remat: bool = False
+    key: int | None = None
+    first_token: int = field(default=0, kw_only=True)
+    exchange: Exchange = field(default=Exchange(), kw_only=True)
+    scan: Callable[..., Any] | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            raise InputError(f"backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
+
+    def at(self, context: Context) -> "Run":
+        """This run, with dropout tied to the tokens' places in the step, so that it is the same under every split."""
+        return dataclasses.replace(self, first_token=self.exchange.first_token(context))

@@ -1,0 +1,91 @@
+"""What a model is: its sizes, and the layers of each block."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+from ..functional import InputError
+from ..functional.tree import Tree
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One residual branch of a block. The model norms its input, and adds its output to the stream.
+
+    `spec(config)` gives a dict of `F.Param`, stored under `name`. `apply(config, params, x, context, run)` maps
+    [B, T, D] to [B, T, D].
+    """
+
+    name: str
+    spec: Callable[["Config"], Tree] = field(repr=False)
+    apply: Callable[..., Any] = field(repr=False)
+
+
+Block = tuple[Layer, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A decoder. Sizes that none of its layers reads may stay 0."""
+
+    vocab_size: int
+    hidden_size: int
+    blocks: tuple[Block, ...]
+    tied_head: bool = False
+    max_positions: int = 262144
+    norm_eps: float = 1e-6
+    norm_offset: float = 1.0  # norms multiply by this plus their weight
+    init_std: float = 0.02
+
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    rotary_dim: int = 0
+    rope_theta: float = 1e7
+    qk_norm: bool = True
+    attention_gate: bool = True
+    bidirectional_prompt: bool = False  # the checkpoint was trained to attend both ways over a whole prompt
+
+    delta_key_heads: int = 0
+    delta_value_heads: int = 0
+    delta_key_dim: int = 0
+    delta_value_dim: int = 0
+    conv_width: int = 4
+
+    mlp_size: int = 0
+    experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0
+    shared_expert_size: int = 0
+    balance_weight: float = 0.001
+
+    mtp_blocks: tuple[Block, ...] = ()  # one for each multi-token prediction head that has weights of its own
+
+    def __post_init__(self) -> None:
+        for size in fields(self):
+            value = getattr(self, size.name)
+            if size.type is int and (not isinstance(value, int) or isinstance(value, bool) or value < 0):
+                raise InputError(f"{size.name} must be a whole number, not {value!r}")
+        for many, few in ("heads", "kv_heads"), ("delta_value_heads", "delta_key_heads"):
+            count, group = getattr(self, many), getattr(self, few)
+            if count and (not group or count % group):
+                raise InputError(f"{many}={count} must be a multiple of {few}={group}")
+        if self.rotary_dim % 2 or self.rotary_dim > self.head_dim:
+            raise InputError(f"rotary_dim={self.rotary_dim} must be even and at most head_dim={self.head_dim}")
+        if self.experts_per_token > self.experts:
+            raise InputError(f"experts_per_token={self.experts_per_token} exceeds experts={self.experts}")
+        for block in (*self.blocks, *self.mtp_blocks):
+            names = [layer.name for layer in block]
+            if len(set(names)) < len(names) or self.block_with(names) != block:
+                raise InputError(f"the layer names {names} are ambiguous: give different layers different names")
+
+    @cached_property
+    def _blocks_by_names(self) -> dict[frozenset[str], Block]:
+        return {frozenset(layer.name for layer in block): block for block in (*self.blocks, *self.mtp_blocks)}
+
+    def block_with(self, names: Collection[str]) -> Block:
+        """The block whose parameters have these keys."""
+        if (block := self._blocks_by_names.get(frozenset(names))) is None:
+            raise InputError(f"the parameters hold a block of {sorted(names)}, which this config does not have")
+        return block

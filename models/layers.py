@@ -1,0 +1,95 @@
+"""The dense layers: GatedDeltaNet, gated attention and the feed-forward network."""
+
+import torch
+from torch import Tensor
+
+from .. import functional as F
+from ..functional.ops.attention import AttentionHeads, gated_attention
+from ..functional.ops.delta_net import gated_delta_net
+from ..functional.ops.linear import Params
+from .config import Config, Layer
+
+
+def projection(config: Config, inputs: int, axes: tuple[str | None, str | None], *parts: F.Part) -> Params:
+    """The spec of one `F.linear`, which joins the projections `parts` that read the same input."""
+    shape = (sum(part.size for part in parts), inputs)
+    return {"weight": F.Param(shape, axes, F.normal(config.init_std), parts=parts)}
+
+
+def norm_weight(config: Config, size: int, axis: str | None = "embed") -> F.Param:
+    return F.Param((size,), (axis,), F.constant(1.0 - config.norm_offset))
+
+
+def _log_uniform_decay(generator: torch.Generator, shape: tuple[int, ...]) -> Tensor:
+    return torch.empty(shape, dtype=torch.float32).uniform_(0.01, 16.0, generator=generator).log()
+
+
+def _delta_net_spec(config: Config) -> Params:
+    hidden, key_heads, heads = config.hidden_size, config.delta_key_heads, config.delta_value_heads
+    keys, values = key_heads * config.delta_key_dim, heads * config.delta_value_dim
+    qkv = [F.Part("in_proj_qkv", *run) for run in ((keys, key_heads), (keys, key_heads), (values, heads))]
+    gates = [F.Part(name, heads, heads) for name in ("in_proj_b", "in_proj_a")]
+    taps = (2 * keys + values, config.conv_width)
+    return {
+        "qkvz": projection(config, hidden, ("heads", "embed"), *qkv, F.Part("in_proj_z", values, heads)),
+        # Apart from qkvz, because FP8 checkpoints leave these two in 16 bits.
+        "gates": projection(config, hidden, ("heads", "embed"), *gates),
+        "conv": F.Param(taps, ("heads", None), F.normal(config.init_std), parts=tuple(qkv)),
+        "a_log": F.Param((heads,), ("heads",), _log_uniform_decay, torch.float32),
+        "dt_bias": F.Param((heads,), ("heads",), F.constant(1.0)),
+        "norm": F.Param((config.delta_value_dim,), (None,), F.constant(1.0), torch.float32),
+        "out": projection(config, values, ("embed", "heads"), F.Part("out_proj", hidden)),
+    }
+
+
+def _delta_net(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
+    qkvz, gates = F.linear(params["qkvz"], x, run=run), F.linear(params["gates"], x, run=run)
+    return gated_delta_net(
+        qkvz, gates, params, context, config.delta_key_dim, config.norm_eps, then=params["out"], run=run
+    )
+
+
+def _attention_spec(config: Config) -> Params:
+    hidden, dim, heads, kv_heads = config.hidden_size, config.head_dim, config.heads, config.kv_heads
+    queries = F.Part("q_proj", heads * dim * (1 + config.attention_gate), heads)
+    keys, values = (F.Part(name, kv_heads * dim, kv_heads) for name in ("k_proj", "v_proj"))
+    return {
+        "qkv": projection(config, hidden, ("heads", "embed"), queries, keys, values),
+        **{name: norm_weight(config, dim, None) for name in ("q_norm", "k_norm") if config.qk_norm},
+        "out": projection(config, heads * dim, ("embed", "heads"), F.Part("o_proj", hidden)),
+    }
+
+
+def attention_heads(config: Config, run: F.Run) -> AttentionHeads:
+    return AttentionHeads(
+        heads=run.exchange.heads(config.heads),
+        kv_heads=run.exchange.heads(config.kv_heads),
+        dim=config.head_dim,
+        rotary_dim=config.rotary_dim,
+        theta=config.rope_theta,
+        gated=config.attention_gate,
+        eps=config.norm_eps,
+        norm_offset=config.norm_offset,
+    )
+
+
+def _attention(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
+    qkv = F.linear(params["qkv"], x, run=run)
+    return gated_attention(qkv, params, context, attention_heads(config, run), then=params["out"], run=run)
+
+
+def mlp_spec(config: Config, size: int | None = None) -> Params:
+    hidden, size = config.hidden_size, size or config.mlp_size
+    return {
+        "gate_up": projection(config, hidden, ("mlp", "embed"), F.Part("gate_proj", size), F.Part("up_proj", size)),
+        "down": projection(config, size, ("embed", "mlp"), F.Part("down_proj", hidden)),
+    }
+
+
+def mlp(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
+    return F.swiglu(F.linear(params["gate_up"], x, run=run), then=params["down"], run=run)
+
+
+DELTA_NET = Layer("delta_net", _delta_net_spec, _delta_net)
+ATTENTION = Layer("attention", _attention_spec, _attention)
+MLP = Layer("mlp", mlp_spec, mlp)
