@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...functional.batch import IGNORE
 from ...functional.errors import InputError
 from ..text import Tokenizer
 from ..text.template import Rendered, reveal
 from ..text.tokenizer import check_unicode
-from .records import PlainText, Record
-from .shapes import IGNORED, Chat, Ids, Shapes
+from .records import PlainText, Record, place
+from .shapes import Chat, Ids, Shapes
 
 _BATCH = 1 << 18  # characters tokenised in one call: work for many cores, in some tens of MB
 _PASSAGE = 1 << 14  # characters of long text tokenised as one string
@@ -25,6 +26,7 @@ TRUNCATED = "truncated"
 SKIPPED_BY_TRUNCATION = "skipped, as truncation leaves nothing to learn"
 SKIPPED_AS_EMPTY = "skipped, as there is no answer or text to learn"
 CONTROL_TOKENS = "with control tokens spelled in a message, which stay text"
+EMPTY_PROMPT = "with an empty user message"
 NO_TEMPLATE = "joined as prompt + completion, as the model has no chat template"
 
 
@@ -108,6 +110,8 @@ class Encoder:
         if not any(a["content"].strip() or a.get("tool_calls") or a.get("reasoning_content") for a in answers):
             self._note(SKIPPED_AS_EMPTY, source)
             return None
+        if any(message["role"] == "user" and not message["content"].strip() for message in chat.messages):
+            self._note(EMPTY_PROMPT, source)
         if chat.is_pair and not tokenizer.has_template:
             self._note(NO_TEMPLATE, source)
             rendered = self._join_pair(tokenizer, chat)
@@ -132,7 +136,7 @@ class Encoder:
         return reveal(Rendered(text, ((len(start + prompt + between), len(text)),)), originals, tokenizer.controls)
 
     def _check_ids(self, ids: Ids) -> None:
-        targets = [label for label in ids.labels or () if label != IGNORED]
+        targets = [label for label in ids.labels or () if label != IGNORE]
         for name, values in (("input_ids", ids.tokens), ("labels", targets)):
             for value in (min(values, default=0), max(values, default=0)):
                 if not 0 <= value < self._vocab_size:
@@ -142,7 +146,7 @@ class Encoder:
                     )
         if ids.labels and len(set(targets)) > 3:
             pairs = zip(ids.labels, ids.tokens[1:], strict=False)
-            if all(label in (IGNORED, following) for label, following in pairs):
+            if all(label in (IGNORE, following) for label, following in pairs):
                 raise InputError("its labels are shifted by one. Line them up with input_ids: the loss does the shift")
 
     def _encode(self, items: list[_Passage | tuple[Rendered | Ids, Source]]) -> Iterator[Document]:
@@ -158,7 +162,7 @@ class Encoder:
             if isinstance(example, Rendered):
                 ids, spans = next(chat_ids)
                 tokens = self._checked(ids, source)
-                labels = np.full_like(tokens, IGNORED)
+                labels = np.full_like(tokens, IGNORE)
                 for start, end in spans:
                     labels[start:end] = tokens[start:end]
                 yield from self._truncate(tokens, labels, source)
@@ -173,7 +177,7 @@ class Encoder:
         tokens = np.array(ids, np.int32)
         if ids and tokens.max() >= self._vocab_size:
             raise InputError(
-                f"{source.path}, line {source.line}: the tokenizer gives the id {tokens.max()}, outside the model's "
+                f"{place(source.path, source.line)}: the tokenizer gives the id {tokens.max()}, outside the model's "
                 f"vocabulary of 0 to {self._vocab_size - 1}. The tokenizer and the model do not belong together"
             )
         return tokens
@@ -181,7 +185,7 @@ class Encoder:
     def _truncate(self, tokens: np.ndarray, labels: np.ndarray, source: Source) -> Iterator[Document]:
         if is_long := len(tokens) > self._length:
             self._note(TRUNCATED, source)
-        if (labels[1 : self._length] != IGNORED).any():  # nothing predicts a document's first token
+        if (labels[1 : self._length] != IGNORE).any():  # nothing predicts a document's first token
             yield Document(tokens[: self._length], labels[: self._length], source)
         else:
             self._note(SKIPPED_BY_TRUNCATION if is_long else SKIPPED_AS_EMPTY, source)

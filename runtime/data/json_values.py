@@ -15,6 +15,16 @@ MAX_DEPTH = 64
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have byte-order marks in the middle
 _ONE_CHAT = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
 _WRAPPED_ARRAY = re.compile(r'\{\s*"(data|train|records|examples|rows)"\s*:\s*(?=\[\s*\{)')
+# What stands where parsing stopped, and what that usually means.
+_CAUSES = {
+    "\n": "a string is not closed on its line",
+    "```": "remove the Markdown fence",
+    "//|/\\*|#": "JSON has no comments",
+    "['\u201c\u201d]": "strings need straight double quotes",
+    "True|False|None": "write true, false and null, not Python's spellings",
+    r"(?<=,)\s*[]}]|(?<=,\s)[]}]|,\s*[]}]": "remove the comma before the closing bracket",
+    r"\s*\Z": "the file ends in the middle of it",
+}
 
 
 class SpelledFloat(float):
@@ -145,8 +155,9 @@ class _Reader:
         line = self._line + self._text.count("\n", self._position, error.pos)
         near = self._text[max(self._position, error.pos - 30) : error.pos + 20]
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
-        if self._text.startswith("\n", error.pos):
-            problem = "a string is not closed on its line"
+        problem = next(
+            (cause for sign, cause in _CAUSES.items() if re.compile(sign).match(self._text, error.pos)), problem
+        )
         return f"the record is not valid JSON: {problem}, near {near!r}" + (f" on line {line}" * (line != self._line))
 
     def _read_more(self) -> bool:

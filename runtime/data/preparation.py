@@ -109,6 +109,4 @@ def _notes(encoder: Encoder, shapes: Shapes, length: int) -> list[str]:
     for event, (count, first) in encoder.events.items():
         cure = f" Raise --seq-len from {length} to keep more." if event in (TRUNCATED, SKIPPED_BY_TRUNCATION) else ""
         notes.append(f"{plural(count, 'record')} {event} (first: {place(first.path, first.line)}).{cure}")
-    if shapes.unused:
-        notes.append(f"Columns that are not used: {', '.join(map(repr, list(shapes.unused)[:20]))}.")
-    return notes
+    return notes + shapes.notes()

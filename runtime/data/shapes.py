@@ -3,16 +3,16 @@
 import math
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from ...functional.errors import InputError
 from ..text.messages import Message, normalize_messages, normalize_tools, parse_embedded, refuse_media
 from .json_values import SpelledFloat
 from .records import PlainText
-
-IGNORED = -100
 
 # Each part that a column can play, and the names that play it without being told to.
 NAMES = {
@@ -47,6 +47,7 @@ _SHAPES = (
     (("prompt", "completion"), ("input", "system", "history", "reasoning", "tools", "variables")),
     (("text",), ()),
 )
+_REQUIRED = {part for required, _ in _SHAPES for part in required}
 # These settle it when several columns could be the prompt or the completion.
 _USUAL_PAIRS = (("instruction", "output"), ("prompt", "completion"), ("problem", "solution"), ("question", "answer"))
 
@@ -80,12 +81,13 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
 
 
 class Shapes:
-    """Turns records into examples, and remembers the columns that played no part."""
+    """Turns records into examples, and remembers how their columns were read."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
         self._columns = columns
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
-        self.unused: dict[str, None] = {}
+        self._unused: dict[str, None] = {}
+        self._seen: Counter[tuple[str, ...]] = Counter()
 
     def is_header(self, names: list[str]) -> bool:
         try:
@@ -104,12 +106,23 @@ class Shapes:
         if not isinstance(value, dict):
             raise InputError(f'a record must be an object such as {{"text": "..."}}, not {reprlib.repr(value)}')
         refuse_media({key.lower(): entry for key, entry in value.items()})
-        parts = {part: value[key] for part, key in self._layout_of(value).items()}
+        layout = self._layout_of(value)
+        self._seen[tuple(_plain(key) for part, key in layout.items() if part in _REQUIRED)] += 1
+        parts = {part: value[key] for part, key in layout.items()}
         if "input_ids" in parts:
             return _ids(parts)
         if "text" in parts:
             return PlainText([_text(parts["text"], "text")])
         return _chat(parts)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if len(self._seen) > 1:  # often on purpose, but a record that has lost a column also looks like this
+            kinds = (f"{count:,} from {' + '.join(map(repr, keys))}" for keys, count in self._seen.items())
+            notes.append(f"Records are read from different columns: {', '.join(kinds)}.")
+        if self._unused:
+            notes.append(f"Columns that are not used: {', '.join(map(reprlib.repr, list(self._unused)[:20]))}.")
+        return notes
 
     def _layout_of(self, record: dict[str, Any]) -> dict[str, str]:
         keys = tuple(key for key, value in record.items() if value is not None)
@@ -120,8 +133,8 @@ class Shapes:
                 empty = [key for key in self._layout(record).values() if record[key] is None]
                 raise InputError(f"its {empty[0]!r} is null. Fill it in or remove the record")
             layout = self._layouts[keys] = self._layout(keys)
-            if len(self.unused) < 20:
-                self.unused.update(dict.fromkeys(key for key in keys if key not in layout.values()))
+            if len(self._unused) < 20:
+                self._unused.update(dict.fromkeys(key for key in keys if key not in layout.values()))
         return self._layouts[keys]
 
     def _layout(self, keys: Iterable[str]) -> dict[str, str]:
@@ -163,6 +176,7 @@ class Shapes:
         )
 
 
+@lru_cache(maxsize=1024)
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
@@ -184,8 +198,10 @@ def _chat(parts: dict[str, Any]) -> Chat:
         if not isinstance(pair, list) or len(pair) != 2:
             raise InputError(f"its history must be a list of [prompt, answer] pairs, and has {reprlib.repr(pair)}")
         messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    is_sharegpt = False
     if "messages" in parts:
-        messages = normalize_messages(_list(parts["messages"], "messages"))
+        turns = _list(parts["messages"], "messages")
+        messages, is_sharegpt = normalize_messages(turns), "from" in (str(key).lower() for key in turns[0])
     else:
         messages = normalize_messages(messages + _prompt(parts) + _completion(parts))
     if system := _text(parts.get("system", ""), "system prompt"):
@@ -197,6 +213,8 @@ def _chat(parts: dict[str, Any]) -> Chat:
     if not isinstance(variables, dict):
         raise InputError(f"its chat_template_kwargs must be an object, not {reprlib.repr(variables)}")
     tools = normalize_tools(parts.get("tools"))
+    if tools and is_sharegpt:  # it lists bare functions, and models are served them in OpenAI's wrapping
+        tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
     is_pair = isinstance(parts.get("prompt"), str) and not tools and [len(message) for message in messages] == [2, 2]
     return Chat(messages, tools, variables, is_pair)
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
+from ...functional.batch import IGNORE
 from ...functional.errors import InputError
 from .documents import Document
-from .shapes import IGNORED
 
 # Part of every entry's name, so that no release opens another's. Raise it when the same files would give other ids.
 VERSION = 1
@@ -83,7 +83,7 @@ def write(folder: Path, documents: Iterable[Document], files: list[Path]) -> str
     with open(folder / "ids.bin", "wb", 1 << 20) as ids, open(folder / "documents.bin", "wb", 1 << 20) as table:
         for tokens, labels, source in documents:
             size, has_labels = len(tokens), labels is not None
-            targets = size - 1 if labels is None else np.count_nonzero(labels[1:] != IGNORED)
+            targets = size - 1 if labels is None else np.count_nonzero(labels[1:] != IGNORE)
             content = tokens.tobytes() + (b"" if labels is None else labels.tobytes())
             ids.write(content)
             digest.update(size.to_bytes(4, "little") + content)

@@ -25,6 +25,8 @@ def csv_rows(path: Path, blocks: Iterator[str], usual: str, is_header: IsHeader 
     top = list(islice(lines, _HEADER_WITHIN))
     if not any(map(str.strip, top)):
         return
+    if top[0].startswith("```"):
+        raise InputError(f"{path}, line 1: remove the Markdown fence around the table")
     skipped, delimiter = _find_header(top, usual, is_header)
     if any(re.search(r"\w", line) and not line.startswith("sep=") for line in top[:skipped]):
         logger.warning("%s: the header is on line %d; what stands above it is not read", path, skipped + 1)
@@ -62,7 +64,7 @@ def _row(header: list[str], cells: list[str], where: str, delimiter: str) -> dic
     width = max((index + 1 for index, name in enumerate(header) if name), default=0)
     if len(cells) < width or any(map(str.strip, cells[width:])):
         raise InputError(
-            f"{where}: the row has {len(cells)} cells and the header has {width}. "
+            f"{where}: the header has {width} cells and this row has {len(cells)}. "
             f"Give every row all its cells, and put quotes around any that holds {delimiter!r} or a line break"
         )
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}
@@ -102,6 +104,13 @@ def _lines(path: Path, blocks: Iterator[str]) -> Iterator[str]:
         yield "".join(parts)
 
 
+def _without_filler(value: Any, is_row: bool = True) -> Any:
+    """Parquet gives each nested object the keys of all the others, as nulls. A template would print them."""
+    if isinstance(value, dict):
+        return {key: _without_filler(entry, False) for key, entry in value.items() if is_row or entry is not None}
+    return [_without_filler(entry, False) for entry in value] if isinstance(value, list) else value
+
+
 def parquet_rows(path: Path, on_read: OnRead | None) -> Iterator[tuple[int, Any]]:
     """Each row with its number."""
     try:
@@ -122,7 +131,7 @@ def parquet_rows(path: Path, on_read: OnRead | None) -> Iterator[tuple[int, Any]
                         raise InputError(
                             f"{path}, row {row + index + 1}: longer than the limit of {MAX_RECORD:,} bytes"
                         )
-                yield from enumerate(batch.to_pylist(), row + 1)
+                yield from enumerate(map(_without_filler, batch.to_pylist()), row + 1)
                 row += len(batch)
                 if on_read:
                     on_read(stored * len(batch) // table.metadata.num_rows)

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from typing import Any
+from typing import Any, NoReturn
 
 from ...functional.errors import InputError
 
@@ -46,7 +46,7 @@ def normalize_messages(messages: Any) -> list[Message]:
 
 
 def normalize_tools(tools: Any) -> list[dict[str, Any]] | None:
-    """Tool definitions, given as a list or as JSON text, each in OpenAI's {type, function} wrapping."""
+    """Tool definitions, given as a list or as JSON text."""
     tools = parse_embedded(tools, "tools") if tools else None
     if not tools:
         return None
@@ -54,9 +54,7 @@ def normalize_tools(tools: Any) -> list[dict[str, Any]] | None:
     for tool in entries:
         if not isinstance(tool, dict):
             raise InputError(f"a tool must be an object that describes a function, not {reprlib.repr(tool)}")
-    return [
-        tool if "function" in tool or "type" in tool else {"type": "function", "function": tool} for tool in entries
-    ]
+    return entries
 
 
 def parse_embedded(value: Any, what: str) -> Any:
@@ -92,7 +90,7 @@ def _message(turn: Any) -> tuple[Message, bool]:
     calls = [fields.pop(key, None) for key in ("tool_calls", "function_call")]
     thoughts = [fields.pop(key) for key in _REASONING_KEYS if key in fields]
     if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
+        content = json.dumps(content, ensure_ascii=False, default=_not_json)
     if content is None and not (any(calls) or any(thoughts)):
         raise InputError("it has no 'content'")
     text, thought = _text_and_reasoning("" if content is None else content)
@@ -108,8 +106,12 @@ def _message(turn: Any) -> tuple[Message, bool]:
     return message, False
 
 
+def _not_json(value: Any) -> NoReturn:
+    raise InputError(f"its content holds {reprlib.repr(value)}, which JSON cannot spell. Store it as text")
+
+
 def _is_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, *MEDIA_KEYS)
+    kinds = (*_TEXT_PARTS, *MEDIA_KEYS, "input_image", "input_audio")
     return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 

@@ -151,7 +151,7 @@ def reveal(chat: Rendered, originals: dict[int, str], controls: Markers) -> Rend
 
 def _dropped(messages: list[Message], tools: Any, text: str) -> tuple[str, ...]:
     """Earlier turns' reasoning is not looked for: templates drop that on purpose."""
-    functions = (tool.get("function") for tool in tools or ())
+    functions = (tool.get("function", tool) for tool in tools or ())
     expected = {
         "tool definitions": [str(function.get("name", "")) for function in functions if isinstance(function, dict)],
         "a system prompt": [message["content"] for message in messages[:1] if message["role"] == "system"],
