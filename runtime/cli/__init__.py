@@ -1,0 +1,75 @@
+"""The `deltafold` command.
+
+Each command is a function in a module of the same name. It imports torch and the rest of the package, `InputError`
+included, in its body, so that `--help` answers at once.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated, NoReturn
+
+import typer
+
+from ... import __version__
+from ..terminal import logging_to_stderr, printable
+from .command import Command
+
+# The command, and the function in its module.
+_COMMANDS = {
+    "affinity": "affinity",
+    "irq": "irq",
+}
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"deltafold {__version__}")
+        raise typer.Exit
+
+
+def _overview(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Train and decode the Qwen3.5 family on Ascend NPUs, NVIDIA GPUs and CPUs.
+
+    Any command also takes its options from a YAML file: deltafold train run.yaml --lr 1e-5
+    """
+
+
+def application() -> typer.Typer:
+    app = typer.Typer(
+        callback=_overview,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name, function in _COMMANDS.items():
+        app.command(name, cls=Command)(getattr(import_module(f".{name}", __name__), function))
+    return app
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run a command line. Success returns, and failure raises `SystemExit`: 2 for a user's mistake."""
+    try:
+        with logging_to_stderr():
+            typer.main.get_command(application()).main(args, prog_name="deltafold")
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    except Exception as error:
+        from ...functional.errors import InputError
+        from ..devices import is_out_of_memory, memory_advice
+
+        if isinstance(error, InputError):
+            _fail(str(error), 2)
+        if is_out_of_memory(error):
+            _fail(memory_advice(error), 1)
+        raise
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    raise SystemExit(code) from None

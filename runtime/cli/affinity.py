@@ -5,8 +5,6 @@ from typing import Annotated
 
 import typer
 
-from ...functional.errors import InputError
-
 
 def affinity(
     device: Annotated[str, typer.Option(help="auto, npu or cuda.")] = "auto",
@@ -15,6 +13,7 @@ def affinity(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Show the cores near each accelerator, split among the local ranks. Binds nothing."""
+    from ...functional.errors import InputError
     from ..host.affinity import Binding, plan_binding
     from ..host.binding_file import binding_to_json, write_binding
     from ..host.cpu_sets import format_cpu_list

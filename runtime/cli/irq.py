@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from ...functional.errors import InputError
-
 
 def irq(
     nproc: Annotated[int | None, typer.Option(min=1, help="Local ranks.", show_default="one a device")] = None,
@@ -17,6 +15,7 @@ def irq(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Show which core should serve each NPU's interrupts. Changes nothing without --apply."""
+    from ...functional.errors import InputError
     from ..host.affinity import plan_binding
     from ..host.binding_file import read_binding
     from ..host.cpu_sets import cpu_mask

@@ -1,0 +1,104 @@
+"""What every command shares: options from a YAML file, errors of one message, and help in sections."""
+
+import difflib
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+from typer.core import TyperCommand
+
+from ..terminal import printable
+
+MAX_YAML_BYTES = 1 << 20
+
+
+class Command(TyperCommand):
+    """The file's values become the parser's defaults, so flags override them and one parser checks both."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        path = self._take_yaml_path(args)
+        places: dict[str, str] = {}
+        if path is not None:
+            ctx.default_map, places = self._read(path)
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            flags = {arg.partition("=")[0] for arg in args}
+            place = error.param and not flags & set(error.param.opts) and places.get(error.param.name or "")
+            _refuse(f"{place}: {error.format_message()}" if place else error.format_message())
+
+    def _take_yaml_path(self, args: list[str]) -> Path | None:
+        valued = {flag for option in self.params if not getattr(option, "is_flag", True) for flag in option.opts}
+        for index, arg in enumerate(args):
+            is_value = arg.startswith("-") or (index > 0 and args[index - 1] in valued)
+            if arg.lower().endswith((".yaml", ".yml")) and not is_value:
+                return Path(args.pop(index))
+        return None
+
+    def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+        """Each parameter's value as it was written, and the place where it stands."""
+        options = {_spelling(flag): option for option in self.params for flag in option.opts}
+        values: dict[str, Any] = {}
+        places: dict[str, str] = {}
+        for key, node in _yaml_entries(path):
+            place = f"{path}, line {key.start_mark.line + 1}"
+            name = key.value if key.id == "scalar" else ""
+            option = options.get(_spelling(name))
+            if option is None or option.name is None:
+                close = difflib.get_close_matches(_spelling(name), options, 1)
+                cure = f"Did you mean {close[0]!r}?" if close else f"See `deltafold {self.name} --help`."
+                _refuse(f"{place}: {self.name} has no option {name!r}. {cure}")
+            if option.name in places:
+                _refuse(f"{place}: {name!r} is given twice. Remove one.")
+            places[option.name] = place
+            many = option.multiple or option.nargs == -1
+            items = node.value if node.id == "sequence" and many else [node]
+            if any(item.id != "scalar" for item in items):
+                _refuse(f"{place}: {name!r} takes {'a value or a list of values' if many else 'a single value'}.")
+            if not node.tag.endswith(":null"):
+                values[option.name] = [item.value for item in items] if many else node.value
+        return values, places
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for param in self.get_params(ctx):
+            if record := param.get_help_record(ctx):
+                usual = "Arguments" if param.param_type_name == "argument" else "Options"
+                sections.setdefault(getattr(param, "rich_help_panel", None) or usual, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def _spelling(name: str) -> str:
+    return name.lstrip("-").replace("_", "-")
+
+
+def _yaml_entries(path: Path) -> list[tuple[Any, Any]]:
+    """Nodes rather than values: they keep their lines, `no` and `1e-4` stay as typed, and aliases are not expanded."""
+    import yaml
+
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_YAML_BYTES + 1)
+        if len(content) > MAX_YAML_BYTES:
+            _refuse(f"{path} is larger than {MAX_YAML_BYTES >> 20} MiB, too large for a file of options.")
+        root = yaml.compose(content, yaml.SafeLoader)
+    except OSError as error:
+        _refuse(f"cannot read {path}: {error.strerror}.")
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        _refuse(f"{path}{line}: this is not valid YAML: {error.problem}.")
+    except yaml.YAMLError:
+        _refuse(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    except RecursionError:
+        _refuse(f"{path} is nested too deeply. Write one `option: value` a line.")
+    if root is not None and root.id != "mapping":
+        _refuse(f"{path} must hold one `option: value` a line, such as `lr: 1e-5`.")
+    return [] if root is None else root.value
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    raise typer.Exit(2)
