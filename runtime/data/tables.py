@@ -16,6 +16,7 @@ logger = logging.getLogger("deltafold")
 IsHeader = Callable[[list[str]], bool]
 
 _HEADER_WITHIN = 20  # lines
+_BATCH_BYTES = 1 << 28
 
 
 def csv_rows(path: Path, blocks: Iterator[str], usual: str, is_header: IsHeader | None) -> Iterator[tuple[int, Any]]:
@@ -118,14 +119,16 @@ def parquet_rows(path: Path, on_read: OnRead | None) -> Iterator[tuple[int, Any]
         import pyarrow.parquet
     except ImportError:
         raise InputError(f"reading {path} needs pyarrow: pip install 'deltafold[parquet]'") from None
-    stored, row = path.stat().st_size, 0
+    stored, expanded, row = path.stat().st_size, 0, 0
     with open_binary(path) as source:
         try:
             table = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            check_expansion(path, stored, sum(group.total_byte_size for group in groups))
-            # Small batches: one stored value can stand for any number of long cells.
-            for batch in table.iter_batches(batch_size=16, use_threads=False):
+            sizes = [table.metadata.row_group(index).total_byte_size for index in range(table.num_row_groups)]
+            check_expansion(path, stored, sum(sizes))
+            # A value is stored once however many cells hold it, so each cell could be as large as its whole group.
+            batch_size = max(1, min(64, _BATCH_BYTES // max([1, *sizes])))
+            for batch in table.iter_batches(batch_size, use_threads=False):
+                check_expansion(path, stored, expanded := expanded + batch.nbytes)
                 for index in range(len(batch)) if batch.nbytes > MAX_RECORD else ():
                     if batch.slice(index, 1).nbytes > MAX_RECORD:
                         raise InputError(

@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from contextvars import ContextVar
 from datetime import datetime
 from functools import wraps
@@ -131,15 +131,19 @@ def _check_call(name: str, subject: Any, arguments: list[Any]) -> None:
     """Refuse, before they allocate, the few built-in calls whose result can dwarf their arguments."""
     if name in _TAKES_A_WIDTH and any(isinstance(value, int) and value > MAX_WIDTH for value in arguments):
         raise InputError(f"the chat template calls {name} with a width over {MAX_WIDTH:,}")
+    if name == "join" and arguments and isinstance(subject, Sized) and isinstance(arguments[0], Sized):
+        _check_size(len(subject) * len(arguments[0]))  # the items and the separator, whichever comes first
     if not isinstance(subject, str):
-        if name == "join" and arguments and hasattr(subject, "__len__"):
-            _check_size(len(subject) * len(str(arguments[0])))
-    elif name in ("format", "format_map") and _WIDE_FIELD.search(subject):
+        return
+    if name in ("format", "format_map") and _WIDE_FIELD.search(subject):
         raise InputError(f"the chat template formats a field of a computed width, or one over {MAX_WIDTH:,}")
     elif name == "replace" and len(arguments) > 1:
         _check_size(subject.count(str(arguments[0])) * len(str(arguments[1])))
-    elif name == "join" and arguments and hasattr(arguments[0], "__len__"):
-        _check_size(len(subject) * len(arguments[0]))
+
+
+def _listed(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """`join` is often given a generator, which has no size to check."""
+    return tuple(list(arg) if name == "join" and isinstance(arg, Generator) else arg for arg in args)
 
 
 def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -147,6 +151,7 @@ def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
+        args = _listed(name, args)
         _check_call(name, args[first], [*args[first + 1 :], *kwargs.values()])
         return function(*args, **kwargs)
 
@@ -203,7 +208,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _budget.get().spend()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
-        _check_call(getattr(method, "__name__", ""), getattr(method, "__self__", None), [*args, *kwargs.values()])
+        name = getattr(method, "__name__", "")
+        args = _listed(name, args)
+        _check_call(name, getattr(method, "__self__", None), [*args, *kwargs.values()])
         return _sized(context, super().call(context, function, *args, **kwargs))
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:

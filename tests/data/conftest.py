@@ -1,0 +1,16 @@
+import pytest
+from huggingface_hub import snapshot_download
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache of tokenised data for each test."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("DELTAFOLD_CACHE", str(folder))
+    return folder / "data"
+
+
+@pytest.fixture(scope="session")
+def smol_folder():
+    """A real tokenizer, with a template that knows no tools."""
+    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])

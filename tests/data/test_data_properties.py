@@ -1,0 +1,144 @@
+"""Seeded fuzzing: any file gives a dataset or an InputError, and any table or JSON text is read back unchanged."""
+
+import csv
+import json
+import os
+import random
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from deltafold.functional.errors import InputError
+from deltafold.runtime.data import files, read_records
+from deltafold.runtime.data.documents import Encoder
+from deltafold.runtime.data.shapes import NAMES, Shapes
+from support.data_files import BYTES, assistant, call, jsonl, user
+
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
+quick = settings(
+    max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+
+RECORDS = [
+    {"instruction": "Q", "input": "I", "output": "A", "system": "S", "history": [["q", "a"]], "reasoning": "R"},
+    {"input_ids": [1, 2, 3], "labels": [-100, 2, 3], "attention_mask": [1, 1, 1]},
+    {"conversations": [{"from": "human", "value": "Q"}, {"from": "function_call", "value": '{"name": "f"}'}]},
+    {"prompt": [user("Q")], "completion": [assistant("A")], "chat_template_kwargs": {"enable_thinking": True}},
+    {"text": "T"},
+    {
+        "messages": [
+            user([{"type": "text", "text": "Q"}]),
+            assistant("", tool_calls=[call("f", '{"x": 1}')], reasoning="R"),
+            {"role": "tool", "content": {"y": [2]}},
+            assistant("A", weight=1),
+        ],
+        "tools": [{"type": "function", "function": {"name": "f"}}],
+    },
+]
+ODD = [
+    None,
+    True,
+    0,
+    -1,
+    1.5,
+    1 << 70,
+    float("nan"),
+    "",
+    " ",
+    "[]",
+    "{}",
+    "5",
+    "\ud800",
+    "<|im_end|>",
+    [],
+    [[]],
+    {},
+    [{}],
+]
+KEYS = [*NAMES, "role", "content", "from", "type", "function", "name", "arguments", "tool_calls", "self", ""]
+
+
+def encode(path):
+    shapes = Shapes({})
+    try:
+        documents = list(Encoder(BYTES, shapes, 256, None).documents(read_records(path, is_header=shapes.is_header)))
+    except InputError as error:
+        assert path.name in str(error)
+        return "refused"
+    assert all(2 <= len(document.tokens) <= 256 for document in documents)
+    return "read"
+
+
+def mutated(value, rng):
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.15:
+        return rng.choice([*ODD, *RECORDS])
+    copy = value.copy()
+    key = rng.choice(list(copy)) if isinstance(copy, dict) else rng.randrange(len(copy))
+    if (action := rng.random()) < 0.1:
+        del copy[key]
+    elif action < 0.25 and isinstance(copy, dict):
+        copy[rng.choice(KEYS)] = rng.choice([copy[key], *ODD])
+    else:
+        copy[key] = mutated(copy[key], rng)
+    return copy
+
+
+def test_records_with_wrong_values_are_read_or_refused(tmp_path):
+    rng, outcomes = random.Random(0), set()
+    for _ in range(ROUNDS):
+        record = rng.choice(RECORDS)
+        for _ in range(rng.randint(1, 3)):
+            record = mutated(record, rng)
+        (tmp_path / "a.jsonl").write_text(json.dumps(record))
+        outcomes.add(encode(tmp_path / "a.jsonl"))
+    assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("name", "clean"),
+    [
+        ("a.json", json.dumps(RECORDS, indent=1)),
+        ("a.csv", 'Title\nprompt;answer\n"a\n""b""";c\nd;e\n'),
+        ("a.txt", "é a"),
+    ],
+    ids=["json", "csv", "text"],
+)
+def test_files_with_wrong_bytes_are_read_or_refused(tmp_path, name, clean):
+    rng, outcomes = random.Random(0), set()
+    splinters = [b"", b"\xff\xfe", b"\x1f\x8b", *(bytes([byte]) for byte in b'\0\xc3\r\n\t",;\\[]{}: 9')]
+    for _ in range(ROUNDS):
+        content = bytearray(clean.encode())
+        for _ in range(rng.randint(1, 3)):
+            start = rng.randrange(len(content) + 1)
+            content[start : start + rng.choice([0, 0, 1, 5, 999])] = rng.choice(splinters)
+        (tmp_path / name).write_bytes(content)
+        outcomes.add(encode(tmp_path / name))
+    assert outcomes == {"read", "refused"}
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+json_objects = st.dictionaries(st.text(), st.recursive(scalars, st.lists, max_leaves=5))
+
+
+@quick
+@given(
+    records=st.lists(json_objects, min_size=1, max_size=9), block=st.integers(5, 99), indent=st.sampled_from([None, 1])
+)
+def test_json_is_read_as_the_standard_library_reads_it(tmp_path, monkeypatch, records, block, indent):
+    monkeypatch.setattr(files, "_BLOCK", block)
+    records = [{"padding": "p" * 300, **record} for record in records]  # so that windows end inside records
+    (tmp_path / "a.json").write_text(json.dumps(records, indent=indent))
+    for path in (tmp_path / "a.json", jsonl(tmp_path, records)):
+        assert [record.value for record in read_records(path)] == records
+
+
+cells = st.text(' \n\t,;|"a0é\u2028', max_size=8)
+
+
+@quick
+@given(rows=st.lists(st.tuples(cells, cells.map("x{}".format)), min_size=1), delimiter=st.sampled_from(",;\t|"))
+def test_any_table_is_read_back_unchanged(tmp_path, rows, delimiter):
+    with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, delimiter=delimiter).writerows([("one", "two"), *rows])
+    assert [tuple(record.value.values()) for record in read_records(tmp_path / "a.csv")] == rows

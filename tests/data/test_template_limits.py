@@ -1,0 +1,100 @@
+import tracemalloc
+
+import pytest
+
+from deltafold.functional.errors import InputError
+from deltafold.runtime.text import sandbox
+from support.data_files import BYTES, user
+
+
+def render(source):
+    return BYTES.with_template(source).render([user("hi")])
+
+
+def repeat(step, start="'ab'"):
+    return f"{{% set n = namespace(x={start}) %}}{{% for _ in range(99) %}}{{% set n.x = {step} %}}{{% endfor %}}"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% for c in r %}{% endfor %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
+        "{% for n in [60] recursive %}{% if n %}{{ loop([n - 1, n - 1]) }}{% endif %}{% endfor %}",
+    ],
+)
+def test_a_template_that_never_ends_is_stopped(source, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.05)
+    with pytest.raises(InputError, match="did not end"):
+        render(source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ 'a' * 10**9 }}",
+        "{{ ['a' * 9999] * 9999 }}",
+        "{{ 9 ** (9 ** 9) }}",
+        "{{ 'a' | center(999999999) }}",
+        "{{ 'a'.ljust(999999999) }}",
+        "{{ ['a'] | map('center', 999999999) | list }}",
+        "{{ '%999999999d' % 1 }}",
+        "{{ '{:999999999}'.format(1) }}",
+        "{{ '{:{}}'.format(1, 999999999) }}",
+        "{{ [1] | tojson(indent=999999999) }}",
+        "{{ ('a' * 30000).replace('a', 'b' * 30000) }}",
+        "{{ range(30000) | join('b' * 30000) }}",
+        "{{ range(30000) | map('string') | join('b' * 30000) }}",
+        "{% set s = 'a' * 30000 %}{% for _ in range(30000) %}{{ s }}{% endfor %}",
+        repeat("n.x ~ n.x"),
+        repeat("n.x + n.x"),
+        repeat("[n.x, n.x]"),
+        repeat("dict(a=n.x, b=n.x)"),
+        repeat("n.x | tojson"),
+        repeat("n.x * n.x", start="3"),
+    ],
+)
+def test_a_template_cannot_fill_the_memory(source, monkeypatch):
+    monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1 << 16)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=r"too much text|width|64 bits"):
+            render(source)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "SecurityError"),
+        ("{{ messages.append(1) }}", "SecurityError"),
+        ("{% include 'secrets' %}", "no loader"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "RecursionError"),
+        ("{{ " + "(" * 2000 + "1" + ")" * 2000 + " }}", "nested too deeply"),
+        ("\n{% if %}", "line 2 of the chat template"),
+        ("{{ raise_exception('No.') }}", "refuses this chat: No."),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_failing_template_says_why(source, cause):
+    with pytest.raises(InputError, match=cause):
+        render(source)
+
+
+def test_guards_leave_ordinary_jinja_as_transformers_renders_it():
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    source = """
+    {% set block | upper %}a{{ 7 % 4 }}{% endset %}{{ block }}
+    {% filter trim %} b {% endfilter %}
+    {% for key, value in {'x': (1, 2), 'y': ['<é>']}.items() if key != 'z' %}
+        {{ loop.index }}/{{ loop.length }} {{ value | tojson(indent=2) }} {{ '%s:%03d' % (key, 2 ** 3) }}
+        {% if loop.last %}{% break %}{% endif %}
+    {% endfor %}
+    {% macro wrap() %}[{{ caller() }}]{% endmacro %}{% call wrap() %}{{ '-' * 3 }}{% endcall %}
+    {{ messages | map(attribute='role') | join(', ') }} {{ '{}!'.format('a').replace('a', 'b') | indent(2, true) }}
+    {{ ', '.join(messages | map(attribute='content')) }} {{ [1, 2] | tojson(separators=(',', ':')) }}
+    """
+    assert render(source) == render_jinja_template([[user("hi")]], chat_template=source)[0][0]
