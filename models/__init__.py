@@ -1,10 +1,13 @@
 """Configs, parameters and the model functions. No I/O, and no device names."""
 
+from . import fp8, lora
 from .config import Config, Layer
 from .decoder import hidden, init, logits, spec
+from .decoding import decode, init_cache, prefill, rollback
 from .layers import ATTENTION, DELTA_NET, MLP
 from .losses import LossOptions, loss, token_logprobs
 from .moe import MOE
+from .mtp_heads import add_mtp
 from .qwen import preset
 
 __all__ = [
@@ -15,11 +18,18 @@ __all__ = [
     "Config",
     "Layer",
     "LossOptions",
+    "decode",
+    "add_mtp",
+    "fp8",
     "hidden",
     "init",
+    "init_cache",
     "logits",
+    "lora",
     "loss",
+    "prefill",
     "preset",
+    "rollback",
     "spec",
     "token_logprobs",
 ]

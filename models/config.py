@@ -1,12 +1,26 @@
 """What a model is: its sizes, and the layers of each block."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from ..functional import InputError
-from ..functional.tree import Tree
+from ..functional.tree import Tree, static
+
+
+@static
+@dataclass(frozen=True)
+class CacheSizes:
+    """What a layer needs to know to allocate its part of a decoding cache."""
+
+    slots: int
+    pages: int
+    page_size: int
+    drafts: int
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -15,11 +29,16 @@ class Layer:
 
     `spec(config)` gives a dict of `F.Param`, stored under `name`. `apply(config, params, x, context, run)` maps
     [B, T, D] to [B, T, D].
+
+    To decode, it needs `step(config, params, x, cache, place, run)`, the same map for tokens that follow those in
+    `cache`, which it overwrites. If it remembers anything, `cache(config, params, sizes, run)` gives the empty dict.
     """
 
     name: str
     spec: Callable[["Config"], Tree] = field(repr=False)
     apply: Callable[..., Any] = field(repr=False)
+    step: Callable[..., torch.Tensor] | None = field(default=None, repr=False)
+    cache: Callable[..., Tree] | None = field(default=None, repr=False)
 
 
 Block = tuple[Layer, ...]
@@ -79,6 +98,14 @@ class Config:
             names = [layer.name for layer in block]
             if len(set(names)) < len(names) or self.block_with(names) != block:
                 raise InputError(f"the layer names {names} are ambiguous: give different layers different names")
+
+    def with_mtp_heads(self, count: int) -> "Config":
+        """This model with `count` prediction heads. New ones are shaped like its last block that has attention."""
+        blocks = (*self.blocks, *self.mtp_blocks)
+        like = [block for block in blocks if any(layer.name == "attention" for layer in block)][-1:]
+        if count > len(self.mtp_blocks) and not like:
+            raise InputError("a prediction head needs attention, and no block of this model has any")
+        return replace(self, mtp_blocks=(*self.mtp_blocks, *like * count)[:count])
 
     @cached_property
     def _blocks_by_names(self) -> dict[frozenset[str], Block]:

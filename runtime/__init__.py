@@ -5,6 +5,10 @@ from typing import Any
 
 # Names load on first use, so that `deltafold --help` does not wait for torch.
 _HOMES = {
+    "Checkpoint": "checkpoint",
+    "load": "checkpoint",
+    "save": "checkpoint",
+    "save_adapter": "checkpoint",
     "batches": "data",
     "Tokenizer": "text",
 }

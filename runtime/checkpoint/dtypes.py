@@ -1,0 +1,26 @@
+"""The dtypes that weights can be loaded and saved as."""
+
+import torch
+
+from ...functional import InputError
+from ...models import fp8
+
+NAMED = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float8": fp8.DTYPE}
+STORED = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F8_E4M3": fp8.DTYPE,
+}
+
+
+def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
+    parsed = NAMED.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    if parsed is None or (isinstance(parsed, torch.dtype) and parsed in STORED.values()):
+        return parsed
+    raise InputError(f"weights cannot have the dtype {dtype!r}. Choose one of: {', '.join(NAMED)}.")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

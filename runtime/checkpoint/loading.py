@@ -1,0 +1,107 @@
+"""Loading a model, with an adapter if there is one."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import functional as F
+from ... import models
+from ...functional.ops.linear import Params
+from ...models.fp8 import DTYPE as FP8
+from ..text import Tokenizer
+from .dtypes import parse_dtype
+from .peft_reading import read_adapter
+from .reader import FP8_MODES, LeafReader
+from .source import Source, describe
+
+log = logging.getLogger("deltafold")
+
+Location = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model and its tokenizer. `source` remembers how they were stored, so that `save` can write them back alike."""
+
+    config: models.Config
+    params: Params = field(repr=False)
+    tokenizer: Tokenizer | None = None
+    source: Source | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Unread:
+    """Stands for a leaf that is read only when it is written out again."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], Tensor]
+
+
+def load(
+    source: Location,
+    dtype: torch.dtype | str | None = None,
+    device: torch.device | str = "cpu",
+    adapter: Location | None = None,
+    plan: Any = None,
+    seed: int = 0,
+    *,
+    fp8: str | None = None,
+) -> Checkpoint:
+    """Load a model folder or a hub id; or draw a preset's random weights from `seed`. An `adapter` stays unmerged.
+
+    `dtype` is what the model computes in; None takes the weights as they are stored. `fp8` says what becomes of the
+    large projections: `keep` leaves those that are stored in FP8 so (the default without a `dtype`), `expand`
+    multiplies them out (the default with one), and `quantize` also makes FP8 of a 16-bit model. `dtype="float8"` is
+    short for bfloat16 with `quantize`.
+    """
+    compute = parse_dtype(dtype)
+    if fp8 not in (None, *FP8_MODES) or (compute == FP8 and fp8 == "expand"):
+        raise F.InputError(f"fp8={fp8!r} does not go with dtype={dtype!r}. Its values are: {', '.join(FP8_MODES)}.")
+    if compute == FP8:
+        compute, fp8 = torch.bfloat16, "quantize"
+    mode = fp8 or ("keep" if compute is None else "expand")
+    found = describe(source, weights=True)
+    if str(device).startswith("npu") and mode != "expand":
+        if found.fp8 or mode == "quantize":
+            log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
+        mode = "expand"
+    reader = LeafReader(found, compute, mode, seed)
+
+    def place(path: str, param: F.Param) -> Tensor:
+        if torch.device(device).type == "meta":
+            return torch.empty(param.shape, dtype=reader.dtype(path), device=device)
+        return reader.read(path).to(device)
+
+    found, pairs = _with_adapter(found, adapter)
+    params = F.tree.map_with_path(place, reader.spec)
+    params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), pairs))
+    return Checkpoint(found.config, params, found.tokenizer, found)
+
+
+def load_unread(source: Location, adapter: Location | None, seed: int) -> Checkpoint:
+    """A checkpoint that only `save` can use, whose weights stay in their files."""
+    found = describe(source, weights=True)
+    reader = LeafReader(found, None, "keep", seed)
+    found, pairs = _with_adapter(found, adapter)
+
+    def place(path: str, param: F.Param) -> Unread:
+        return Unread(param.shape, reader.dtype(path), lambda: reader.read(path))
+
+    params = models.lora.attach(F.tree.map_with_path(place, reader.spec), pairs)
+    return Checkpoint(found.config, params, found.tokenizer, found)
+
+
+def _with_adapter(source: Source, adapter: Location | None) -> tuple[Source, Params]:
+    if source.folder is None:
+        log.info("%s is a preset: its weights are random", source.name)
+    if adapter is None:
+        return source, {}
+    folder, pairs = read_adapter(adapter, source.config)
+    return dataclasses.replace(source, adapter_folder=folder), pairs

@@ -1,0 +1,114 @@
+"""Saving a model as a Hugging Face folder, and an adapter as a PEFT folder."""
+
+import logging
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import functional as F
+from ... import models
+from ...functional.ops.linear import Params
+from ...models import config_json
+from .dtypes import dtype_name, parse_dtype
+from .files import STAGING, copy_side_files, staged, write_json
+from .loading import Checkpoint, Location, Unread, load_unread
+from .peft_reading import ADAPTER_WEIGHTS
+from .peft_writing import peft_files
+from .shards import INDEX, write_file, write_shards
+from .source import ADAPTER_CONFIG, CONFIG, Source
+from .tensors import StoredTensors
+
+log = logging.getLogger("deltafold")
+
+# What an earlier model in the folder may have left that would be read as part of the new one.
+_REPLACED = (
+    *("model*.safetensors", INDEX, "generation_config.json", "decision_config.json"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.j*"),
+)
+
+
+def save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None = None, plan: Any = None) -> None:
+    """Write a Hugging Face folder, with any adapter merged. An earlier model there is replaced once this one is whole.
+
+    Names, expert layouts, side files and unused tensors are the source's, and with no `dtype` so are the dtypes.
+    """
+    source = ckpt.source or Source("", ckpt.config, ckpt.tokenizer)
+    config = ckpt.config if "mtp" in ckpt.params else ckpt.config.with_mtp_heads(0)
+    heads = len(config.mtp_blocks) or (len(source.config.mtp_blocks) if source.tensors else 0)
+    settings = config_json.to_json(config.with_mtp_heads(heads), source.settings)
+    if source.settings is None and ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
+        settings["eos_token_id"] = ckpt.tokenizer.stop_tokens[0]
+    _check_leaves(config, ckpt.params, check_shapes=plan is None)
+    tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), _whole)
+    if source.fp8 and not tensors.fp8 and dtype is None:
+        log.info("the FP8 weights are saved as %s; the dtype float8 would quantise them", dtype_name(tensors.dtype))
+    with staged(Path(folder).expanduser(), CONFIG, _REPLACED) as staging:
+        write_shards(staging, tensors)
+        _copy_beside(source, staging)
+        if ckpt.tokenizer is not None:
+            ckpt.tokenizer.save(staging)
+        unquantized = tensors.unquantized if tensors.fp8 else None
+        write_json(staging / CONFIG, config_json.with_storage(settings, dtype_name(tensors.dtype), unquantized))
+
+
+def save_adapter(ckpt: Checkpoint, folder: Location, plan: Any = None, *, text_only: bool | None = None) -> None:
+    """Write the adapter that is attached to `ckpt.params` as a PEFT folder.
+
+    Modules are named for the class that the base model's folder was saved from. `text_only=True` names them for
+    `...ForCausalLM` instead, and False for `...ForConditionalGeneration`.
+    """
+    adapter, _ = models.lora.split(ckpt.params)
+    if not adapter:
+        raise F.InputError("these parameters have no adapter to save. Attach one with models.lora.attach.")
+    adapter = F.tree.map_with_path(lambda path, leaf: _whole(path, leaf).cpu(), adapter)
+    settings, tensors = peft_files(ckpt.config, adapter, ckpt.source, text_only)
+    with staged(Path(folder).expanduser(), ADAPTER_CONFIG) as staging:
+        write_file(staging / ADAPTER_WEIGHTS, tensors)
+        write_json(staging / ADAPTER_CONFIG, settings)
+
+
+def export(
+    source: Location,
+    folder: Location,
+    adapter: Location | None = None,
+    dtype: torch.dtype | str | None = None,
+    seed: int = 0,
+) -> None:
+    """`save(load(source, adapter=adapter), folder, dtype)` into a new folder, holding one leaf and one shard at a time."""
+    path, dtype = Path(folder).expanduser(), parse_dtype(dtype)
+    if os.path.exists(path) and (not path.is_dir() or set(os.listdir(path)) - {STAGING}):
+        raise F.InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
+    save(load_unread(source, adapter, seed), path, dtype)
+
+
+def _whole(path: str, leaf: Tensor | Unread) -> Tensor:
+    return leaf.read() if isinstance(leaf, Unread) else leaf.detach()
+
+
+def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> None:
+    spec, leaves = F.tree.paths(models.spec(config)), F.tree.paths(models.lora.split(params)[1])
+    for path, param in spec.items():
+        if path not in leaves:
+            raise F.InputError(f"the parameters lack {path}, which their config describes")
+        if check_shapes and tuple(leaves[path].shape) != param.shape:
+            raise F.InputError(
+                f"{path} has the shape {list(leaves[path].shape)}, but the config implies {list(param.shape)}. "
+                "Sharded parameters are saved with their plan."
+            )
+        if leaves[path].dtype.itemsize == 1 and path.removesuffix("weight") + "scale" not in leaves:
+            raise F.InputError(f"{path} is in FP8 but has no scale. Quantise with models.fp8.quantize.")
+    if extra := [path for path in leaves if path not in spec and path.removesuffix("scale") + "weight" not in spec]:
+        raise F.InputError(f"the parameters hold {extra[0]}, which has no place in a model folder of their config")
+
+
+def _copy_beside(source: Source, staging: Path) -> None:
+    if source.folder is not None and source.folder.is_dir():
+        copy_side_files(source.folder, staging)
+    elif source.folder is not None:
+        log.warning("%s is gone, so its side files are not in the saved model", source.folder)
+    if source.adapter_folder is not None and (source.adapter_folder / "decision_config.json").is_file():
+        shutil.copyfile(source.adapter_folder / "decision_config.json", staging / "decision_config.json")

@@ -1,0 +1,139 @@
+"""What a preset, a model folder or a hub repository holds, found without reading its weights."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import functional as F
+from ... import models
+from ...functional.batch import MAX_LOOKAHEAD
+from ...models import config_json, fp8, names
+from ...models.qwen import PRESETS
+from ..text import Tokenizer
+from . import hub
+from .dtypes import NAMED, STORED
+from .files import blaming, read_json
+from .shards import SINGLE, ShardReader, Stored, model_headers, read_index
+
+log = logging.getLogger("deltafold")
+
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model comes from, and how it is stored there."""
+
+    name: str  # a preset, a hub id or an absolute path
+    config: models.Config
+    tokenizer: Tokenizer | None
+    folder: Path | None = None  # None for a preset
+    settings: Mapping[str, Any] | None = field(default=None, repr=False)  # config.json, as read
+    tensors: Mapping[str, Stored] = field(default_factory=dict, repr=False)  # by canonical name, if the files are here
+    adapter_folder: Path | None = None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weights that are not FP8."""
+        embedding = self.tensors.get(names.EMBEDDING)
+        if embedding and STORED.get(embedding.dtype, fp8.DTYPE) != fp8.DTYPE:
+            return STORED[embedding.dtype]
+        if self.settings is None:
+            return torch.float32
+        declared = NAMED.get(str(config_json.declared_dtype(self.settings)), fp8.DTYPE)
+        return torch.bfloat16 if declared == fp8.DTYPE else declared
+
+    @property
+    def fp8(self) -> bool:
+        if self.tensors:
+            return any(STORED.get(stored.dtype) == fp8.DTYPE for stored in self.tensors.values())
+        return self.settings is not None and config_json.is_fp8(self.settings)
+
+    def pieces(self, path: str, param: F.Param, fused: bool = True) -> list[names.Piece]:
+        """How a leaf is stored here. `fused` decides for routed experts that this source does not hold."""
+        whole = names.pieces(path, param)
+        if len(param.shape) < 3 or whole[0].name in self.tensors:
+            return whole
+        apart = names.pieces(path, param, fused=False)
+        return apart if not fused or any(piece.name in self.tensors for piece in apart) else whole
+
+    def stored_name(self, name: str) -> str:
+        """A canonical name as this source spells it, or would."""
+        if name in self.tensors:
+            return self.tensors[name].name
+        norm = self.tensors.get("model.norm.weight")
+        if norm and name.startswith(names.TEXT_PREFIX):
+            return norm.name.removesuffix("norm.weight") + name.removeprefix(names.TEXT_PREFIX)
+        return name
+
+
+def describe(source: str | os.PathLike[str], weights: bool = False) -> Source:
+    """The config, tokenizer and folder of a preset, a folder or a hub id.
+
+    With `weights`, the weight files must be there: a hub repository's are fetched, and every header is checked.
+    """
+    if isinstance(source, str) and source in PRESETS:
+        if os.path.exists(os.path.join(source, CONFIG)):
+            log.warning("%s means the preset. For the folder of that name, write ./%s", source, source)
+        return Source(source, models.preset(source), Tokenizer.byte_level())
+    folder = hub.locate(source, f"a model folder, a hub id such as owner/name, or a preset: {', '.join(PRESETS)}")
+    _require_config(folder)
+    settings = read_json(folder / CONFIG)
+    with blaming(folder / CONFIG):
+        config = config_json.from_json(settings)
+    if weights and hub.is_hub_id(source):
+        hub.download_weights(str(source), folder)
+    index = read_index(folder)
+    present = all(os.path.isfile(folder / file) for file in (set(index.values()) if index else [SINGLE]))
+    tensors = _by_canonical_name(model_headers(folder)) if weights or present else {}
+    if held := list(tensors) or [names.canonical(name) for name in index or ()]:
+        config = _with_stored_heads(config, names.mtp_heads(held), folder, weights)
+    if config.tied_head and names.HEAD in tensors:
+        if names.EMBEDDING not in tensors:
+            tensors[names.EMBEDDING] = tensors.pop(names.HEAD)
+        elif not _are_equal(tensors[names.HEAD], tensors[names.EMBEDDING]):
+            if weights:
+                log.warning("%s ties the head to the embedding, but stores two different ones: using both", folder)
+            config = dataclasses.replace(config, tied_head=False)
+    name = str(source) if hub.is_hub_id(source) else str(folder)
+    return Source(name, config, Tokenizer.from_folder(folder), folder, settings, tensors)
+
+
+def _require_config(folder: Path) -> None:
+    if os.path.exists(folder / CONFIG):
+        return
+    if os.path.exists(folder / ADAPTER_CONFIG):
+        raise F.InputError(f"{folder} holds an adapter. Give it as the adapter, and its base model as the model.")
+    hint = f" Did you mean {folder / 'model'}?" if os.path.exists(folder / "model" / CONFIG) else ""
+    raise F.InputError(f"{folder} has no {CONFIG}, so it is not a model folder.{hint}")
+
+
+def _by_canonical_name(headers: Mapping[str, Stored]) -> dict[str, Stored]:
+    tensors: dict[str, Stored] = {}
+    for stored in headers.values():
+        if (other := tensors.setdefault(names.canonical(stored.name), stored)) is not stored:
+            raise F.InputError(f"{stored.file.parent} holds one weight twice: {other.name!r} and {stored.name!r}")
+    return tensors
+
+
+def _with_stored_heads(config: models.Config, heads: int, folder: Path, warn: bool) -> models.Config:
+    """transformers drops `mtp.*` when it saves but keeps the setting, so the tensors decide."""
+    declared = len(config.mtp_blocks)
+    if heads > MAX_LOOKAHEAD:
+        raise F.InputError(f"{folder} holds {heads} prediction heads; the limit is {MAX_LOOKAHEAD}")
+    if heads < declared and warn:
+        log.warning("%s declares %d MTP heads but stores %d: loading those that it stores", folder, declared, heads)
+    return config.with_mtp_heads(heads)
+
+
+def _are_equal(first: Stored, second: Stored) -> bool:
+    reader = ShardReader()
+    alike = (first.dtype, first.shape) == (second.dtype, second.shape) and len(first.shape) == 2
+    return alike and torch.equal(reader.read(first).view(torch.uint8), reader.read(second).view(torch.uint8))
