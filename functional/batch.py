@@ -143,23 +143,25 @@ def split(batch: Batch, parts: int) -> list[Batch]:
     context = batch.context
     if parts < 1 or context.rows % parts:
         raise InputError(f"cannot split {context.rows} rows into {parts} equal micro-batches")
+    return [part(batch, number, parts) for number in range(parts)]
+
+
+def part(batch: Batch, number: int, parts: int) -> Batch:
+    """`split(batch, parts)[number]`, without building the others."""
     if parts == 1:
-        return [batch]
+        return batch
+    context = batch.context
     device, rows = batch.tokens.device, context.rows // parts
     size, bounds, host = rows * context.length, np.asarray(context.boundaries), batch.to("cpu")
-
-    def part(number: int) -> Batch:
-        start, own = number * size, slice(number * rows, (number + 1) * rows)
-        first, last = np.searchsorted(bounds, [start, start + size])
-        documents = [segment - first for segment in context.documents if first <= segment < last]
-        piece = dataclasses.replace(
-            Context.build(rows, context.length, (bounds[first : last + 1] - start).tolist(), documents),
-            first_token=context.first_token + start,
-            bidirectional=context.bidirectional,
-        )
-        index = host.targets.index
-        index = index[(index >= start) & (index < start + size)] - start
-        targets = dataclasses.replace(host.targets, labels=host.labels[own], weights=host.weights[own], index=index)
-        return Batch(host.tokens[own], targets, piece).to(device)
-
-    return [part(number) for number in range(parts)]
+    start, own = number * size, slice(number * rows, (number + 1) * rows)
+    first, last = np.searchsorted(bounds, [start, start + size])
+    documents = [segment - first for segment in context.documents if first <= segment < last]
+    piece = dataclasses.replace(
+        Context.build(rows, context.length, (bounds[first : last + 1] - start).tolist(), documents),
+        first_token=context.first_token + start,
+        bidirectional=context.bidirectional,
+    )
+    index = host.targets.index
+    index = index[(index >= start) & (index < start + size)] - start
+    targets = dataclasses.replace(host.targets, labels=host.labels[own], weights=host.weights[own], index=index)
+    return Batch(host.tokens[own], targets, piece).to(device)

@@ -16,6 +16,14 @@ BACKENDS = ("auto", "reference", "triton", "ascend")
 class Exchange:
     """The points where a sharded model talks to other ranks. On one device each does nothing."""
 
+    def at(self, context: Context) -> "Exchange":
+        """This exchange for the tokens of one batch."""
+        return self
+
+    def fetch(self, params: Any) -> Any:
+        """A subtree of the parameters, whole, for use outside `scan`."""
+        return params
+
     def heads(self, count: int) -> int:
         """How many of a layer's `count` heads this rank computes."""
         return count
@@ -40,8 +48,16 @@ class Exchange:
         """This rank's share of the rows that a loss reads."""
         return index
 
+    def sum_rows(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks that `own_rows` deals to."""
+        return x
+
     def sum_tokens(self, x: Tensor) -> Tensor:
-        """Sum `x` over the ranks that share this batch's tokens."""
+        """Sum `x` over the ranks that `own_tokens` deals to."""
+        return x
+
+    def sum_features(self, x: Tensor) -> Tensor:
+        """Sum `x` over the ranks that hold different heads and MLP columns."""
         return x
 
     def sum_batches(self, x: Tensor) -> Tensor:
@@ -65,6 +81,7 @@ class Run:
     remat: bool = False
     key: int | None = None
     first_token: int = field(default=0, kw_only=True)
+    decoding: bool = field(default=False, kw_only=True)  # no gradients, and mostly few rows
     exchange: Exchange = field(default=Exchange(), kw_only=True)
     scan: Callable[..., Any] | None = field(default=None, kw_only=True)
 
@@ -73,5 +90,6 @@ class Run:
             raise InputError(f"backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
 
     def at(self, context: Context) -> "Run":
-        """This run, with dropout tied to the tokens' places in the step, so that it is the same under every split."""
-        return dataclasses.replace(self, first_token=self.exchange.first_token(context))
+        """This run for one batch. Dropout is tied to the tokens' places in the step, so every split gives the same."""
+        exchange = self.exchange.at(context)
+        return dataclasses.replace(self, first_token=exchange.first_token(context), exchange=exchange)

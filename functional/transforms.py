@@ -37,15 +37,27 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
         inputs = [leaf.detach().requires_grad_() for leaf in leaves]
         with torch.enable_grad():
             result = f(tree.unflatten(structure, inputs), *args, **kwargs)
-        value = result[0] if has_aux and isinstance(result, tuple) else result
-        if not isinstance(value, Tensor) or value.ndim or has_aux != isinstance(result, tuple):
-            raise InputError(
-                "value_and_grad needs a function that returns a scalar, or (scalar, aux) with has_aux=True"
-            )
+        value = scalar_of(result, has_aux)
         grads = tree.unflatten(structure, pull_back([value], [torch.ones_like(value)], inputs))
         return tree.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, result), grads
 
     return with_grad
+
+
+def scalar_of(result: Any, has_aux: bool) -> Tensor:
+    value = result[0] if has_aux and isinstance(result, tuple) else result
+    if not isinstance(value, Tensor) or value.ndim or has_aux != isinstance(result, tuple):
+        raise InputError("value_and_grad needs a function that returns a scalar, or (scalar, aux) with has_aux=True")
+    return value
+
+
+def check_weighted_together(batches: Iterable[Any]) -> None:
+    places = [batch.context.first_token for batch in batches if hasattr(batch, "context")]
+    if len(set(places)) < len(places):
+        raise InputError(
+            "these micro-batches were weighted one by one, so their sum would not be the step's mean. "
+            "Pass them through F.normalize(batches) first."
+        )
 
 
 def _is_differentiable(leaf: Any) -> bool:
@@ -63,12 +75,7 @@ def accumulate(grad_fn: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[
         batches = list(batches)
         if not batches:
             raise InputError("accumulate needs at least one micro-batch")
-        places = [batch.context.first_token for batch in batches if hasattr(batch, "context")]
-        if len(set(places)) < len(places):
-            raise InputError(
-                "these micro-batches were weighted one by one, so their sum would not be the step's mean. "
-                "Pass them through F.normalize(batches) first."
-            )
+        check_weighted_together(batches)
         values, total = grad_fn(params, batches[0], *args, **kwargs)
         for count, batch in enumerate(batches[1:]):
             if count == 0:
@@ -102,7 +109,7 @@ def scan(
     """
     step = block if shared is not None else lambda layer, carry, _: block(layer, carry)
     if run.scan is not None:
-        return run.scan(step, carry, layers, shared, run.remat)
+        return run.scan(step, carry, layers, shared, run)
     loop = partial(_loop, remat(step) if run.remat else step)
     # A node would run once for each mapped element, where the plain loop lets vmap batch the matmuls.
     return loop(carry, layers, shared) if vmapping() else as_node(loop, carry, list(layers), shared)

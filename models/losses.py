@@ -56,7 +56,7 @@ class _Supervised:
 
     def cross_entropy(self, state: Tensor, weight: Tensor, weights: Tensor, back: int) -> Tensor:
         own = F.linear_cross_entropy(self.pick(state, back), weight, self.labels, weights, run=self.run)
-        return self.run.exchange.sum_tokens(own)
+        return self.run.exchange.sum_rows(own)
 
 
 def loss(
@@ -75,7 +75,7 @@ def loss(
     drafts, draft_routings = mtp.states(config, params, batch, start, depth, options.mtp_detach_inputs, run)
 
     normed, *drafts = (run.exchange.all_tokens(state, batch.context) for state in (normed, *drafts))
-    rows, weight = _Supervised(config, batch, run), head(config, params)["weight"]
+    rows, weight = _Supervised(config, batch, run), run.exchange.fetch(head(config, params))["weight"]
     metrics: dict[str, Tensor] = {}
     terms = []
     if drafts:
@@ -118,7 +118,7 @@ def _draft_total_variation(
     for overlap in overlaps:  # cumprod's backward would read its input on the host
         survived = survived * overlap
         total = total + survived
-    sums = rows.run.exchange.sum_tokens((torch.cat([1 - total[None] / depth, overlaps]) * weights).sum(1))
+    sums = rows.run.exchange.sum_rows((torch.cat([1 - total[None] / depth, overlaps]) * weights).sum(1))
     return {"mtp": sums[0], "mtp_acceptance": sums[1:]}
 
 
@@ -126,6 +126,6 @@ def token_logprobs(config: Config, params: Params, batch: F.Batch, *, run: F.Run
     """[B, T] in float32: each label's log-probability given the tokens before it, and 0 where it is ignored."""
     rows = _Supervised(config, batch, run)
     state = rows.pick(hidden(config, params, batch, run=run), 1)
-    own = F.linear_logprobs(state, head(config, params)["weight"], rows.labels, run=run)
-    spread = run.exchange.sum_tokens(own.new_zeros(batch.labels.numel()).index_copy(0, rows.index, own))
+    own = F.linear_logprobs(state, run.exchange.fetch(head(config, params))["weight"], rows.labels, run=run)
+    spread = run.exchange.sum_rows(own.new_zeros(batch.labels.numel()).index_copy(0, rows.index, own))
     return torch.where(batch.labels != IGNORE, spread.view(batch.labels.shape), 0.0)

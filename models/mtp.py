@@ -45,8 +45,9 @@ def states(
     With `detach`, no gradient reaches the backbone or the embedding through them. The heads are always recomputed.
     """
     state, results, routings = state.detach() if detach else state, [], []
+    table = run.exchange.fetch(params["embed"]) if depth else {}
     for ahead in range(1, depth + 1):
-        embedded = F.embed(params["embed"], run.exchange.own_tokens(shift_left(batch.tokens, ahead, batch.context)))
+        embedded = F.embed(table, run.exchange.own_tokens(shift_left(batch.tokens, ahead, batch.context)))
         own = dataclasses.replace(run, remat=True, key=None if run.key is None else run.key + (ahead << 40))
         carry = (embedded.detach() if detach else embedded, state)
         state, routed = F.scan(partial(_depth, config, own), carry, [head_for(params, ahead)], batch.context, run=own)

@@ -11,6 +11,7 @@ Its parameters are a dict:
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ class LowRank:
     scale: float
     dropout: float = 0.0
     salt: int = 0
+    first_column: int = 0  # where this rank's inputs lie among all, for the same masks
 
 
 @tree.static
@@ -46,6 +48,7 @@ class Around:
 
     before: Callable[[Tensor], Tensor] | None = None
     after: Callable[[Tensor], Tensor] | None = None
+    lookup: Callable[[Tensor, Tensor], Tensor] | None = None  # `embed`, for a table whose rows are split
 
 
 def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
@@ -53,7 +56,7 @@ def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     around = params.get("exchange", _NOWHERE)
     if around.before is not None:
         x = around.before(x)
-    y = matmul(x, params, run=run) if "lora" in params or "scale" in params else _plain(x, params["weight"])
+    y = (decoding_matmul if run.decoding else _product)(x, params, run=run)
     if around.after is not None:
         y = around.after(y)
     return y + params["bias"] if "bias" in params else y
@@ -79,6 +82,16 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     return y
 
 
+def _product(x: Tensor, params: Params, *, run: Run) -> Tensor:
+    return matmul(x, params, run=run) if "lora" in params or "scale" in params else _plain(x, params["weight"])
+
+
+@operator()
+def decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
+    """`matmul` without a gradient. With few rows, its time is that of reading the weight."""
+    return _product(x, params, run=run)
+
+
 def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:
     return dequantize(params["weight"], params["scale"], dtype, run=run) if "scale" in params else params["weight"]
 
@@ -86,11 +99,16 @@ def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:
 def dropped(x: Tensor, spec: LowRank, run: Run) -> Tensor:
     if not spec.dropout or run.key is None:
         return x
-    return dropout(x, spec.dropout, fold(run.key, spec.salt), run.first_token, run=run)
+    drop = partial(dropout, rate=spec.dropout, key=fold(run.key, spec.salt), first_row=run.first_token, run=run)
+    if skipped := spec.first_column:
+        return drop(torch.nn.functional.pad(x, (skipped, 0)))[..., skipped:].contiguous()
+    return drop(x)
 
 
 def embed(params: Params, tokens: Tensor) -> Tensor:
     """The rows of `params["weight"]` [V, D] that `tokens` name."""
+    if lookup := params.get("exchange", _NOWHERE).lookup:
+        return lookup(params["weight"], tokens)
     check_ids(tokens, len(params["weight"]), "token id")
     return torch.nn.functional.embedding(tokens, params["weight"])
 

@@ -1,0 +1,180 @@
+"""A plan says where every leaf lives, and moves trees between their whole and their sharded form."""
+
+import dataclasses
+from collections import defaultdict
+from functools import partial, reduce
+
+import torch
+from torch import Tensor
+
+from ..functional import InputError, Param, Run, global_norm, tree
+from ..functional.ops.linear import Around, Params, check_ids
+from ..functional.tree import Tree
+from .collectives import all_gather, all_reduce
+from .exchange import MeshExchange
+from .groups import Group
+from .layout import Span
+from .meshes import Mesh
+from .placement import Index, Placement, check, copies, place_scale
+from .weights import Gathered, Sharded
+
+
+def unit_of(path: str) -> str:
+    """The path up to the first list index, or else its first word."""
+    words = path.split(".")
+    return ".".join(words[: next((number + 1 for number, word in enumerate(words) if word.isdecimal()), 1)])
+
+
+class Plan:
+    """Made by `parallel.plan`. `placements` maps each leaf's path to this rank's `Placement`."""
+
+    def __init__(self, mesh: Mesh, spec: Tree) -> None:
+        check(mesh.layout, spec)
+        self.mesh, self.spec = mesh, spec
+        self.placements = {path: Placement(param, mesh.layout, mesh.rank) for path, param in tree.paths(spec).items()}
+        for place in self.placements.values():  # here, because not every rank will need every group
+            repeats = [copies(part, mesh.layout.tp) for part in place.parts]
+            for span in filter(None, [place.shards, place.replicas, *(Span(n, 1) for n in [*repeats, mesh.layout.tp])]):
+                mesh.group(span, background=True)
+
+    def _find(self, path: str) -> Placement | None:
+        if path not in self.placements and path.endswith(".scale"):
+            weight = self.placements.get(path.removesuffix("scale") + "weight")
+            if weight is not None:
+                self.placements[path] = place_scale(path, weight)
+        return self.placements.get(path)
+
+    def placement(self, path: str) -> Placement | None:
+        """Where the leaf at `path` lives. A path that only ends in a parameter's, as an optimizer's moments do, lives
+        with that parameter. `None` means that every rank holds all of it."""
+        words = path.split(".")
+        return next(filter(None, (self._find(".".join(words[first:])) for first in range(len(words)))), None)
+
+    def init(self, spec: Tree, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tree:
+        """This rank's shards of `F.init(spec, seed, dtype)`. Only their rows are drawn."""
+
+        def leaf(path: str, param: Param) -> Tensor:
+            def draw(index: Index) -> Tensor:
+                return param.draw(seed, path, index[0].start, index[0].stop, dtype)[(slice(None), *index[1:])]
+
+            return self._known(path, param.shape, whole=True).take(draw, param.dtype or dtype, self.mesh.device)
+
+        return tree.map_with_path(leaf, spec)
+
+    def _known(self, path: str, shape: tuple[int, ...], whole: bool) -> Placement:
+        if (place := self._find(path)) is None:
+            raise InputError(f"the plan has no leaf {path!r}. Give parallel.plan the spec of every tree, adapters too.")
+        _check_shape(path, shape, place, whole)
+        return place
+
+    def whole(self, path: str, shard: Tensor) -> Tensor:
+        """One whole leaf from its shards, on every rank. All ranks must ask for the same leaves in the same order."""
+        place = self.placement(path)
+        if place is None or not shard.ndim:
+            return shard
+        _check_shape(path, shard.shape, place, whole=False)
+        x = Gathered(self.mesh, [Sharded(path, path, shard, place, False)]).wait()[path]
+        if place.is_expert and self.mesh.experts.size > 1:
+            x = _stacked(self.mesh.experts, x).flatten(0, 1)
+        if place.split_dim is None or self.mesh.tensor.size == 1:
+            return x
+        runs = _stacked(self.mesh.tensor, x).split([part.size for part in place.local_parts], place.split_dim + 1)
+        steps = [copies(part, self.mesh.tensor.size) for part in place.parts]
+        return torch.cat([own for run, step in zip(runs, steps, strict=True) for own in run[::step]], place.split_dim)
+
+    def norm(self, grads: Tree) -> Tensor:
+        """The L2 norm of a sharded tree as if it were whole: values that several ranks hold count once."""
+        by_copies = defaultdict(list)
+        for path, grad in tree.paths(grads).items():
+            place = self._known(path, grad.shape, whole=False)
+            for rows, count in place.tensor_copies:
+                by_copies[count * place.replicas.size].append(grad if rows == slice(None) else grad[rows])
+        squares = [global_norm(views).square() / count for count, views in by_copies.items()]
+        return self.mesh.world.all_reduce(sum(squares, torch.zeros((), device=self.mesh.device)))().sqrt()
+
+    def placeholders(self, params: Tree, trainable: bool) -> Tree:
+        def leaf(path: str, shard: Tensor) -> Sharded:
+            if trainable and not (shard.is_floating_point() and shard.itemsize > 1):
+                raise InputError(f"cannot differentiate {path!r}, which is {shard.dtype}. Pass it in `frozen`.")
+            return Sharded(path, unit_of(path), shard, self._known(path, shard.shape, whole=False), trainable)
+
+        return tree.map_with_path(leaf, params)
+
+    def local(self, params: Tree, run: Run = Run()) -> tuple[Tree, Run]:
+        """Gather once what this rank computes with, for inference. Returns parameters and a `run` for any model function.
+
+        Heads, MLPs and the vocabulary stay split over `tp`, and experts over `ep`. Tokens are not split. All ranks of
+        those two axes must then make the same calls.
+        """
+        exchange = MeshExchange(self.mesh, _whole_table, splits_tokens=False)
+        marked, tables = self.placeholders(params, trainable=False), {}
+        for key, node in marked.items():
+            if isinstance(node, dict) and list(node) == ["weight"] and self._splits_vocabulary(node["weight"].place):
+                tables[key] = self._split_table(node["weight"])
+        rest = {key: node for key, node in marked.items() if key not in tables}
+        ready = exchange.equip(rest, lambda leaf: Gathered(self.mesh, [leaf]).wait()[leaf.path]) | tables
+        return {key: ready[key] for key in marked}, dataclasses.replace(run, exchange=exchange)
+
+    def _splits_vocabulary(self, place: Placement) -> bool:
+        return place.is_table and self.mesh.tensor.size > 1 and place.param.shape[0] % self.mesh.tensor.size == 0
+
+    def _split_table(self, leaf: Sharded) -> Params:
+        group = self.mesh.tensor
+        own = leaf.shard
+        if leaf.place.shards != self.mesh.layout.tensor:
+            own = self.whole(leaf.path, own).chunk(group.size)[group.index].clone()
+        return {"weight": own, "exchange": Around(after=partial(_join_logits, group), lookup=partial(_look_up, group))}
+
+
+def _join_logits(group: Group, logits: Tensor) -> Tensor:
+    return all_gather(group, logits).movedim(0, -2).flatten(-2)
+
+
+def _look_up(group: Group, weight: Tensor, tokens: Tensor) -> Tensor:
+    check_ids(tokens, len(weight) * group.size, "token id")
+    rows = tokens - group.index * len(weight)
+    own = rows.clamp(0, len(weight) - 1)
+    return all_reduce(group, torch.where((own == rows)[..., None], torch.nn.functional.embedding(own, weight), 0.0))
+
+
+def _whole_table(exchange: MeshExchange, params: Tree) -> Tree:
+    """`fetch` for local parameters, of which only a split vocabulary is not ready for every use."""
+    if isinstance(params, dict) and params.get("exchange", Around()).lookup is not None:
+        return {"weight": all_gather(exchange.mesh.tensor, params["weight"]).flatten(0, 1)}
+    return params
+
+
+def _stacked(group: Group, x: Tensor) -> Tensor:
+    """Every rank's `x`. It travels as bytes, since not every back end knows FP8."""
+    return group.all_gather(x.contiguous().view(torch.uint8))().view(x.dtype)
+
+
+def _check_shape(path: str, shape: tuple[int, ...], place: Placement, whole: bool) -> None:
+    if tuple(shape) != (wanted := place.param.shape if whole else place.shape):
+        cure = "Was it sharded already?" if whole else "Shard it with parallel.shard, or load or init it with plan=."
+        kind = "whole leaf" if whole else "rank's shard"
+        raise InputError(f"{path!r} has the shape {tuple(shape)}, but in the plan this {kind} is {wanted}. {cure}")
+
+
+def plan(mesh: Mesh, *specs: Tree) -> Plan:
+    """Place the leaves of one or more trees of `F.Param`, such as a model's and its adapter's, on `mesh`."""
+    return Plan(mesh, reduce(tree.merge, specs))
+
+
+def shard(plan: Plan, values: Tree) -> Tree:
+    """This rank's shards of a whole tree, such as parameters or an optimizer's state, on the mesh's device."""
+
+    def leaf(path: str, value: Tensor) -> Tensor:
+        if not isinstance(value, Tensor):
+            return value
+        if (place := plan.placement(path)) is None or not value.ndim:
+            return value.to(plan.mesh.device)
+        _check_shape(path, value.shape, place, whole=True)
+        return place.take(value.__getitem__, value.dtype, plan.mesh.device)
+
+    return tree.map_with_path(leaf, values)
+
+
+def gather(plan: Plan, values: Tree) -> Tree:
+    """The inverse of `shard`: the whole tree on every rank. `plan.whole` does one leaf at a time."""
+    return tree.map_with_path(lambda path, x: plan.whole(path, x) if isinstance(x, Tensor) else x, values)
