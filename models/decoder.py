@@ -63,16 +63,23 @@ def norm(config: Config, weight: Tensor, x: Tensor, run: F.Run) -> Tensor:
     return F.rms_norm(x, weight, config.norm_eps, config.norm_offset, run=run)
 
 
-def residual_block(
-    config: Config, params: Params, x: Tensor, branch: Callable[[Layer, Tensor], Tensor], run: F.Run
-) -> Tensor:
-    """`x += branch(layer, norm(x))` for each layer of the block. Each addition is fused with the next norm."""
-    update = None
+def residual_layers(
+    config: Config,
+    params: Params,
+    x: Tensor,
+    update: Tensor | None,
+    branch: Callable[[Layer, Tensor], Tensor],
+    run: F.Run,
+) -> tuple[Tensor, Tensor | None]:
+    """`x += branch(layer, norm(x))` for each layer of a block.
+
+    Each addition is fused with the next norm, so the stream comes and goes as `x` and an `update` still to be added.
+    """
     for layer in config.block_with(params):
         weight = params[layer.name]["input_norm"]
         x, normed = F.add_rms_norm(x, update, weight, config.norm_eps, config.norm_offset, run=run)
         update = branch(layer, normed)
-    return x if update is None else x + update
+    return x, update
 
 
 def block(config: Config, run: F.Run, params: Params, carry: Carry, context: F.Context) -> Carry:
@@ -86,7 +93,8 @@ def block(config: Config, run: F.Run, params: Params, carry: Carry, context: F.C
             return result[0]
         return result
 
-    return residual_block(config, params, x, branch, run), routings
+    x, update = residual_layers(config, params, x, None, branch, run)
+    return x if update is None else x + update, routings
 
 
 def backbone(config: Config, params: Params, batch: F.Batch, run: F.Run) -> Carry:
@@ -96,7 +104,7 @@ def backbone(config: Config, params: Params, batch: F.Batch, run: F.Run) -> Carr
             f"the parameters have {len(params['layers'])} blocks, but the config has {len(config.blocks)}"
         )
     batch.context.check(batch.tokens)
-    x = F.embed(params["embed"], run.exchange.own_tokens(batch.tokens))
+    x = F.embed(run.exchange.fetch(params["embed"]), run.exchange.own_tokens(batch.tokens))
     return F.scan(partial(block, config, run), (x, []), params["layers"], batch.context, run=run)
 
 
@@ -113,4 +121,5 @@ def hidden(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run
 
 def logits(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run()) -> Tensor:
     """[B, T, V]: row t scores the token after t."""
-    return F.linear(head(config, params), hidden(config, params, batch, run=run), run=run)
+    state = hidden(config, params, batch, run=run)
+    return F.linear(run.exchange.fetch(head(config, params)), state, run=run)

@@ -7,7 +7,10 @@ from .. import functional as F
 from ..functional.ops.attention import AttentionHeads, gated_attention
 from ..functional.ops.delta_net import gated_delta_net
 from ..functional.ops.linear import Params
-from .config import Config, Layer
+from ..functional.ops.paged_attention import paged_attention, store_heads
+from ..functional.ops.placement import Placement
+from ..functional.ops.recurrent import empty_recurrent_cache, recurrent_prefill, recurrent_step
+from .config import CacheSizes, Config, Layer
 
 
 def projection(config: Config, inputs: int, axes: tuple[str | None, str | None], *parts: F.Part) -> Params:
@@ -49,6 +52,16 @@ def _delta_net(config: Config, params: Params, x: Tensor, context: F.Context, ru
     )
 
 
+def _delta_net_cache(config: Config, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
+    return empty_recurrent_cache(params, config.delta_key_dim, sizes.slots, sizes.drafts, sizes.dtype)
+
+
+def _delta_net_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+    qkvz, gates = F.linear(params["qkvz"], x, run=run), F.linear(params["gates"], x, run=run)
+    mix = recurrent_step if place.context is None else recurrent_prefill
+    return F.linear(params["out"], mix(qkvz, gates, params, cache, place, config.norm_eps, run=run), run=run)
+
+
 def _attention_spec(config: Config) -> Params:
     hidden, dim, heads, kv_heads = config.hidden_size, config.head_dim, config.heads, config.kv_heads
     queries = F.Part("q_proj", heads * dim * (1 + config.attention_gate), heads)
@@ -78,6 +91,18 @@ def _attention(config: Config, params: Params, x: Tensor, context: F.Context, ru
     return gated_attention(qkv, params, context, attention_heads(config, run), then=params["out"], run=run)
 
 
+def _attention_cache(config: Config, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
+    shape = (sizes.pages, sizes.page_size, run.exchange.heads(config.kv_heads), config.head_dim)
+    return {name: params["input_norm"].new_zeros(shape, dtype=sizes.dtype) for name in ("keys", "values")}
+
+
+def _attention_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+    qkv, heads = F.linear(params["qkv"], x, run=run), attention_heads(config, run)
+    q = store_heads(qkv, params, cache["keys"], cache["values"], place, heads, run=run)
+    out = paged_attention(q, cache["keys"], cache["values"], heads.split(qkv)[3], place, run=run)
+    return F.linear(params["out"], out.flatten(2), run=run)
+
+
 def mlp_spec(config: Config, size: int | None = None) -> Params:
     hidden, size = config.hidden_size, size or config.mlp_size
     return {
@@ -86,10 +111,14 @@ def mlp_spec(config: Config, size: int | None = None) -> Params:
     }
 
 
-def mlp(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
+def mlp(config: Config, params: Params, x: Tensor, context: F.Context | None, run: F.Run) -> Tensor:
     return F.swiglu(F.linear(params["gate_up"], x, run=run), then=params["down"], run=run)
 
 
-DELTA_NET = Layer("delta_net", _delta_net_spec, _delta_net)
-ATTENTION = Layer("attention", _attention_spec, _attention)
-MLP = Layer("mlp", mlp_spec, mlp)
+def _mlp_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+    return mlp(config, params, x, None, run)
+
+
+DELTA_NET = Layer("delta_net", _delta_net_spec, _delta_net, _delta_net_step, _delta_net_cache)
+ATTENTION = Layer("attention", _attention_spec, _attention, _attention_step, _attention_cache)
+MLP = Layer("mlp", mlp_spec, mlp, _mlp_step)

@@ -9,6 +9,7 @@ from .. import functional as F
 from ..functional.numerics import widen
 from ..functional.ops.experts import Dispatch, routed_experts
 from ..functional.ops.linear import Params
+from ..functional.ops.placement import Placement
 from .config import Config, Layer
 from .layers import mlp, mlp_spec, projection
 
@@ -46,8 +47,13 @@ def route(config: Config, params: Params, tokens: Tensor, run: F.Run) -> tuple[T
     return logits, picks, best.softmax(-1)  # the softmax over all experts, renormalised over the chosen ones
 
 
-def shared_expert(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
-    return F.linear(params["shared_gate"], x, run=run).sigmoid() * mlp(config, params["shared"], x, context, run)
+def _routed(config: Config, params: Params, tokens: Tensor, picks: Tensor, weights: Tensor, run: F.Run) -> Tensor:
+    own = routed_experts(tokens, params["experts"], weights, Dispatch.of(picks, config.experts), run=run)
+    return run.exchange.sum_features(own)
+
+
+def shared_expert(config: Config, params: Params, x: Tensor, run: F.Run) -> Tensor:
+    return F.linear(params["shared_gate"], x, run=run).sigmoid() * mlp(config, params["shared"], x, None, run)
 
 
 def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> tuple[Tensor, Routing]:
@@ -55,10 +61,17 @@ def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.R
     padded = len(real) < len(flat)
     tokens = flat.index_select(0, real) if padded else flat
     logits, picks, weights = route(config, params, tokens, run)
-    routed = routed_experts(tokens, params["experts"], weights, Dispatch.of(picks, config.experts), run=run)
-    shared = shared_expert(config, params, x, context, run).flatten(0, 1)
+    routed = _routed(config, params, tokens, picks, weights, run)
+    shared = shared_expert(config, params, x, run).flatten(0, 1)
     out = shared.index_add(0, real, routed) if padded else shared + routed
     return out.view_as(x), _statistics(logits, picks, real, context, run)
+
+
+def _moe_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+    tokens = x.flatten(0, 1)
+    _, picks, weights = route(config, params, tokens, run)
+    routed = _routed(config, params, tokens, picks, weights, run)
+    return shared_expert(config, params, x, run) + routed.view_as(x)
 
 
 def _statistics(logits: Tensor, picks: Tensor, real: Tensor, context: F.Context, run: F.Run) -> Routing:
@@ -90,4 +103,4 @@ def router_losses(
     }
 
 
-MOE = Layer("moe", _spec, _moe)
+MOE = Layer("moe", _spec, _moe, _moe_step)

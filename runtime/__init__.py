@@ -11,6 +11,8 @@ _HOMES = {
     "save_adapter": "checkpoint",
     "batches": "data",
     "Tokenizer": "text",
+    "Engine": "decoding",
+    "generate": "decoding",
 }
 __all__ = sorted(_HOMES)
 

@@ -50,9 +50,18 @@ def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = R
     return as_node(by_expert, rows, weight, counts) if transforming() else by_expert(rows, weight, counts)
 
 
+@operator()
+def decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
+    """`grouped_matmul` with a plain or FP8 weight and no gradient. With few rows, most experts need not be read."""
+    return grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
+
+
 def grouped_linear(params: Params, rows: Tensor, counts: Tensor, run: Run) -> Tensor:
     """`F.linear` for stacked experts: every tensor in `params` has the experts as its first axis."""
-    y = grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
+    if run.decoding:
+        y = decoding_grouped_matmul(rows, params, counts, run=run)
+    else:
+        y = grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
     for pair in params.get("lora", {}).values():
         thin = grouped_matmul(rows, pair["a"].to(rows.dtype), counts, run=run) * pair["spec"].scale
         y = y + grouped_matmul(thin, pair["b"].to(rows.dtype), counts, run=run)

@@ -1,0 +1,63 @@
+"""The Triton back end's decoding operators. None has a gradient, and none makes the host wait."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.paged_attention import paged_attention
+from ..kernels.recurrent_step import recurrent_step
+from ..kernels.store_heads import store_heads
+from ..kernels.streamed_matmul import streamed_matmul
+from ..ops.experts import grouped_matmul
+from ..ops.linear import Params, dense_weight
+from ..run import Run
+from . import Declined
+
+# Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
+MAX_PLAIN_ROWS = 16
+MAX_FP8_ROWS = 128
+MAX_EXPERT_ROWS = 2048
+
+
+def fp8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """`x @ dequantize(weight, scale).T` for up to about `MAX_FP8_ROWS` rows, reading each FP8 byte once."""
+    return streamed_matmul(x, weight, scale)
+
+
+def _decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
+    rows = x.shape[:-1].numel()
+    if rows <= (MAX_FP8_ROWS if "scale" in params else MAX_PLAIN_ROWS) and x.dtype != torch.float64:
+        y = streamed_matmul(x, params["weight"], params.get("scale"))
+    else:
+        y = torch.nn.functional.linear(x, dense_weight(params, x.dtype, run))
+    for pair in params.get("lora", {}).values():
+        spec, b = pair["spec"], pair["b"].to(x.dtype)
+        thin = _decoding_matmul(x, {"weight": pair["a"].to(x.dtype)}, run=run)
+        y.view(rows, -1).narrow(1, spec.start, len(b)).addmm_(thin.view(rows, -1), b.T, alpha=spec.scale)
+    return y
+
+
+def _decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
+    if len(rows) > MAX_EXPERT_ROWS or rows.dtype == torch.float64:
+        return grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
+    return streamed_matmul(rows, params["weight"], params.get("scale"), counts)
+
+
+def _served(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def serve(x: Tensor, *args: Any, run: Run = Run(), **kwargs: Any) -> Tensor:
+        if x.dtype == torch.float64:
+            raise Declined("the kernels compute in float32, and the input is float64")
+        return kernel(x, *args, **kwargs)
+
+    return serve
+
+
+OPERATORS: dict[str, Callable[..., Tensor]] = {
+    "decoding_matmul": _decoding_matmul,
+    "decoding_grouped_matmul": _decoding_grouped_matmul,
+    "paged_attention": _served(paged_attention),
+    "recurrent_step": _served(recurrent_step),
+    "store_heads": _served(store_heads),
+}
