@@ -6,12 +6,14 @@ call and frees activations as the backward goes.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
 
 from . import tree
 from .errors import InputError
@@ -41,10 +43,16 @@ def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     template = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
     keep = torch.is_grad_enabled() and not recompute
-    call = _Call(f, structure, template, [keep and _tracked(tensor) for tensor in tensors], torch.is_grad_enabled())
+    taped = [keep and _tracked(tensor) for tensor in tensors]
+    call = _Call(f, structure, template, taped, torch.is_grad_enabled(), transforming())
     *outputs, _ = _Forward.apply(call, *tensors)
     assert call.result is not None
     return tree.unflatten(call.result, outputs)
+
+
+def on_plain_tensors(f: Callable[..., Any], *args: Any) -> Any:
+    """`f(*args)` for an `f` that autograd can follow but a transform cannot, such as one that reads values."""
+    return as_node(f, *args) if transforming() else f(*args)
 
 
 _TENSOR = object()
@@ -65,6 +73,7 @@ class _Call:
     template: list[Any]
     taped: list[bool]
     differentiable: bool
+    transformed: bool
     result: tree.Structure | None = None
     tapes: list[_Tape | None] = field(default_factory=list)
 
@@ -115,6 +124,22 @@ _CAPTURED = (
 )
 
 
+class _WatchForCaptured(TorchFunctionMode):
+    """Inside a node the transform is suspended, and torch would treat a tensor that it follows as a constant."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not transforming():
+            for arg in (*args, *(kwargs or {}).values()):
+                for value in arg if isinstance(arg, list | tuple) else (arg,):
+                    if isinstance(value, Tensor) and is_wrapped(value) and _is_followed(value):
+                        raise InputError(_CAPTURED)
+        return func(*args, **(kwargs or {}))
+
+
+def _is_followed(tensor: Tensor) -> bool:
+    return any(layer.requires_grad or torch._C._functorch.is_batchedtensor(layer) for layer in _wrappers(tensor))
+
+
 class _LoopedFunction(Function):
     @classmethod
     def vmap(cls, info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], int]:
@@ -129,13 +154,8 @@ class _LoopedFunction(Function):
 class _Forward(_LoopedFunction):
     @staticmethod
     def forward(call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        try:
+        with _WatchForCaptured() if call.transformed else nullcontext():
             tape = call.run(tensors, call.taped)
-        except RuntimeError as error:
-            # How torch reports a wrapped tensor that turns up where its transform is suspended.
-            if "dead wrapper" in str(error) or "escaped" in str(error):
-                raise InputError(_CAPTURED) from error
-            raise
         refuse_captured(tape.inputs, tape.outputs)
         call.tapes.append(tape if any(call.taped) else None)
         return *(output.detach() for output in tape.outputs), torch.tensor(len(call.tapes) - 1, device="cpu")

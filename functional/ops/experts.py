@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends import operator
-from ..node import as_node, transforming
+from ..node import on_plain_tensors
 from ..run import Run
 from .linear import Params, dense_weight
 from .swiglu import swiglu
@@ -47,7 +47,7 @@ def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = R
     def by_expert(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         return torch.cat([part @ matrix.T for part, matrix in zip(rows.split(counts.tolist()), weight, strict=True)])
 
-    return as_node(by_expert, rows, weight, counts) if transforming() else by_expert(rows, weight, counts)
+    return on_plain_tensors(by_expert, rows, weight, counts)
 
 
 @operator()

@@ -74,7 +74,10 @@ _plain = torch.nn.functional.linear
 @operator()
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     """`x @ weight.T + sum(scale * dropout(x) @ a.T @ b.T)`, each update in its own output columns."""
-    y = _plain(x, dense_weight(params, x.dtype, run))
+    return add_low_rank(_plain(x, dense_weight(params, x.dtype, run)), x, params, run)
+
+
+def add_low_rank(y: Tensor, x: Tensor, params: Params, run: Run) -> Tensor:
     for pair in params.get("lora", {}).values():
         spec, a, b = pair["spec"], pair["a"].to(x.dtype), pair["b"].to(x.dtype)
         update = _plain(_plain(dropped(x, spec, run), a) * spec.scale, b)

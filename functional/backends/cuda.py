@@ -1,0 +1,33 @@
+"""The Triton back end, for NVIDIA GPUs."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import (
+    Declined,
+    cuda_attention,
+    cuda_decoding,
+    cuda_delta_net,
+    cuda_experts,
+    cuda_losses,
+    cuda_pointwise,
+    cuda_projection,
+)
+
+
+def _without_float64(implementation: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(implementation)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in (*args, *kwargs.values())):
+            raise Declined("its kernels compute in float32, and a tensor is float64")
+        return implementation(*args, **kwargs)
+
+    return checked
+
+
+_PARTS = (cuda_pointwise, cuda_projection, cuda_delta_net, cuda_attention, cuda_experts, cuda_losses, cuda_decoding)
+OPERATORS = {name: _without_float64(function) for part in _PARTS for name, function in part.OPERATORS.items()}

@@ -1,0 +1,147 @@
+"""The causal convolution with SiLU, and optionally the l2 norm of each head after it. For CUDA.
+
+A tile's rows are separate stretches of tokens. They are walked in step, with the last three inputs in registers, so
+each input is read once. Inputs and their gradients stay inside the joined projection, addressed by stride.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import INTERPRETED, ceil_div, launch, power_of_two
+from .tiling import silu_slope, wide
+
+WIDEST = 4
+FORWARD = {"ROWS": 8, "STEPS": 16, "STAGES": 3, "num_warps": 4}
+BACKWARD = {"ROWS": 4, "STEPS": 64, "STAGES": 3, "num_warps": 4}
+
+
+@triton.jit
+def _tap(Weight, channels, valid, lag: tl.constexpr, WIDTH: tl.constexpr):
+    return tl.load(Weight + channels * WIDTH + (WIDTH - 1 - lag), mask=valid & (lag < WIDTH), other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _earlier(X, x_stride, tokens, channels, valid, position, lag: tl.constexpr):
+    return tl.load(X + (tokens - lag) * x_stride + channels, mask=valid & (position >= lag), other=0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["count"])
+def conv_forward(
+    X, Weight, Positions, Y, count, x_stride, y_stride,
+    CHANNELS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = (CHANNELS + D - 1) // D
+    cols = tl.arange(0, BLOCK)[None, :]
+    channels = tl.program_id(0) % HEADS * D + cols
+    valid = (cols < D) & (channels < CHANNELS)
+    first = (wide(tl.program_id(0) // HEADS) * ROWS + tl.arange(0, ROWS)[:, None]) * STEPS
+    w0, w1 = _tap(Weight, channels, valid, 0, WIDTH), _tap(Weight, channels, valid, 1, WIDTH)
+    w2, w3 = _tap(Weight, channels, valid, 2, WIDTH), _tap(Weight, channels, valid, 3, WIDTH)
+    position = tl.load(Positions + first, mask=first < count, other=0)
+    x1 = _earlier(X, x_stride, first, channels, valid, position, 1)
+    x2 = _earlier(X, x_stride, first, channels, valid, position, 2)
+    x3 = _earlier(X, x_stride, first, channels, valid, position, 3)
+    for step in tl.range(STEPS, num_stages=STAGES):
+        tokens = first + step
+        live = (tokens < count) & valid
+        x0 = tl.load(X + tokens * x_stride + channels, mask=live, other=0.0).to(tl.float32)
+        inside = tl.load(Positions + tokens, mask=tokens < count, other=0) > 0
+        x1, x2, x3 = tl.where(inside, x1, 0.0), tl.where(inside, x2, 0.0), tl.where(inside, x3, 0.0)
+        mixed = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
+        y = mixed * tl.sigmoid(mixed)
+        if NORM:
+            y *= tl.rsqrt(tl.sum(y * y, 1) + 1e-6)[:, None]
+        tl.store(Y + tokens * y_stride + channels, y.to(Y.dtype.element_ty), mask=live)
+        x1, x2, x3 = x0, x1, x2
+
+
+@triton.jit(do_not_specialize=["count"])
+def conv_backward(
+    X, Weight, Positions, DY, DX, DWeight, count, x_stride, dy_stride, dx_stride,
+    COPIES: tl.constexpr, CHANNELS: tl.constexpr, D: tl.constexpr, WIDTH: tl.constexpr, NORM: tl.constexpr,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    HEADS: tl.constexpr = (CHANNELS + D - 1) // D
+    head, tile, cols = tl.program_id(0) % HEADS, wide(tl.program_id(0) // HEADS), tl.arange(0, BLOCK)[None, :]
+    channels = head * D + cols
+    valid = (cols < D) & (channels < CHANNELS)
+    first = (tile * ROWS + tl.arange(0, ROWS)[:, None]) * STEPS
+    w0, w1 = _tap(Weight, channels, valid, 0, WIDTH), _tap(Weight, channels, valid, 1, WIDTH)
+    w2, w3 = _tap(Weight, channels, valid, 2, WIDTH), _tap(Weight, channels, valid, 3, WIDTH)
+    position = tl.load(Positions + first, mask=first < count, other=0)
+    x1 = _earlier(X, x_stride, first, channels, valid, position, 1)
+    x2 = _earlier(X, x_stride, first, channels, valid, position, 2)
+    x3 = _earlier(X, x_stride, first, channels, valid, position, 3)
+    zeros = tl.zeros((ROWS, BLOCK), tl.float32)
+    dw0, dw1, dw2, dw3, dx1, dx2, dx3 = zeros, zeros, zeros, zeros, zeros, zeros, zeros
+    # A token's gradient is whole three steps later, so the walk runs that far into the next stretch.
+    for step in tl.range(STEPS + 3, num_stages=STAGES):
+        tokens = first + step
+        live = (tokens < count) & valid
+        x0 = tl.load(X + tokens * x_stride + channels, mask=live, other=0.0).to(tl.float32)
+        grads = DY + tokens * dy_stride + head * (COPIES * D) + cols
+        dy = tl.load(grads, mask=live, other=0.0).to(tl.float32)
+        for copy in tl.static_range(1, COPIES):
+            dy += tl.load(grads + copy * D, mask=live, other=0.0).to(tl.float32)
+        position = tl.load(Positions + tokens, mask=tokens < count, other=0)
+        x1, x2, x3 = tl.where(position > 0, x1, 0.0), tl.where(position > 0, x2, 0.0), tl.where(position > 0, x3, 0.0)
+        mixed = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
+        sigmoid = tl.sigmoid(mixed)
+        if NORM:
+            y = mixed * sigmoid
+            inverse = tl.rsqrt(tl.sum(y * y, 1) + 1e-6)
+            dy = (dy - y * (tl.sum(dy * y, 1) * inverse * inverse)[:, None]) * inverse[:, None]
+        d_mixed = dy * silu_slope(mixed, sigmoid)
+        own = tl.where(step < STEPS, d_mixed, 0.0)
+        dw0, dw1, dw2, dw3 = dw0 + own * x0, dw1 + own * x1, dw2 + own * x2, dw3 + own * x3
+        whole = tl.where(position > 2, dx3 + w3 * d_mixed, dx3).to(DX.dtype.element_ty)
+        tl.store(DX + (tokens - 3) * dx_stride + channels, whole, mask=(tokens < count + 3) & valid & (step >= 3))
+        dx3, dx2 = tl.where(position > 1, dx2 + w2 * d_mixed, dx2), tl.where(position > 0, dx1 + w1 * d_mixed, dx1)
+        dx1 = w0 * d_mixed
+        x1, x2, x3 = x0, x1, x2
+    partial = DWeight + tile * (4 * CHANNELS) + channels
+    tl.store(partial, tl.sum(dw3, 0)[None, :], mask=valid)
+    tl.store(partial + CHANNELS, tl.sum(dw2, 0)[None, :], mask=valid)
+    tl.store(partial + 2 * CHANNELS, tl.sum(dw1, 0)[None, :], mask=valid)
+    tl.store(partial + 3 * CHANNELS, tl.sum(dw0, 0)[None, :], mask=valid)
+
+
+def _plan(x: Tensor, weight: Tensor, norm_dim: int | None, tuned: dict[str, int]) -> tuple[int, int, dict[str, int]]:
+    count, channels = x.shape
+    dim = norm_dim or min(power_of_two(channels), 128)
+    walk = {**tuned, "ROWS": 32, "STEPS": 4} if INTERPRETED else tuned  # the interpreter pays for steps, not for rows
+    shape = {
+        "CHANNELS": channels,
+        "D": dim,
+        "WIDTH": weight.shape[1],
+        "NORM": bool(norm_dim),
+        "BLOCK": power_of_two(dim),
+    }
+    return ceil_div(count, walk["ROWS"] * walk["STEPS"]), ceil_div(channels, dim), {**shape, **walk}
+
+
+def forward(x: Tensor, weight: Tensor, positions: Tensor, norm_dim: int | None = None) -> Tensor:
+    """`x` is [N, C] with any row stride. With `norm_dim`, each run of that many channels leaves with unit length."""
+    y, (tiles, heads, constants) = x.new_empty(x.shape), _plan(x, weight, norm_dim, FORWARD)
+    launch(conv_forward, (tiles * heads,), x, weight, positions, y, len(x), x.stride(0), y.stride(0), **constants)
+    return y
+
+
+def backward(
+    x: Tensor, weight: Tensor, positions: Tensor, dy: Tensor, dx: Tensor, norm_dim: int | None = None
+) -> Tensor:
+    """Fills `dx`, and returns the weight's gradient.
+
+    With `norm_dim`, `dy` may hold several gradients for each head, side by side; they are summed as they are read.
+    """
+    tiles, heads, constants = _plan(x, weight, norm_dim, BACKWARD)
+    d_weight = x.new_empty((tiles, WIDEST, x.shape[1]), dtype=torch.float32)
+    launch(
+        conv_backward, (tiles * heads,),
+        x, weight, positions, dy, dx, d_weight, len(x), x.stride(0), dy.stride(0), dx.stride(0),
+        COPIES=dy.shape[1] // x.shape[1], **constants,
+    )  # fmt: skip
+    return d_weight.sum(0)[WIDEST - weight.shape[1] :].T.to(weight.dtype)

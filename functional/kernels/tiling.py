@@ -1,0 +1,39 @@
+"""How the row-wise kernels cut up their work."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import ASCEND, ceil_div, power_of_two
+
+# Elements in one tile. Ascend holds several float32 copies of a tile, twice over, in 192 KiB.
+TILE = 1024 if ASCEND else 4096
+MOST_PROGRAMS = 65535 if ASCEND else 2**31 - 1
+# A kernel that sums a weight's gradient keeps one partial sum for each program, so it launches few.
+SUMMING_PROGRAMS = 48 if ASCEND else 528
+
+
+def rows_per_tile(width: int, tile: int = TILE) -> int:
+    return max(1, tile // power_of_two(width))
+
+
+def programs(rows: int, per_tile: int, most: int = MOST_PROGRAMS) -> int:
+    """How many programs share `rows`. Each loops over its tiles, so any number is right."""
+    return min(ceil_div(rows, per_tile), most)
+
+
+def by_token(x: Tensor, inner_dims: int = 1) -> Tensor:
+    """`x` with its leading axes joined, and neighbours on the last axis. A slice of a wider tensor is not copied."""
+    x = x.reshape(x.shape[: x.ndim - inner_dims].numel(), *x.shape[x.ndim - inner_dims :])
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+@triton.jit
+def wide(index):
+    """An index as int64, before it is multiplied by a stride: long sequences pass 2 ** 31 elements."""
+    return tl.cast(index, tl.int64)
+
+
+@triton.jit
+def silu_slope(x, sigmoid):
+    return sigmoid * (1.0 + x * (1.0 - sigmoid))
