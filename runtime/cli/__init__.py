@@ -17,7 +17,9 @@ from .command import Command
 
 # The command, and the function in its module.
 _COMMANDS = {
+    "export": "export",
     "affinity": "affinity",
+    "records": "records",
     "irq": "irq",
 }
 

@@ -76,7 +76,7 @@ class Dataset:
     def batch(self, step: int, *, rows: int, seed: int) -> Batch:
         """The whole batch [rows, length] of a step, counted from 0. An epoch's last one is filled with empty rows."""
         epoch, index = divmod(step, self.steps_per_epoch(rows))
-        return self._batch(_shuffled(len(self), seed, epoch)[index * rows : (index + 1) * rows], rows)
+        return self._batch(shuffled(len(self), seed, epoch)[index * rows : (index + 1) * rows], rows)
 
     def in_order(self, rows: int) -> Iterator[Batch]:
         """Every row once, unshuffled, for evaluation. The last batch is filled with empty rows."""
@@ -85,14 +85,7 @@ class Dataset:
 
     def split(self, held_out: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and held-out data. `held_out` is a share of the documents if below 1, and else their number."""
-        total = len(self._members)
-        count = max(1, round(held_out * total)) if 0 < held_out < 1 else held_out
-        if not 0 < count < total or count != int(count):
-            raise InputError(
-                f"cannot hold out {held_out:g} of {plural(total, 'document')}. "
-                "Give a share between 0 and 1, or a number that leaves some to train on"
-            )
-        held, kept = np.split(_shuffled(total, seed, "split"), [int(count)])
+        kept, held = hold_out(len(self._members), held_out, seed, "document")
         train, test = (Dataset(self._store, self._files, self.length, self._members[np.sort(p)]) for p in (kept, held))
         return train, test
 
@@ -100,7 +93,7 @@ class Dataset:
         """Each record's (tokens, labels) in the files' order. A text that was cut into rows is whole again."""
         table = self._store.documents
         for _, group in groupby(self._members, lambda index: table[index]["record"]):
-            members = list(group)
+            members = list(map(int, group))
             tokens, labels = map(np.concatenate, zip(*map(self._store.read, members), strict=True))
             yield Record((tokens, labels), self._files[table[members[0]]["file"]], int(table[members[0]]["line"]))
 
@@ -119,8 +112,20 @@ class Dataset:
         return pack_rows(tokens, self.length, labels=labels)
 
 
+def hold_out(total: int, held_out: float, seed: int, noun: str) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers that are kept and those that are held out, of `total` things called `noun`."""
+    count = max(1, round(held_out * total)) if 0 < held_out < 1 else held_out
+    if not 0 < count < total or count != int(count):
+        raise InputError(
+            f"cannot hold out {held_out:g} of {plural(total, noun)}. "
+            "Give a share between 0 and 1, or a number that leaves some to train on"
+        )
+    held, kept = np.split(shuffled(total, seed, "split"), [int(count)])
+    return kept, held
+
+
 @lru_cache(maxsize=2)
-def _shuffled(count: int, seed: int, purpose: int | str) -> np.ndarray:
+def shuffled(count: int, seed: int, purpose: int | str) -> np.ndarray:
     # NumPy promises a bit generator's stream for good, but not its shuffles, and a resumed run may have a newer NumPy.
     key = hashlib.sha256(f"{seed} {purpose}".encode()).digest()
     return np.argsort(np.random.PCG64(int.from_bytes(key, "little")).random_raw(count), kind="stable")

@@ -1,0 +1,48 @@
+"""The comparison as one HTML page, with no script and nothing to fetch. The template escapes every value."""
+
+from collections.abc import Sequence
+from importlib import resources
+from typing import Any
+
+import jinja2
+
+from ..terminal import printable
+from .comparison import figures, letters, outcomes, verdict
+from .prompt import evidence
+from .records import Question
+
+MAX_REGRESSIONS = 200  # on the page; metrics.json lists all
+MAX_EVIDENCE = 2000  # characters
+
+
+def render_report(metrics: dict[str, Any], predictions: Sequence[dict[str, Any]], questions: Sequence[Question]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string((resources.files(__package__) / "report.jinja").read_text("utf-8"))
+    rows = [entry["row"] for entry in metrics["regressions"][:MAX_REGRESSIONS]]
+    page = template.render(
+        metrics=metrics,
+        regressions=[_regression(questions[row], predictions[row]) for row in rows],
+        **{part.__name__: part for part in (figures, letters, outcomes, verdict)},
+    )
+    return printable(page)
+
+
+def _regression(question: Question, prediction: dict[str, Any]) -> dict[str, Any]:
+    def option(index: int) -> str:
+        name, description = question.options[index]
+        return f"{name}: {description}" if description else name
+
+    text, gold, chosen = evidence(question.case.state), prediction["gold"], prediction["adapter"]["prediction"]
+    base, adapter = (prediction[name]["probabilities_t1"] for name in ("base", "adapter"))
+    more = f" [{len(text) - MAX_EVIDENCE:,} more characters]" if len(text) > MAX_EVIDENCE else ""
+    return {
+        "where": question.where,
+        "evidence": text[:MAX_EVIDENCE] + more,
+        "instructions": question.instructions,
+        "gold": option(gold),
+        "gold_shares": f"base {base[gold]:.0%}, adapter {adapter[gold]:.0%}",
+        "chosen": option(chosen),
+        "chosen_shares": f"base {base[chosen]:.0%}, adapter {adapter[chosen]:.0%}",
+    }
