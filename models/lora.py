@@ -20,7 +20,7 @@ from ..functional.ops.linear import LowRank, Params, dense_weight
 from ..functional.tree import Tree
 from . import decoder
 from .config import Config
-from .lora_targets import Site, select
+from .lora_targets import Site, select, sites
 from .projections import map_projections, projections
 
 __all__ = ["attach", "audit", "init", "merge", "spec", "split"]
@@ -64,6 +64,15 @@ def init(
     return F.init(abstract, seed, dtype, device) if plan is None else plan.init(abstract, seed, dtype)
 
 
+def spec_of(config: Config, adapter: Params) -> Params:
+    """The abstract form of a whole adapter, such as one that was read from a folder."""
+    held, pairs = projections(adapter), []
+    for site in sites(config):
+        if pair := held.get(site.path, {}).get("lora", {}).get(site.name):
+            pairs.append((site, pair_spec(site, pair["a"].shape[-2], pair["spec"].scale, pair["spec"].dropout)))
+    return assemble(config, pairs)
+
+
 def attach(params: Params, adapter: Params) -> Params:
     """Parameters that every model function runs with the adapter. No tensor is copied."""
     base = projections(params)
@@ -72,6 +81,11 @@ def attach(params: Params, adapter: Params) -> Params:
             raise F.InputError(f"the adapter changes {path}, which these parameters do not have")
         if "lora" in base[path]:
             raise F.InputError(f"{path} already has an adapter. Merge it or split it off first.")
+        *stack, rows, inputs = base[path]["weight"].shape
+        for name, pair in adapted["lora"].items():
+            a, b = pair["a"].shape, pair["b"].shape
+            if exact and ((*a[:-2], a[-1]) != (*stack, inputs) or pair["spec"].start + b[-2] > rows):
+                raise F.InputError(f"the adapter's {name} does not fit {path}. Was it made for another config?")
     return F.tree.merge(params, adapter)
 
 

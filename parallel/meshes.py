@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import cache
@@ -21,6 +21,7 @@ from .layout import Layout, Span
 
 T = TypeVar("T")
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+STORE_FILE = "DELTAFOLD_STORE"  # set for ranks on one host, which meet in this file and need no port
 _numbers = itertools.count()
 
 
@@ -48,7 +49,7 @@ class Mesh:
     def group(self, span: Span, background: bool = False) -> Group:
         """This rank's group of `span`. All ranks must ask for a new one together.
 
-        Weights and gradients travel in the `background`, on groups of their own, so that no activation queues behind them.
+        Weights and gradients travel in the `background`, on groups of their own, where no activation queues.
         """
         if span.size == 1 and not (background and self.layout.ranks == 1):
             return Group(None, 1, 0, self._on_host)
@@ -89,6 +90,19 @@ class Mesh:
         dist.broadcast_object_list(box, 0)
         return box[0]
 
+    def on_first(self, action: Callable[[], T]) -> T:
+        """Run `action` on rank 0 alone. Every rank gets its picklable result, or raises its `InputError`."""
+        value = error = None
+        if self.rank == 0:
+            try:
+                value = action()
+            except InputError as caught:
+                error = caught
+        value, message = self.broadcast((value, error and str(error)))
+        if message is not None:
+            raise error or InputError(message)
+        return value  # type: ignore[return-value]
+
     def barrier(self) -> None:
         self.world.all_reduce(torch.zeros(1, device=self.device))().item()
 
@@ -109,6 +123,10 @@ def _store(timeout: timedelta) -> tuple[Any, int]:
     """Where the ranks meet, and this one's number. It outlives a mesh, since a slow rank may still be using it."""
     if "RANK" not in os.environ:
         return dist.HashStore(), 0
+    if STORE_FILE in os.environ:
+        store = dist.FileStore(os.environ[STORE_FILE], -1)
+        store.set_timeout(timeout)
+        return store, int(os.environ["RANK"])
     store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
     return store, rank
 

@@ -128,7 +128,7 @@ class Placement:
         return (len(self.rows), *self.local_shape[1:])
 
     def _overlaps(self, sizes: list[int]) -> Iterator[tuple[int, range, slice]]:
-        """For consecutive runs of local rows that the shard meets: the run's number, and the rows in it and in the shard."""
+        """Each run of local rows that the shard meets: its number, and the common rows in it and in the shard."""
         for number, (size, start) in enumerate(zip(sizes, accumulate(sizes, initial=0), strict=False)):
             low, high = max(start, self.rows.start), min(start + size, self.rows.stop)
             if low < high:
@@ -143,11 +143,16 @@ class Placement:
             return [(slice(None), counts[0])]
         return [(rows, counts[number]) for number, _, rows in self._overlaps([part.size for part in self.local_parts])]
 
+    @cached_property
+    def ranges(self) -> list[list[range]]:
+        """For each dimension, the runs of the whole leaf that make up the shard."""
+        first, *others = self.local_ranges
+        return [[first[n][rows.start : rows.stop] for n, rows, _ in self._overlaps([*map(len, first)])], *others]
+
     def boxes(self) -> list[tuple[Index, Index]]:
         """The shard as boxes: each one's index in the whole leaf, and in the shard."""
-        first, *others = self.local_ranges
-        by_dim = [[(first[n][rows.start : rows.stop], own) for n, rows, own in self._overlaps([*map(len, first)])]]
-        for runs in others:
+        by_dim = []
+        for runs in self.ranges:
             starts = accumulate(map(len, runs), initial=0)
             by_dim.append([(run, slice(start, start + len(run))) for run, start in zip(runs, starts, strict=False)])
         return [

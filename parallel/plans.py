@@ -2,7 +2,8 @@
 
 import dataclasses
 from collections import defaultdict
-from functools import partial, reduce
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -25,23 +26,43 @@ def unit_of(path: str) -> str:
     return ".".join(words[: next((number + 1 for number, word in enumerate(words) if word.isdecimal()), 1)])
 
 
+def _weight_of(path: str) -> str:
+    """The path of the weight whose FP8 scales are at `path`, if they are."""
+    return path.removesuffix("scale") + "weight" if path.endswith(".scale") else ""
+
+
 class Plan:
     """Made by `parallel.plan`. `placements` maps each leaf's path to this rank's `Placement`."""
 
     def __init__(self, mesh: Mesh, spec: Tree) -> None:
-        check(mesh.layout, spec)
-        self.mesh, self.spec = mesh, spec
-        self.placements = {path: Placement(param, mesh.layout, mesh.rank) for path, param in tree.paths(spec).items()}
-        for place in self.placements.values():  # here, because not every rank will need every group
-            repeats = [copies(part, mesh.layout.tp) for part in place.parts]
-            for span in filter(None, [place.shards, place.replicas, *(Span(n, 1) for n in [*repeats, mesh.layout.tp])]):
-                mesh.group(span, background=True)
+        self.mesh = mesh
+        self.placements: dict[str, Placement] = {}
+        self.include(spec)
+
+    def include(self, spec: Tree) -> None:
+        """Place more leaves, such as an adapter's. All ranks must do so together. `init` and loading do it for you."""
+        layout, known = self.mesh.layout, {path: place.param for path, place in self.placements.items()}
+        new = {}
+        for path, param in tree.paths(spec).items():
+            if path in known and known[path].shape != param.shape:
+                raise InputError(f"{path!r} is {param.shape} here, but {known[path].shape} in the plan. Make another.")
+            if path not in known:
+                new[path] = param
+        if not new:
+            return
+        known |= new
+        every = {path: param for path, param in known.items() if _weight_of(path) not in known}
+        check(layout, every)
+        for path in (path for path in new if path in every):
+            place = self.placements[path] = Placement(new[path], layout, self.mesh.rank)
+            repeats = [Span(copies(part, layout.tp), 1) for part in place.parts]
+            # Groups are made here, because later not every rank will need every one.
+            for span in filter(None, [place.shards, place.replicas, layout.tensor, *repeats]):
+                self.mesh.group(span, background=True)
 
     def _find(self, path: str) -> Placement | None:
-        if path not in self.placements and path.endswith(".scale"):
-            weight = self.placements.get(path.removesuffix("scale") + "weight")
-            if weight is not None:
-                self.placements[path] = place_scale(path, weight)
+        if path not in self.placements and (weight := self.placements.get(_weight_of(path))):
+            self.placements[path] = place_scale(path, weight)
         return self.placements.get(path)
 
     def placement(self, path: str) -> Placement | None:
@@ -52,6 +73,7 @@ class Plan:
 
     def init(self, spec: Tree, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tree:
         """This rank's shards of `F.init(spec, seed, dtype)`. Only their rows are drawn."""
+        self.include(spec)
 
         def leaf(path: str, param: Param) -> Tensor:
             def draw(index: Index) -> Tensor:
@@ -63,7 +85,7 @@ class Plan:
 
     def _known(self, path: str, shape: tuple[int, ...], whole: bool) -> Placement:
         if (place := self._find(path)) is None:
-            raise InputError(f"the plan has no leaf {path!r}. Give parallel.plan the spec of every tree, adapters too.")
+            raise InputError(f"the plan has no leaf {path!r}. Give its F.Param to parallel.plan or to plan.include.")
         _check_shape(path, shape, place, whole)
         return place
 
@@ -81,6 +103,22 @@ class Plan:
         runs = _stacked(self.mesh.tensor, x).split([part.size for part in place.local_parts], place.split_dim + 1)
         steps = [copies(part, self.mesh.tensor.size) for part in place.parts]
         return torch.cat([own for run, step in zip(runs, steps, strict=True) for own in run[::step]], place.split_dim)
+
+    def with_whole_leaves(self, shards: Tree, action: Callable[[Callable[[str], Tensor]], None]) -> None:
+        """Run `action(whole)` on rank 0 alone. The other ranks serve each of its calls of `whole(path)`."""
+        leaves = tree.paths(shards)
+
+        def lead() -> None:
+            try:
+                action(lambda path: self.whole(self.mesh.broadcast(path), leaves[path]))
+            except InputError:
+                self.mesh.broadcast(None)
+                raise
+            self.mesh.broadcast(None)
+
+        while self.mesh.rank and (path := self.mesh.broadcast("")) is not None:
+            self.whole(path, leaves[path])
+        self.mesh.on_first(lead)
 
     def norm(self, grads: Tree) -> Tensor:
         """The L2 norm of a sharded tree as if it were whole: values that several ranks hold count once."""
@@ -101,7 +139,7 @@ class Plan:
         return tree.map_with_path(leaf, params)
 
     def local(self, params: Tree, run: Run = Run()) -> tuple[Tree, Run]:
-        """Gather once what this rank computes with, for inference. Returns parameters and a `run` for any model function.
+        """Gather once what this rank computes with, for inference: parameters and a `run` for any model function.
 
         Heads, MLPs and the vocabulary stay split over `tp`, and experts over `ep`. Tokens are not split. All ranks of
         those two axes must then make the same calls.
@@ -156,9 +194,9 @@ def _check_shape(path: str, shape: tuple[int, ...], place: Placement, whole: boo
         raise InputError(f"{path!r} has the shape {tuple(shape)}, but in the plan this {kind} is {wanted}. {cure}")
 
 
-def plan(mesh: Mesh, *specs: Tree) -> Plan:
-    """Place the leaves of one or more trees of `F.Param`, such as a model's and its adapter's, on `mesh`."""
-    return Plan(mesh, reduce(tree.merge, specs))
+def plan(mesh: Mesh, spec: Tree) -> Plan:
+    """Place a tree of `F.Param` on `mesh`. A mesh that cannot cut it is refused, with the sizes that can."""
+    return Plan(mesh, spec)
 
 
 def shard(plan: Plan, values: Tree) -> Tree:

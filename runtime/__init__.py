@@ -11,6 +11,7 @@ _HOMES = {
     "save_adapter": "checkpoint",
     "batches": "data",
     "Tokenizer": "text",
+    "spawn": "launch",
     "Engine": "decoding",
     "generate": "decoding",
 }

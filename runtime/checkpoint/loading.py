@@ -5,13 +5,12 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import functional as F
-from ... import models
+from ... import models, parallel
 from ...functional.ops.linear import Params
 from ...models.fp8 import DTYPE as FP8
 from ..text import Tokenizer
@@ -49,7 +48,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str = "cpu",
     adapter: Location | None = None,
-    plan: Any = None,
+    plan: parallel.Plan | None = None,
     seed: int = 0,
     *,
     fp8: str | None = None,
@@ -59,48 +58,57 @@ def load(
     `dtype` is what the model computes in; None takes the weights as they are stored. `fp8` says what becomes of the
     large projections: `keep` leaves those that are stored in FP8 so (the default without a `dtype`), `expand`
     multiplies them out (the default with one), and `quantize` also makes FP8 of a 16-bit model. `dtype="float8"` is
-    short for bfloat16 with `quantize`.
+    short for bfloat16 with `quantize`. With a `plan`, each rank reads only its shards, onto the mesh's device.
     """
+    device = plan.mesh.device if plan else device
     compute = parse_dtype(dtype)
     if fp8 not in (None, *FP8_MODES) or (compute == FP8 and fp8 == "expand"):
         raise F.InputError(f"fp8={fp8!r} does not go with dtype={dtype!r}. Its values are: {', '.join(FP8_MODES)}.")
     if compute == FP8:
         compute, fp8 = torch.bfloat16, "quantize"
-    mode = fp8 or ("keep" if compute is None else "expand")
-    found = describe(source, weights=True)
-    if str(device).startswith("npu") and mode != "expand":
-        if found.fp8 or mode == "quantize":
-            log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
-        mode = "expand"
-    reader = LeafReader(found, compute, mode, seed)
+    found, reader = _open(source, compute, device, fp8 or ("keep" if compute is None else "expand"), seed)
 
     def place(path: str, param: F.Param) -> Tensor:
         if torch.device(device).type == "meta":
             return torch.empty(param.shape, dtype=reader.dtype(path), device=device)
-        return reader.read(path).to(device)
+        own = plan.placement(path) if plan else None
+        ranges = [[(run.start, run.stop) for run in runs] or [(0, 0)] for runs in own.ranges] if own else []
+        return reader.read(path, *ranges).to(device)
 
     found, pairs = _with_adapter(found, adapter)
+    if plan:
+        plan.include(F.tree.merge(reader.spec, models.lora.spec_of(found.config, pairs)))
+        pairs = parallel.shard(plan, pairs)
     params = F.tree.map_with_path(place, reader.spec)
     params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), pairs))
     return Checkpoint(found.config, params, found.tokenizer, found)
 
 
-def load_unread(source: Location, adapter: Location | None, seed: int) -> Checkpoint:
+def load_unread(source: Location, device: torch.device | str, adapter: Location | None, seed: int) -> Checkpoint:
     """A checkpoint that only `save` can use, whose weights stay in their files."""
-    found = describe(source, weights=True)
-    reader = LeafReader(found, None, "keep", seed)
+    found, reader = _open(source, None, device, "keep", seed)
     found, pairs = _with_adapter(found, adapter)
 
     def place(path: str, param: F.Param) -> Unread:
-        return Unread(param.shape, reader.dtype(path), lambda: reader.read(path))
+        return Unread(param.shape, reader.dtype(path), lambda: reader.read(path).to(device))
 
-    params = models.lora.attach(F.tree.map_with_path(place, reader.spec), pairs)
+    params = models.lora.attach(F.tree.map_with_path(place, reader.spec), F.tree.map(lambda x: x.to(device), pairs))
     return Checkpoint(found.config, params, found.tokenizer, found)
 
 
+def _open(
+    source: Location, dtype: torch.dtype | None, device: torch.device | str, fp8: str, seed: int
+) -> tuple[Source, LeafReader]:
+    found = describe(source, weights=True)
+    if found.folder is None:
+        log.info("%s is a preset: its weights are random", found.name)
+    if str(device).startswith("npu") and fp8 != "expand" and (found.fp8 or fp8 == "quantize"):
+        log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
+        fp8 = "expand"
+    return found, LeafReader(found, dtype, fp8, seed)
+
+
 def _with_adapter(source: Source, adapter: Location | None) -> tuple[Source, Params]:
-    if source.folder is None:
-        log.info("%s is a preset: its weights are random", source.name)
     if adapter is None:
         return source, {}
     folder, pairs = read_adapter(adapter, source.config)

@@ -3,14 +3,15 @@
 import logging
 import os
 import shutil
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import functional as F
-from ... import models
+from ... import models, parallel
 from ...functional.ops.linear import Params
 from ...models import config_json
 from .dtypes import dtype_name, parse_dtype
@@ -20,7 +21,7 @@ from .peft_reading import ADAPTER_WEIGHTS
 from .peft_writing import peft_files
 from .shards import INDEX, write_file, write_shards
 from .source import ADAPTER_CONFIG, CONFIG, Source
-from .tensors import StoredTensors
+from .tensors import Fetch, StoredTensors
 
 log = logging.getLogger("deltafold")
 
@@ -31,19 +32,33 @@ _REPLACED = (
 )
 
 
-def save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None = None, plan: Any = None) -> None:
+def save(
+    ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None = None, plan: parallel.Plan | None = None
+) -> None:
     """Write a Hugging Face folder, with any adapter merged. An earlier model there is replaced once this one is whole.
 
     Names, expert layouts, side files and unused tensors are the source's, and with no `dtype` so are the dtypes.
+    With a `plan`, all ranks call this, and rank 0 writes each leaf as it is gathered.
     """
+    _write(plan, ckpt.params, partial(_save, ckpt, folder, dtype, plan is None))
+
+
+def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], None]) -> None:
+    if plan is None:
+        write(_whole)
+    else:
+        plan.with_whole_leaves(params, lambda whole: write(lambda path, _: whole(path)))
+
+
+def _save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None, is_whole: bool, fetch: Fetch) -> None:
     source = ckpt.source or Source("", ckpt.config, ckpt.tokenizer)
     config = ckpt.config if "mtp" in ckpt.params else ckpt.config.with_mtp_heads(0)
     heads = len(config.mtp_blocks) or (len(source.config.mtp_blocks) if source.tensors else 0)
     settings = config_json.to_json(config.with_mtp_heads(heads), source.settings)
     if source.settings is None and ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
         settings["eos_token_id"] = ckpt.tokenizer.stop_tokens[0]
-    _check_leaves(config, ckpt.params, check_shapes=plan is None)
-    tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), _whole)
+    _check_leaves(config, ckpt.params, check_shapes=is_whole)
+    tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), fetch)
     if source.fp8 and not tensors.fp8 and dtype is None:
         log.info("the FP8 weights are saved as %s; the dtype float8 would quantise them", dtype_name(tensors.dtype))
     with staged(Path(folder).expanduser(), CONFIG, _REPLACED) as staging:
@@ -55,7 +70,9 @@ def save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None = N
         write_json(staging / CONFIG, config_json.with_storage(settings, dtype_name(tensors.dtype), unquantized))
 
 
-def save_adapter(ckpt: Checkpoint, folder: Location, plan: Any = None, *, text_only: bool | None = None) -> None:
+def save_adapter(
+    ckpt: Checkpoint, folder: Location, plan: parallel.Plan | None = None, *, text_only: bool | None = None
+) -> None:
     """Write the adapter that is attached to `ckpt.params` as a PEFT folder.
 
     Modules are named for the class that the base model's folder was saved from. `text_only=True` names them for
@@ -64,11 +81,15 @@ def save_adapter(ckpt: Checkpoint, folder: Location, plan: Any = None, *, text_o
     adapter, _ = models.lora.split(ckpt.params)
     if not adapter:
         raise F.InputError("these parameters have no adapter to save. Attach one with models.lora.attach.")
-    adapter = F.tree.map_with_path(lambda path, leaf: _whole(path, leaf).cpu(), adapter)
-    settings, tensors = peft_files(ckpt.config, adapter, ckpt.source, text_only)
-    with staged(Path(folder).expanduser(), ADAPTER_CONFIG) as staging:
-        write_file(staging / ADAPTER_WEIGHTS, tensors)
-        write_json(staging / ADAPTER_CONFIG, settings)
+
+    def write(fetch: Fetch) -> None:
+        whole = F.tree.map_with_path(lambda path, leaf: fetch(path, leaf).cpu(), adapter)
+        settings, tensors = peft_files(ckpt.config, whole, ckpt.source, text_only)
+        with staged(Path(folder).expanduser(), ADAPTER_CONFIG) as staging:
+            write_file(staging / ADAPTER_WEIGHTS, tensors)
+            write_json(staging / ADAPTER_CONFIG, settings)
+
+    _write(plan, adapter, write)
 
 
 def export(
@@ -76,13 +97,14 @@ def export(
     folder: Location,
     adapter: Location | None = None,
     dtype: torch.dtype | str | None = None,
+    device: torch.device | str = "cpu",
     seed: int = 0,
 ) -> None:
-    """`save(load(source, adapter=adapter), folder, dtype)` into a new folder, holding one leaf and one shard at a time."""
+    """`load`, then `save` into a new folder, holding one leaf and one shard at a time. `device` merges and casts."""
     path, dtype = Path(folder).expanduser(), parse_dtype(dtype)
     if os.path.exists(path) and (not path.is_dir() or set(os.listdir(path)) - {STAGING}):
         raise F.InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
-    save(load_unread(source, adapter, seed), path, dtype)
+    save(load_unread(source, device, adapter, seed), path, dtype)
 
 
 def _whole(path: str, leaf: Tensor | Unread) -> Tensor:

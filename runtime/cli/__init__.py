@@ -56,20 +56,37 @@ def application() -> typer.Typer:
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command line. Success returns, and failure raises `SystemExit`: 2 for a user's mistake."""
     try:
+        _run(sys.argv[1:] if args is None else list(args))
+    except Exception as error:
+        from ...functional.errors import InputError
+        from ..devices import is_out_of_memory, memory_advice
+        from ..launch import RankFailed
+
+        if isinstance(error, InputError):
+            _fail(str(error), 2)
+        if isinstance(error, RankFailed):
+            _fail(str(error), 1)
+        if is_out_of_memory(error):
+            _fail(memory_advice(error), 1)
+        raise
+
+
+def _run(args: list[str]) -> None:
+    """Run a command here, or, if it turns out to ask for several ranks, on each of them."""
+    try:
         with logging_to_stderr():
             typer.main.get_command(application()).main(args, prog_name="deltafold")
     except SystemExit as stop:
         if stop.code:
             raise
+        return
     except Exception as error:
-        from ...functional.errors import InputError
-        from ..devices import is_out_of_memory, memory_advice
+        from ..launch import RanksNeeded, spawn
 
-        if isinstance(error, InputError):
-            _fail(str(error), 2)
-        if is_out_of_memory(error):
-            _fail(memory_advice(error), 1)
-        raise
+        if not isinstance(error, RanksNeeded):
+            raise
+        nproc = error.nproc
+    spawn(nproc, _run, args)
 
 
 def _fail(message: str, code: int) -> NoReturn:
