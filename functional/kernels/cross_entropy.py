@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import ASCEND, launch, power_of_two
-from .tiling import wide
+from .tiling import ON_ASCEND, comparable, wide
 
-WIDEST_BLOCK = 2048 if ASCEND else 16384
+WIDEST_BLOCK = 4096 if ASCEND else 16384
 
 
 @triton.jit
@@ -29,7 +29,11 @@ def cross_entropy_rows(Logits, Labels, Weights, LogProbs, GRADIENT: tl.constexpr
     row = tl.program_id(0)
     Row, label = Logits + wide(row) * V, tl.load(Labels + row).to(tl.int32)
     # A label outside the vocabulary gives NaN, and reads nothing.
-    chosen = tl.load(Row + label, mask=(label >= 0) & (label < V), other=float("nan")).to(tl.float32)
+    known = (label >= 0) & (label < V)
+    if ON_ASCEND:  # where a mask does not stop a scalar load
+        chosen = tl.where(known, tl.load(Row + tl.where(known, label, 0)).to(tl.float32), float("nan"))
+    else:
+        chosen = tl.load(Row + label, mask=known, other=float("nan")).to(tl.float32)
     normalizer = log_normalizer(Row, V, BLOCK)
     tl.store(LogProbs + row, chosen - normalizer)
     if GRADIENT:
@@ -38,7 +42,7 @@ def cross_entropy_rows(Logits, Labels, Weights, LogProbs, GRADIENT: tl.constexpr
         for step in range(BLOCKS):  # from the end, which the cache still holds
             cols = (BLOCKS - 1 - step) * BLOCK + tl.arange(0, BLOCK)
             share = tl.exp(tl.load(Row + cols, mask=cols < V, other=0.0).to(tl.float32) - normalizer)
-            gradient = weight * tl.where(cols == label, share - 1.0, share)
+            gradient = weight * tl.where(comparable(cols) == comparable(label), share - 1.0, share)
             tl.store(Row + cols, gradient.to(Logits.dtype.element_ty), mask=cols < V)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..numerics import MIX_FIRST, MIX_SECOND
 from ..ops.dropout import RESOLUTION
 from .launch import launch, power_of_two
-from .tiling import TILE, programs, wide
+from .tiling import TILE, comparable, programs, wide
 
 FIRST, SECOND, LOW_BITS = tl.constexpr(MIX_FIRST), tl.constexpr(MIX_SECOND), tl.constexpr(RESOLUTION - 1)
 
@@ -27,7 +27,7 @@ def dropout_rows(X, Y, count, key, first_row, threshold, gain, D: tl.constexpr, 
         for start in range(0, D, BLOCK):
             cols = start + tl.arange(0, BLOCK)
             x = tl.load(X + wide(row) * D + cols, mask=cols < D, other=0.0).to(tl.float32)
-            y = tl.where((scramble(row_key + cols) & LOW_BITS) >= threshold, x * gain, 0.0)
+            y = tl.where(comparable(scramble(row_key + cols) & LOW_BITS) >= comparable(threshold), x * gain, 0.0)
             tl.store(Y + wide(row) * D + cols, y.to(Y.dtype.element_ty), mask=cols < D)
 
 

@@ -11,6 +11,7 @@ TILE = 1024 if ASCEND else 4096
 MOST_PROGRAMS = 65535 if ASCEND else 2**31 - 1
 # A kernel that sums a weight's gradient keeps one partial sum for each program, so it launches few.
 SUMMING_PROGRAMS = 48 if ASCEND else 528
+ON_ASCEND = tl.constexpr(ASCEND)
 
 
 def rows_per_tile(width: int, tile: int = TILE) -> int:
@@ -32,6 +33,14 @@ def by_token(x: Tensor, inner_dims: int = 1) -> Tensor:
 def wide(index):
     """An index as int64, before it is multiplied by a stride: long sequences pass 2 ** 31 elements."""
     return tl.cast(index, tl.int64)
+
+
+@triton.jit
+def comparable(index):
+    """An integer below 2 ** 24, as the type that compares fastest: Ascend compares integers one at a time."""
+    if ON_ASCEND:
+        index = tl.cast(index, tl.float32)
+    return index
 
 
 @triton.jit
