@@ -97,6 +97,11 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        device_module(device).reset_peak_memory_stats(device)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """torch_npu and the CPU's allocator raise a plain RuntimeError, so the words count too."""
     said = isinstance(error, RuntimeError) and re.search(r"out of memory|can't allocate memory", str(error))

@@ -15,6 +15,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -28,7 +32,7 @@ def logging_to_stderr() -> Iterator[None]:
     if logger.handlers:
         yield
         return
-    handler, level = _Handler(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR), logger.level
+    handler, level = _Handler(logging.INFO if is_first_rank() else logging.ERROR), logger.level
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)
     try:

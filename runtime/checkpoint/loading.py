@@ -18,6 +18,7 @@ from .dtypes import parse_dtype
 from .peft_reading import read_adapter
 from .reader import FP8_MODES, LeafReader
 from .source import Source, describe
+from .trained import open_reader
 
 log = logging.getLogger("deltafold")
 
@@ -100,16 +101,18 @@ def _open(
     source: Location, dtype: torch.dtype | None, device: torch.device | str, fp8: str, seed: int
 ) -> tuple[Source, LeafReader]:
     found = describe(source, weights=True)
-    if found.folder is None:
+    if found.folder is None and found.seed is None:
         log.info("%s is a preset: its weights are random", found.name)
     if str(device).startswith("npu") and fp8 != "expand" and (found.fp8 or fp8 == "quantize"):
         log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
         fp8 = "expand"
-    return found, LeafReader(found, dtype, fp8, seed)
+    return found, open_reader(found, dtype, fp8, seed)
 
 
 def _with_adapter(source: Source, adapter: Location | None) -> tuple[Source, Params]:
-    if adapter is None:
+    if adapter is None and source.adapter_folder is None:
         return source, {}
-    folder, pairs = read_adapter(adapter, source.config)
+    folder, pairs = read_adapter(adapter or str(source.adapter_folder), source.config)
+    if source.adapter_folder not in (None, folder):
+        raise F.InputError(f"{source.adapter_folder} brings its own adapter. Export it before adding {adapter}.")
     return dataclasses.replace(source, adapter_folder=folder), pairs

@@ -20,6 +20,7 @@ from . import hub
 from .dtypes import NAMED, STORED
 from .files import blaming, read_json
 from .shards import SINGLE, ShardReader, Stored, model_headers, read_index
+from .state import MANIFEST, StoredState
 
 log = logging.getLogger("deltafold")
 
@@ -38,6 +39,9 @@ class Source:
     settings: Mapping[str, Any] | None = field(default=None, repr=False)  # config.json, as read
     tensors: Mapping[str, Stored] = field(default_factory=dict, repr=False)  # by canonical name, if the files are here
     adapter_folder: Path | None = None
+    # Of a run's checkpoint: the seed of the preset that it began with, and the saved state that has each trained leaf.
+    seed: int | None = None
+    trained: Mapping[str, StoredState] = field(default_factory=dict, repr=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -84,6 +88,10 @@ def describe(source: str | os.PathLike[str], weights: bool = False) -> Source:
             log.warning("%s means the preset. For the folder of that name, write ./%s", source, source)
         return Source(source, models.preset(source), Tokenizer.byte_level())
     folder = hub.locate(source, f"a model folder, a hub id such as owner/name, or a preset: {', '.join(PRESETS)}")
+    if os.path.exists(folder / MANIFEST) and not os.path.exists(folder / CONFIG):
+        from .trained import describe_trained  # which describes the run's own source in turn
+
+        return describe_trained(folder, weights)
     _require_config(folder)
     settings = read_json(folder / CONFIG)
     with blaming(folder / CONFIG):

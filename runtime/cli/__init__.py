@@ -17,6 +17,8 @@ from .command import Command
 
 # The command, and the function in its module.
 _COMMANDS = {
+    "train": "train",
+    "eval": "evaluate",
     "export": "export",
     "affinity": "affinity",
     "records": "records",
@@ -65,6 +67,8 @@ def main(args: Sequence[str] | None = None) -> None:
         if isinstance(error, InputError):
             _fail(str(error), 2)
         if isinstance(error, RankFailed):
+            _fail(str(error), 1)
+        if isinstance(error, FloatingPointError):
             _fail(str(error), 1)
         if is_out_of_memory(error):
             _fail(memory_advice(error), 1)

@@ -1,0 +1,48 @@
+"""Give a command the fields of `Settings` as its options, so that the two cannot drift apart."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from ..training.settings import RULES, Settings, flag
+
+_METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH"}
+
+
+def takes_settings(
+    names: Collection[str] = tuple(RULES), **helps: str
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Decorate `command(settings, ...)`: it gains these options beside its own. `helps` rewords some of them."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def with_options(**values: Any) -> None:
+            given = {name: value for name in names if (value := values.pop(name)) not in (None, [], ())}
+            command(Settings(**given), **values)
+
+        _, *own = inspect.signature(command).parameters.values()
+        parameters = [_parameter(name, helps.get(name)) for name in names]
+        parameters += [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
+        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_options
+
+    return decorate
+
+
+def _parameter(name: str, reworded: str | None) -> inspect.Parameter:
+    rule, default = RULES[name], getattr(Settings, name)
+    kind: Any = {list: list[str], os.PathLike: str}.get(rule.kind, rule.kind)
+    option = typer.Option(
+        f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),
+        help=reworded or rule.help,
+        metavar="|".join(rule.choices) or _METAVARS.get(rule.kind),
+        show_default=(not reworded and rule.usually) or default not in (None, False),
+        rich_help_panel=rule.section,
+    )
+    annotation = Annotated[kind | None if default is None else kind, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

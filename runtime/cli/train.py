@@ -1,0 +1,21 @@
+"""`deltafold train`."""
+
+import json
+
+from ..terminal import is_first_rank
+from ..training.settings import Settings
+from .from_settings import takes_settings
+from .options import AsJson
+
+
+@takes_settings()
+def train(settings: Settings, as_json: AsJson = False) -> None:
+    """Train a model, or a LoRA adapter for it.
+
+    With no options, a tiny model learns a built-in text in about a minute.
+    """
+    from ..training import trainer
+
+    result = trainer.train(settings)
+    if as_json and is_first_rank():
+        print(json.dumps({"out": str(result.out), "folder": str(result.folder), **result.metrics}))

@@ -1,0 +1,137 @@
+"""Fill in the options that were left open, and refuse those that could have no effect on this model."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import functional as F
+from ... import models
+from ..checkpoint import Source, describe
+from ..checkpoint.dtypes import dtype_name
+from ..devices import choose_dtype
+from .objective import objective_class
+from .settings import RULES, Settings
+
+_LORA = ("lora_alpha", "lora_dropout", "lora_targets")
+_MTP = tuple(name for name in RULES if name.startswith("mtp_") and name != "mtp_depth")
+_EXPERTS = ("balance_weight", "balance_pooled", "router_z_weight")
+_USUAL = {"batch": 1, "accumulate": 1, "warmup": 0.05, "schedule": "cosine", "lora_rank": 0}
+_MAX_TEMPLATE_BYTES = 1 << 20
+
+
+def open_model(settings: Settings) -> Source:
+    """The model that the settings name, with their chat template. No weights are read yet."""
+    source, template = describe(settings.model, weights=True), read_template(settings)
+    if (
+        source.adapter_folder
+        and settings.adapter
+        and Path(settings.adapter).resolve() != source.adapter_folder.resolve()
+    ):
+        raise F.InputError(f"--model {settings.model} brings its own adapter. Export it before adding --adapter.")
+    if template is None:
+        return source
+    if source.tokenizer is None:
+        raise F.InputError(f"--chat-template needs a tokenizer, and {settings.model} has none.")
+    return dataclasses.replace(source, tokenizer=source.tokenizer.with_template(template))
+
+
+def read_template(settings: Settings) -> str | None:
+    if settings.chat_template is None:
+        return None
+    path = Path(settings.chat_template)
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_TEMPLATE_BYTES:
+            raise F.InputError(f"--chat-template {path} must be a Jinja file of at most 1 MiB.")
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise F.InputError(f"--chat-template {path} cannot be read as UTF-8 text: {error}") from None
+
+
+def with_defaults(settings: Settings, source: Source, device: torch.device) -> Settings:
+    """Settings that stay the same when they are given again. Only the steps may still be open: they need the data."""
+    config = source.config
+    settings = _filled(settings, {"adapter": source.adapter_folder})
+    if settings.adapter and (given := ["--lora-rank"] if settings.lora_rank else settings.given(*_LORA)):
+        raise F.InputError(f"{given[0]} cannot change the adapter {settings.adapter}. Leave out one of the two.")
+    settings = _filled(settings, objective_class(settings.objective).defaults(settings, config))
+    adapts = bool(settings.lora_rank or settings.adapter)
+    if settings.lora_rank:
+        lora = {"lora_alpha": 2 * settings.lora_rank, "lora_dropout": 0, "lora_targets": "all-linear"}
+        settings = _filled(settings, lora)
+    heads_train = "mtp" in (settings.lora_targets or "") if adapts else bool(config.mtp_blocks)
+    settings = _filled(
+        settings,
+        {
+            **_USUAL,
+            "dtype": "bfloat16" if settings.precision == "lean" else dtype_name(choose_dtype(None, device)),
+            "seq_len": min(2048, config.max_positions),
+            "lr": _usual_rate(source, small_part=adapts or settings.mtp_only),
+            "mtp_depth": settings.mtp_heads or int(heads_train),
+        },
+    )
+    _check_precision(settings, frozen_base=adapts or settings.mtp_only)
+    check_heads(settings, config, adapts)
+    if not adapts and (given := settings.given(*_LORA)):
+        raise F.InputError(f"{given[0]} has no effect without an adapter. Add --lora-rank 16.")
+    if not config.experts and (given := settings.given(*_EXPERTS)):
+        raise F.InputError(f"{given[0]} has no effect: this model has no experts. Leave it out.")
+    if settings.final_lr and settings.schedule == "constant":
+        raise F.InputError("--final-lr has no effect with --schedule constant. Leave out one of the two.")
+    return settings
+
+
+def with_steps(settings: Settings, steps_per_epoch: int) -> Settings:
+    steps = settings.steps or math.ceil(round((settings.epochs or 1) * steps_per_epoch, 6)) or 1
+    return dataclasses.replace(settings, steps=steps, epochs=None)
+
+
+def warmup_steps(settings: Settings) -> int:
+    assert settings.steps is not None and settings.warmup is not None
+    warmup = round(settings.warmup * settings.steps if settings.warmup < 1 else settings.warmup)
+    if warmup > settings.steps:
+        raise F.InputError(f"--warmup {warmup} is longer than the run's {settings.steps} steps. Shorten it.")
+    return warmup
+
+
+def _filled(settings: Settings, values: dict[str, Any]) -> Settings:
+    return dataclasses.replace(settings, **{k: value for k, value in values.items() if getattr(settings, k) is None})
+
+
+def _usual_rate(source: Source, small_part: bool) -> float:
+    if source.folder is None:  # random weights, where wider models want lower rates
+        return float(f"{min(3e-3, 0.4 / source.config.hidden_size):.1g}")
+    return 2e-4 if small_part else 1e-5
+
+
+def _check_precision(settings: Settings, frozen_base: bool) -> None:
+    if settings.dtype == "float16":
+        raise F.InputError("--dtype float16 cannot train: its gradients underflow. Use bfloat16 or float32.")
+    if settings.dtype == "float8" and not frozen_base:
+        raise F.InputError("--dtype float8 is for frozen weights. Add --lora-rank or --mtp-only, or use bfloat16.")
+    if settings.dtype == "float32" and settings.precision == "lean":
+        raise F.InputError("--precision lean trains bfloat16 weights. Leave out --dtype float32.")
+
+
+def check_heads(settings: Settings, config: models.Config, adapts: bool) -> None:
+    own, depth = len(config.mtp_blocks), settings.mtp_depth or 0
+    heads, given = max(own, settings.mtp_heads or 0), settings.given(*_MTP)
+    if not heads and (depth or given):
+        asked = given[0] if given else f"--mtp-depth {depth}"
+        raise F.InputError(f"{asked}: this model has no prediction head. Add --mtp-heads 1 to train a new one.")
+    if given and not depth:
+        raise F.InputError(f"{given[0]} has no effect at --mtp-depth 0. Set --mtp-depth 1 or more.")
+    if settings.mtp_heads and settings.mtp_heads < own:
+        raise F.InputError(f"--mtp-heads {settings.mtp_heads}: the model has {own} already. Use --mtp-depth.")
+    if heads > own and adapts:
+        raise F.InputError("--mtp-heads: an adapter cannot hold a new head. Train the head first, with --mtp-only.")
+    if heads > own and heads > depth:
+        raise F.InputError(f"--mtp-heads {heads} adds heads that --mtp-depth {depth} would never train. Raise that.")
+    if 1 < heads < depth:
+        raise F.InputError(
+            f"--mtp-depth {depth} needs one shared head or {depth} separate ones, and there are {heads}."
+        )
+    if settings.mtp_only and not settings.mtp_weight:
+        raise F.InputError("--mtp-only with --mtp-weight 0 would learn nothing. Raise the weight.")

@@ -1,0 +1,51 @@
+"""The arithmetic that a step needs, for MFU. Recomputation, padding, adapters and pointwise work do not count."""
+
+import math
+from dataclasses import dataclass
+
+from ... import functional as F
+from ... import models
+from ...functional.tree import Tree
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Cost:
+    """FLOPs for each token, for each pair of tokens that attend, and for each token that is scored."""
+
+    token: float
+    pair: float
+    scored: float
+
+    @classmethod
+    def of(cls, config: models.Config, settings: Settings) -> "Cost":
+        spec, depth = models.spec(config), settings.mtp_depth or 0
+        # A product is one pass forward, and one backward for each of its two inputs that needs a gradient.
+        weights = 2 if settings.lora_rank or settings.adapter or settings.mtp_only else 3
+        backbone = (1, 1) if settings.mtp_only else (weights, 3)
+        heads = (3 if settings.mtp_only else weights, 3)
+        parts = [(block, layer, *backbone) for block, layer in zip(config.blocks, spec["layers"], strict=True)]
+        parts += [(config.mtp_blocks[0], spec["mtp"][0], *heads)] * depth if depth else []
+
+        state = config.delta_value_heads * config.delta_key_dim * config.delta_value_dim
+        token = pair = 0.0
+        for block, params, weight_passes, mixer_passes in parts:
+            token += 2 * weight_passes * _active_weights(config, params)
+            token += 6 * mixer_passes * state * block.count(models.DELTA_NET)  # the state is read twice, written once
+            pair += 4 * mixer_passes * config.heads * config.head_dim * block.count(models.ATTENTION)
+        return cls(token, pair, 2 * config.vocab_size * config.hidden_size * (backbone[0] + weights * depth))
+
+    def mixing(self, context: F.Context) -> float:
+        """All but the scoring."""
+        lengths = [end - start for start, end in context.spans]
+        pairs = sum(length * (length if context.bidirectional else (length + 1) / 2) for length in lengths)
+        return self.token * sum(lengths) + self.pair * pairs
+
+
+def _active_weights(config: models.Config, spec: Tree) -> float:
+    """The matrix elements that one token meets."""
+    return sum(
+        math.prod(leaf.shape) * (config.experts_per_token / config.experts if "experts" in leaf.axes else 1)
+        for leaf in F.tree.leaves(spec)
+        if len(leaf.shape) > 1
+    )

@@ -1,0 +1,57 @@
+"""Bring a step's numbers to the host without making the host wait."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..devices import device_module
+
+
+class Moment:
+    """The time at which the device gets as far as the work queued up to now."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time, self._event = time.perf_counter(), None
+        if device.type != "cpu":
+            self._event = device_module(device).Event(enable_timing=True)
+            self._event.record(device_module(device).current_stream(device))
+
+    def seconds_since(self, earlier: "Moment") -> float:
+        """Waits until the device has got here."""
+        if self._event is None or earlier._event is None:
+            return self._time - earlier._time
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+class Reading:
+    """A step's metrics on their way to the host, in one copy."""
+
+    def __init__(
+        self, step: int, values: Mapping[str, Tensor], start: Moment, tokens: int, flops: float, peak: float | None
+    ) -> None:
+        self.step, self._start, self._tokens, self._flops, self._peak = step, start, tokens, flops, peak
+        self._shapes = {name: value.shape for name, value in values.items()}
+        joined = torch.cat([value.float().flatten() for value in values.values()])
+        self._host = torch.empty(joined.shape, pin_memory=joined.device.type != "cpu").copy_(joined, non_blocking=True)
+        self.end = Moment(joined.device)
+
+    def wait(self) -> dict[str, Any]:
+        """The metrics as numbers and lists. Read them after the next step is queued, and the device never idles."""
+        seconds = self.end.seconds_since(self._start)
+        pieces = self._host.split([shape.numel() for shape in self._shapes.values()])
+        values = {name: piece.view(shape) for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)}
+        if (load := values.get("expert_load")) is not None:  # [routers, experts] is too much for a line a step
+            values |= {"expert_load": load.amax(-1) * load.shape[-1], "idle_experts": (load == 0).float().mean()}
+        return {
+            "step": self.step,
+            **{name: value.tolist() for name, value in values.items()},
+            "tokens": self._tokens,
+            "seconds": seconds,
+            "tokens_per_s": self._tokens / seconds,
+            "tflops": self._flops / seconds / 1e12,
+            **({"mfu": self._flops / seconds / self._peak} if self._peak else {}),
+        }

@@ -1,0 +1,87 @@
+"""What makes a run that run: `run.json`, kept in its folder and in each checkpoint."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...functional.errors import InputError
+from ...models.qwen import PRESETS
+from ..checkpoint.state import read_versioned
+from .settings import RULES, Settings, flag
+
+RECORD = "run.json"
+_FORMAT, _VERSION = "deltafold-run", 1
+
+
+@dataclass(frozen=True)
+class Record:
+    settings: Settings  # with every default filled in
+    rows: int  # in a step, over all ranks and micro-steps
+    contents: dict[str, str | None]  # a fingerprint of what each of `model`, `adapter`, `data` and `eval_data` held
+
+    @classmethod
+    def read(cls, folder: Path) -> "Record":
+        stored = read_versioned(folder / RECORD, _FORMAT, _VERSION)
+        try:
+            return cls(Settings(**stored["settings"]), int(stored["rows"]), dict(stored["contents"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder / RECORD} is damaged ({error}). Restore it from a checkpoint's copy.") from None
+
+    def to_json(self) -> str:
+        stored = {"settings": self._portable(), "rows": self.rows, "contents": self.contents}
+        return json.dumps({"format": _FORMAT, "version": _VERSION, **stored}, indent=1) + "\n"
+
+    def settings_yaml(self) -> str:
+        """A file for `deltafold train FILE`."""
+        given = {flag(name)[2:]: value for name, value in self._portable().items() if value is not None}
+        return yaml.safe_dump(given, sort_keys=False, allow_unicode=True)
+
+    def _portable(self) -> dict[str, Any]:
+        """The settings with absolute paths, so that they hold in any working directory."""
+        values = asdict(self.settings) | {"resume": False}
+        for name, value in values.items():
+            if value is not None and RULES[name].kind is list:
+                values[name] = [os.path.abspath(path) for path in value]
+            elif value is not None and RULES[name].kind is os.PathLike:
+                values[name] = portable_name(value)
+        return values
+
+    def check_continued_by(self, new: "Record", out: Path) -> None:
+        """Refuse, naming every difference, unless `new` is the same run."""
+        old, now = self.settings, new.settings
+        fixed = [name for name, rule in RULES.items() if not rule.may_change]
+        fixed += ["accumulate"] if old.balance_pooled else []  # which makes the micro-batches part of the loss
+        differences = [
+            f"{flag(name)} was {_shown(getattr(old, name))} and is now {_shown(getattr(now, name))}"
+            for name in fixed
+            if getattr(old, name) != getattr(now, name)
+        ]
+        if self.rows != new.rows:
+            differences.append(f"--batch x --accumulate x data ranks was {self.rows} and is now {new.rows}")
+        reasons = {
+            "model": "weights or config",
+            "adapter": "weights or config",
+            "data": "tokens",
+            "eval_data": "tokens",
+        }
+        differences += [
+            f"{flag(name)} gives other {what} than before (it was {_shown(getattr(old, name))})"
+            for name, what in reasons.items()
+            if self.contents.get(name) != new.contents.get(name)
+        ]
+        if differences:
+            cure = f"Continue with `deltafold train {out / 'settings.yaml'} --resume`, or start anew in another --out."
+            raise InputError("\n  ".join([f"--resume: this is not the run in {out}:", *differences]) + f"\n{cure}")
+
+
+def portable_name(name: str) -> str:
+    """A path made absolute. Presets, hub ids and words such as `auto` stay as they are."""
+    return os.path.abspath(name) if name not in (*PRESETS, "auto", "off") and os.path.exists(name) else name
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else ", ".join(value) if isinstance(value, tuple) else str(value)
