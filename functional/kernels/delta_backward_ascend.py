@@ -10,8 +10,8 @@ Every kernel that finds a term of dG or dbeta writes it to a plane of its own, a
 import triton
 import triton.language as tl
 
-from .delta_forward_ascend import decay_between, load_gate, locate, row_minus_column
-from .tiles_ascend import load_tile, load_whole, store_tile, store_whole
+from .delta_forward_ascend import decay_between, load_gate, row_minus_column
+from .tiles_ascend import load_tile, load_whole, locate, store_tile, store_whole
 
 
 @triton.jit
@@ -143,11 +143,12 @@ def delta_query_grads(
 
 @triton.jit
 def delta_key_grads(
-    Q, K, G, Beta, States, DStates, U, X, M, N, DKey, DG, DBeta, Chunks, q_stride, k_stride, slots,
+    Q, K, G, Beta, States, DStates, U, X, M, N, DKey, DG, DLater, DBeta, Chunks, q_stride, k_stride, slots,
     HV: tl.constexpr, GROUP: tl.constexpr, DK: tl.constexpr,
     PK: tl.constexpr, PV: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
-    """The same for dK. DG and DBeta have a plane a tile."""
+    """The same for dK. `DLater` is what each token adds to the log decay's gradient at every later token."""
+    is_last = tl.arange(0, C).to(tl.float32) == C - 1.0
     for task in range(tl.program_id(0), slots // GROUP * (PK // BK), tl.num_programs(0)):
         tile, first = task % (PK // BK), tl.cast(task // (PK // BK), tl.int64) * GROUP
         start, rows = locate(Chunks, first // HV)
@@ -166,13 +167,8 @@ def delta_key_grads(
             d_read, d_write = tl.sum(read * k, 1), tl.sum(write * k, 1)
             d_k += read * beta[:, None] + write
             store_gate(DBeta, tile * slots + slot, d_read)
-            # A write decays from the next token on, so its term is summed in the other direction, from its own plane.
-            store_gate(
-                DG,
-                tile * slots + slot,
-                d_read * beta + tl.where(tl.arange(0, C).to(tl.float32) == C - 1.0, d_kept, 0.0),
-            )
-            store_gate(DG, (PK // BK + tile) * slots + slot, d_write)
+            store_gate(DG, tile * slots + slot, d_read * beta + tl.where(is_last, d_kept, 0.0))
+            store_gate(DLater, tile * slots + slot, d_write)
 
             q = load_tile(Q + start * q_stride + column, q_stride, rows, columns, C, BK)
             n = load_whole(N + slot * C * C, C, C, C)

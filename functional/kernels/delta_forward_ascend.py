@@ -13,14 +13,7 @@ Only U and S' are computed in chunk order. A slot is a pair of chunk and value h
 import triton
 import triton.language as tl
 
-from .tiles_ascend import load_tile, load_whole, store_tile, store_whole
-
-
-@triton.jit
-def locate(Chunks, chunk):
-    """The chunk's first token, and how many it has."""
-    start = tl.load(Chunks + 2 * chunk)
-    return tl.cast(start, tl.int64), tl.load(Chunks + 2 * chunk + 1) - start
+from .tiles_ascend import load_tile, load_whole, locate, store_tile, store_whole
 
 
 @triton.jit
@@ -30,7 +23,7 @@ def load_gate(Gate, slot, C: tl.constexpr):
 
 @triton.jit
 def decay_between(later, earlier, gap):
-    """exp(later - earlier) where `gap` is not negative, else 0. Indices are floats: integer compares are scalar here."""
+    """exp(later - earlier) where `gap` is not negative, else 0. It is a float: integers compare slowly here."""
     return tl.where(gap >= 0.0, tl.exp(tl.minimum(later - earlier, 0.0)), 0.0)
 
 
@@ -52,7 +45,7 @@ def delta_invert(
         overlap = tl.dot(k, tl.trans(k)) * load_gate(Beta, slot, C)[:, None]
 
         # Inverses of diagonal blocks, doubled in size each round. Unlike a power series, this is stable for equal keys.
-        # Rank (2 x block, plus 1 in the lower half, with blocks two apart) differs by 1 just in a block's lower left.
+        # Half-blocks are ranked 0, 1, 3, 4, 6, 7, ..., so ranks differ by 1 only in a block's lower left corner.
         index = tl.arange(0, C).to(tl.float32)
         inverse = tl.where(row_minus_column(C) == 0.0, 1.0, 0.0)
         for level in tl.static_range(LEVELS):

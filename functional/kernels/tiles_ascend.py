@@ -4,16 +4,40 @@ A mask protects memory there only as `index < n` or `index >= n`, joined by `&`.
 access of the whole tile.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from .launch import launch, power_of_two
 
 # A multiple of every chip's core count (20, 24, 40, 48), so that all cores get equal shares without our asking.
 PROGRAMS = 240
+WIDEST_HEAD = 128
 
 
-def spread(tasks: int) -> tuple[int]:
-    """The grid of a kernel whose programs each loop over their share of `tasks`."""
-    return (min(tasks, PROGRAMS),)
+def launch_tasks(kernel: Any, tasks: int, /, *args: Any, **sizes: Any) -> None:
+    """Launch a kernel whose programs each loop over their share of `tasks`. It gets those `sizes` that it declares."""
+    launch(kernel, (min(tasks, PROGRAMS),), *args, **{name: sizes[name] for name in sizes if name in kernel.arg_names})
+
+
+def padded(width: int) -> int:
+    """The tile width that holds `width` columns."""
+    return max(16, power_of_two(width))
+
+
+def token_rows(x: Tensor) -> Tensor:
+    """[B, T, ...] as [B * T, width], without a copy where `x` is a run of columns of a wider tensor."""
+    rows = x.flatten(2).flatten(0, 1)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+@triton.jit
+def locate(Chunks, chunk):
+    """The chunk's first token, and how many it has."""
+    start = tl.load(Chunks + chunk)
+    return tl.cast(start, tl.int64), tl.load(Chunks + chunk + 1) - start
 
 
 @triton.jit

@@ -1,0 +1,250 @@
+"""CPU kernels for the torch_npu operators that we call, registered behind the real wheel's schemas.
+
+Each is our reading of the vendor's documents: it asserts the stated conventions and limits, and computes the stated
+formula. Where the documents promise nothing, it returns NaN. Gradients go through the wheel's own derivative formulas.
+"""
+
+from collections import Counter
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+import torch_npu  # noqa: F401  (defines the schemas)
+from torch.nn.functional import silu
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+LIBRARY = torch.library.Library("npu", "IMPL")
+CALLS = Counter()
+
+
+def borrow_derivative(operator):
+    """The wheel attaches its formula to NPU tensors alone; a CPU tensor would get a zero gradient."""
+    formula = torch.library.get_kernel(operator, "AutogradPrivateUse1")
+    LIBRARY.impl(operator, formula.call_boxed, "AutogradCPU", with_keyset=True)
+
+
+def stand_in(*, reads, overload="default", derivative=False):
+    """Register `f(a)`, where `a` holds the schema's arguments by name. Those it never `reads` must be defaults."""
+
+    def register(f):
+        operator = getattr(getattr(torch.ops.npu, f.__name__), overload)
+        schema = operator._schema.arguments
+
+        def kernel(*args, **keywords):
+            given = dict(zip((argument.name for argument in schema), args, strict=False)) | keywords
+            values = {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+            for argument in schema:
+                value = values[argument.name]
+                if argument.name not in reads.split():
+                    assert value == argument.default_value or not value, (
+                        f"{f.__name__}: {argument.name} is not modelled"
+                    )
+            CALLS[f.__name__] += 1
+            return f(SimpleNamespace(**values))
+
+        LIBRARY.impl(operator, kernel, "CPU")
+        if derivative:
+            borrow_derivative(operator)
+        return f
+
+    return register
+
+
+def one_float_type(*tensors, among=FLOATS):
+    assert len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].dtype in among
+
+
+def rms(x, eps):
+    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+
+
+@stand_in(reads="input gamma epsilon", derivative=True)
+def npu_rms_norm(a):
+    one_float_type(a.input, a.gamma)
+    assert 2 <= a.input.ndim <= 8 and a.gamma.shape == a.input.shape[-1:]
+    inverse = rms(a.input, a.epsilon)
+    return (a.input * inverse * a.gamma).to(a.input.dtype), inverse
+
+
+@stand_in(reads="dy input gamma rstd")
+def npu_rms_norm_backward(a):
+    unit, d_unit = a.input * a.rstd, a.dy.float() * a.gamma
+    d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * a.rstd
+    return d_x.to(a.input.dtype), (a.dy * unit).flatten(0, -2).sum(0)
+
+
+@stand_in(reads="input dim", derivative=True)
+def npu_swiglu(a):
+    one_float_type(a.input)
+    assert a.input.shape[a.dim] % 2 == 0
+    gate, up = a.input.float().chunk(2, a.dim)
+    return (silu(gate) * up).to(a.input.dtype)
+
+
+@stand_in(reads="grad_output input dim")
+def npu_swiglu_backward(a):
+    gate, up = a.input.float().chunk(2, a.dim)
+    slope = gate.sigmoid() * (1 + gate * (1 - gate.sigmoid()))
+    return torch.cat([a.grad_output * up * slope, a.grad_output * silu(gate)], a.dim).to(a.input.dtype)
+
+
+def quarter_turn(x):
+    first, second = x.chunk(2, -1)
+    return torch.cat([-second, first], -1)
+
+
+@stand_in(reads="input r1 r2", derivative=True)
+def npu_rotary_mul(a):
+    one_float_type(a.input, a.r1, a.r2)
+    rows, length, heads, dim = a.input.shape
+    assert rows < 1000 and heads < 1000 and dim < 896 and dim % 2 == 0
+    assert a.r1.shape == a.r2.shape and a.r1.shape in [(1, length, 1, dim), (rows, length, 1, dim)]
+    return a.input * a.r1 + quarter_turn(a.input) * a.r2
+
+
+@stand_in(reads="grad input r1 r2")
+def npu_rotary_mul_backward(a):
+    d_cos, d_sin = ((a.grad * x).sum_to_size(a.r1.shape) for x in (a.input, quarter_turn(a.input)))
+    return a.grad * a.r1 - quarter_turn(a.grad * a.r2), d_cos, d_sin
+
+
+@stand_in(reads="beta1_power beta2_power lr weight_decay beta1 beta2 epsilon grad out", overload="out")
+def npu_apply_adam_w(a):
+    param, mu, nu = a.out
+    one_float_type(param, mu, nu, a.grad)
+    assert param.shape == mu.shape == nu.shape == a.grad.shape
+    mu.mul_(a.beta1).add_((1 - a.beta1) * a.grad)
+    nu.mul_(a.beta2).add_((1 - a.beta2) * a.grad.square())
+    denominator = (nu / (1 - a.beta2_power * a.beta2)).sqrt() + a.epsilon
+    param.mul_(1 - a.lr * a.weight_decay).sub_(a.lr * mu / (1 - a.beta1_power * a.beta1) / denominator)
+    return param, mu, nu
+
+
+@stand_in(reads="tokens indices", derivative=True)
+def npu_moe_token_permute(a):
+    one_float_type(a.tokens)
+    assert a.tokens.ndim == a.indices.ndim == 2 and len(a.tokens) == len(a.indices) and a.indices.shape[1] <= 512
+    assert a.indices.dtype in (torch.int32, torch.int64) and 0 <= a.indices.min() <= a.indices.max() < (1 << 24) - 1
+    order = a.indices.flatten().argsort(stable=True)
+    return a.tokens[order // a.indices.shape[1]], order.argsort().int()
+
+
+@stand_in(reads="grad_permuted_tokens sorted_indices tokens_size_0 tokens_dtype num_topK")
+def npu_moe_token_permute_grad_v2(a):
+    return a.grad_permuted_tokens[a.sorted_indices].view(a.tokens_size_0, a.num_topK, -1).sum(1)
+
+
+@stand_in(reads="permuted_tokens sorted_indices probs", derivative=True)
+def _npu_moe_token_unpermute(a):
+    one_float_type(a.permuted_tokens, a.probs)
+    assert a.sorted_indices.dtype == torch.int32 and a.probs.shape[1] <= 512
+    assert a.sorted_indices.sort().values.tolist() == list(range(len(a.permuted_tokens)))
+    picked = a.permuted_tokens[a.sorted_indices].unflatten(0, a.probs.shape)
+    return (picked * a.probs[..., None]).sum(1), a.permuted_tokens.clone()
+
+
+@stand_in(reads="permuted_tokens sorted_indices probs", derivative=True)
+def npu_moe_token_unpermute(a):
+    return torch.ops.npu._npu_moe_token_unpermute(a.permuted_tokens, a.sorted_indices, a.probs)[0]
+
+
+@stand_in(
+    reads="""grad_unpermuted_tokens sorted_indices permuted_tokens_size_0 permuted_tokens_dtype probs permuted_tokens
+    restore_shape"""
+)
+def npu_moe_token_unpermute_grad_v2(a):
+    d_out = a.grad_unpermuted_tokens[:, None]
+    picked = a.permuted_tokens[a.sorted_indices].unflatten(0, a.probs.shape)
+    return (d_out * a.probs[..., None]).flatten(0, 1)[a.sorted_indices.argsort()], (d_out * picked).sum(-1)
+
+
+@stand_in(reads="x weight group_list split_item group_type group_list_type")
+def npu_grouped_matmul(a):
+    (left,), (right,) = a.x, a.weight
+    one_float_type(left, right)
+    assert a.split_item in (2, 3) and a.group_list.dtype == torch.int64 and len(a.group_list) <= 1024
+    sizes = (a.group_list if a.group_list_type == 1 else a.group_list.diff(prepend=torch.tensor([0]))).tolist()
+    if a.group_type == 0:  # by rows: the left side may not be a transposed view
+        assert left.is_contiguous() and (right.is_contiguous() or right.mT.is_contiguous())
+        assert left.shape[1] < 65536 and max(right.shape[1:]) < 65536
+        return [torch.cat([rows @ matrix for rows, matrix in zip(left.split(sizes), right, strict=True)])]
+    assert a.group_type == 2 and left.T.is_contiguous() and right.is_contiguous()  # by the inner axis: here it must be
+    pairs = zip(left.split(sizes, 1), right.split(sizes), strict=True)
+    return [torch.stack([(x @ y) * (1.0 if len(y) else torch.nan) for x, y in pairs])]
+
+
+def visible(queries, keys, a):
+    """Which keys each query sees. Without a mask the mode is ignored."""
+    everything = torch.ones(queries, keys, dtype=torch.bool)
+    if a.atten_mask is None:
+        return everything
+    assert a.sparse_mode in (2, 3) and a.atten_mask.dtype == torch.bool
+    assert torch.equal(a.atten_mask, torch.ones(2048, 2048, dtype=torch.bool).triu_(1)), "True hides"
+    return everything.tril(keys - queries if a.sparse_mode == 3 else 0)
+
+
+def probabilities(q, k, seen, scale):
+    """[H, queries, keys] from [tokens, H, D]."""
+    return (torch.einsum("qhd,khd->hqk", q, k) * scale).masked_fill(~seen, -torch.inf).softmax(-1)
+
+
+def packed_sequences(a):
+    """For each sequence: its span, then q, k and v in float32 with the key heads repeated."""
+    one_float_type(a.query, a.key, a.value)
+    tokens, heads, dim = a.query.shape
+    assert a.input_layout == "TND" and a.head_num == heads <= 256 and dim <= 768 and heads % a.key.shape[1] == 0
+    ends = a.actual_seq_qlen
+    assert ends == a.actual_seq_kvlen and len(ends) <= 1024 and ends[-1] == tokens, "cumulative ends"
+    k, v = (x.float().repeat_interleave(heads // x.shape[1], 1) for x in (a.key, a.value))
+    for start, end in pairwise([0, *ends]):
+        assert start < end, "no leading zero"
+        yield slice(start, end), a.query[start:end].float(), k[start:end], v[start:end]
+
+
+ATTENTION = "query key value head_num input_layout atten_mask actual_seq_qlen actual_seq_kvlen sparse_mode"
+
+
+@stand_in(reads=f"{ATTENTION} scale", derivative=True)
+def npu_fusion_attention(a):
+    longest = max(end - start for start, end in pairwise([0, *a.actual_seq_qlen]))
+    seen, out = visible(longest, longest, a), torch.empty_like(a.query)
+    for span, q, k, v in packed_sequences(a):
+        out[span] = torch.einsum("hqk,khd->qhd", probabilities(q, k, seen[: len(q), : len(q)], a.scale), v)
+    statistics = torch.zeros(*a.query.shape[:2], 8)
+    return out, statistics, statistics.clone(), out.new_empty(0), 0, 0, 0
+
+
+@stand_in(reads=f"{ATTENTION} scale_value dy softmax_max softmax_sum softmax_in attention_in")
+def npu_fusion_attention_grad(a):
+    longest = max(end - start for start, end in pairwise([0, *a.actual_seq_qlen]))
+    seen, (d_q, d_k, d_v) = visible(longest, longest, a), map(torch.empty_like, (a.query, a.key, a.value))
+    for span, q, k, v in packed_sequences(a):
+        p, d_out = probabilities(q, k, seen[: len(q), : len(q)], a.scale_value), a.dy[span].float()
+        d_p = torch.einsum("qhd,khd->hqk", d_out, v)
+        d_scores = p * (d_p - (p * d_p).sum(-1, keepdim=True)) * a.scale_value
+        d_q[span] = torch.einsum("hqk,khd->qhd", d_scores, k)
+        for grad, weights, x in ((d_k, d_scores, q), (d_v, p, d_out)):
+            grad[span] = torch.einsum("hqk,qhd->khd", weights, x).unflatten(1, (grad.shape[1], -1)).sum(2)
+    return d_q, d_k, d_v, d_q.new_empty(0), d_q.new_empty(0)
+
+
+@stand_in(
+    reads="""query key value input_layout num_heads num_key_value_heads scale block_table block_size actual_seq_lengths
+    actual_seq_lengths_kv atten_mask sparse_mode"""
+)
+def npu_fused_infer_attention_score(a):
+    one_float_type(a.query, a.key, a.value, among=(torch.bfloat16, torch.float16))
+    rows, length, heads, dim = a.query.shape
+    assert a.input_layout == "BSND" and a.num_heads == heads and heads // a.num_key_value_heads <= 64 and dim <= 512
+    assert a.key.shape == a.value.shape and a.key.shape[1:] == (a.block_size, a.num_key_value_heads * dim)
+    assert a.block_size <= 512 and a.block_size % (128 if length > 1 else 16) == 0
+    assert a.block_table.dtype == torch.int32 and len(a.block_table) == len(a.actual_seq_lengths_kv) == rows
+    assert a.actual_seq_lengths == [length] * rows and all(x.is_contiguous() for x in (a.query, a.key, a.value))
+    out = torch.empty_like(a.query)
+    for row, keys in enumerate(a.actual_seq_lengths_kv):  # each sequence's own length, not cumulative
+        assert length <= keys <= a.block_table.shape[1] * a.block_size
+        k, v = (x[a.block_table[row]].flatten(0, 1)[:keys].unflatten(1, (-1, dim)) for x in (a.key, a.value))
+        k, v = (x.float().repeat_interleave(heads // a.num_key_value_heads, 1) for x in (k, v))
+        p = probabilities(a.query[row].float(), k, visible(length, keys, a), a.scale)
+        out[row] = torch.einsum("hqk,khd->qhd", p, v)
+    return out, torch.zeros(1)

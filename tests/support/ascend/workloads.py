@@ -1,0 +1,43 @@
+"""Record the Triton launches of real-sized models, on meta tensors."""
+
+from functools import partial
+
+import torch
+
+from deltafold import functional as F
+from deltafold import models
+from deltafold.models import decoding, lora
+
+
+def on_meta(spec, dtype):
+    return F.tree.map(lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype or dtype, device="meta"), spec)
+
+
+def train_and_decode(name, dtype):
+    """Everything that training, scoring and decoding do to one period of the model's layers."""
+    config = models.preset(name, layers=4)
+    params = on_meta(models.spec(config), dtype)
+    batch = F.pack([[0] * length for length in (30000, 2700, 1, 32000)], 32768, device="meta")
+    for mtp_loss in ("ce", "tv"):
+        loss = partial(models.loss, config, options=models.LossOptions(mtp_loss=mtp_loss))
+        _, grads = F.value_and_grad(loss, has_aux=True)(params, batch)
+    F.value_and_grad(lambda params: models.token_logprobs(config, params, batch).sum())(params)
+    adapter = on_meta(lora.spec(config, dropout=0.1), torch.float32)
+    F.value_and_grad(lambda adapter: models.loss(config, lora.attach(params, adapter), batch, run=F.Run(key=1))[0])(
+        adapter
+    )
+    for precision in (F.master_weights, F.stochastic_rounding):
+        optimizer = precision(F.adamw(1e-4))
+        F.step(optimizer, params, grads, optimizer.init(params), donate=True)
+
+    with torch.no_grad():
+        models.loss(config, params, batch)
+        run = decoding.for_decoding(F.Run())
+        cache = decoding.init_cache(config, params, 256, 4096, drafts=3, page_size=128)
+        for start in (0, 100):
+            tokens, place = decoding.place_prefill(config, cache, [[0] * 100, [0] * 900], [0, 1], [start] * 2, run)
+            decoding.extend(config, params, cache, tokens, place, run)
+        for sequences, count in ((1, 1), (256, 4)):
+            slots = torch.arange(sequences, device="meta")
+            place = decoding.place_step(config, cache, slots, slots, count, run)
+            decoding.extend(config, params, cache, place.positions, place, run)
