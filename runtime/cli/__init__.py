@@ -18,9 +18,14 @@ from .command import Command
 # The command, and the function in its module.
 _COMMANDS = {
     "train": "train",
+    "data": "data",
     "eval": "evaluate",
     "export": "export",
+    "doctor": "doctor",
     "affinity": "affinity",
+    "decide": "decide",
+    "compare": "compare",
+    "calibrate": "calibrate",
     "records": "records",
     "irq": "irq",
 }

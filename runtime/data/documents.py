@@ -194,8 +194,10 @@ class Encoder:
         start, end = self._text_ends
         if self._text is None and passage.is_last and not passage.text.strip():
             ids = []
-        else:
-            ids = (start if self._text is None else []) + ids + (end if passage.is_last else [])
+        else:  # a text that was formatted beforehand may have them already
+            needs_start = self._text is None and ids[: len(start)] != start
+            needs_end = passage.is_last and ids[-len(end) :] != end
+            ids = start * needs_start + ids + end * needs_end
         yield from self._rows(self._checked(ids, passage.source), passage.source, passage.is_last)
 
     def _rows(self, tokens: np.ndarray, source: Source, is_last: bool) -> Iterator[Document]:

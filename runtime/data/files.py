@@ -63,7 +63,8 @@ def find_files(paths: Paths) -> list[Path]:
 
 
 def _data_files_in(folder: Path) -> list[Path]:
-    data, others = [], []
+    data: list[Path] = []
+    others: list[Path] = []
     for path in sorted(folder.rglob("*")):
         if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
             is_data = named_format(path) and path.stem.lower() not in _METADATA and path.is_file()
@@ -90,7 +91,7 @@ def open_binary(path: Path) -> BinaryIO:
 def check_expansion(path: Path, stored: int, expanded: int) -> None:
     if expanded > max(MAX_RECORD, MAX_EXPANSION * stored):
         raise InputError(
-            f"{path} expands to more than {MAX_EXPANSION} times its size. If that is intended, give it as plain JSON Lines"
+            f"{path} expands to more than {MAX_EXPANSION} times its size. If it is sound, give it as plain JSON Lines"
         )
 
 

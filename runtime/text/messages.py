@@ -120,7 +120,8 @@ def _text_and_reasoning(content: Any) -> tuple[str, str]:
         return content, ""
     if not isinstance(content, list):
         raise InputError(f"its content must be text or a list of parts, not {reprlib.repr(content)}; put it in quotes")
-    texts, thoughts = [], []
+    texts: list[str] = []
+    thoughts: list[str] = []
     for part in content:
         fields = {"text": part} if isinstance(part, str) else part
         if not isinstance(fields, dict):

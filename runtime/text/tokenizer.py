@@ -47,8 +47,9 @@ class Tokenizer:
             self._templates = _template_sources(files, settings)
         except (TypeError, KeyError, AttributeError, ValueError) as error:
             raise InputError(f"{folder / 'tokenizer_config.json'} has a malformed token or template: {error}") from None
-        added = self._backend.get_added_tokens_decoder().values()
-        self.controls = Markers(token.content for token in added if token.special)
+        added = self._backend.get_added_tokens_decoder().items()
+        self._control_ids = {token.content: number for number, token in added if token.special}
+        self.controls = Markers(self._control_ids)
         self.eos_token = self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
         ends = dict.fromkeys(token for token in (self.eos_token, *stop_tokens) if token is not None)
         self.stop_tokens: tuple[int, ...] = tuple(ends)  # the tokenizer's own end token first
@@ -110,10 +111,11 @@ class Tokenizer:
     def template(self) -> ChatTemplate:
         if not self.has_template:
             raise InputError(
-                "this model has no chat template. Use plain text, or put a chat_template.jinja in the model's folder"
+                "this model has no chat template. Use plain text, or put a chat_template.jinja in its folder "
+                "(train, eval and data also take --chat-template FILE)"
             )
-        ends = filter(None, map(self._backend.id_to_token, self.stop_tokens))
-        return ChatTemplate(self._templates, self._named_tokens, self.controls, set(ends) & set(self.controls.strings))
+        ends = [token for token, number in self._control_ids.items() if number in self.stop_tokens]
+        return ChatTemplate(self._templates, self._named_tokens, self.controls, ends)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Ids of `text`, control tokens included. `add_special_tokens` adds a start token if the model uses one."""
@@ -165,7 +167,7 @@ class Tokenizer:
             ids += encoding.ids
             offsets += [(position + first, position + last) for first, last in encoding.offsets]
             if end > start:
-                ids.append(self._backend.token_to_id(chat.text[start:end]))
+                ids.append(self._control_ids[chat.text[start:end]])
                 offsets.append((start, end))
             position = end
         return ids, offsets

@@ -18,13 +18,13 @@ from .settings import RULES, Settings
 _LORA = ("lora_alpha", "lora_dropout", "lora_targets")
 _MTP = tuple(name for name in RULES if name.startswith("mtp_") and name != "mtp_depth")
 _EXPERTS = ("balance_weight", "balance_pooled", "router_z_weight")
-_USUAL = {"batch": 1, "accumulate": 1, "warmup": 0.05, "schedule": "cosine", "lora_rank": 0}
+_USUAL = {"batch": 1, "accumulate": 1, "warmup": 0.05, "schedule": "cosine", "lora_rank": 0, "save_every": 500}
 _MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def open_model(settings: Settings) -> Source:
+def open_model(settings: Settings, weights: bool = True) -> Source:
     """The model that the settings name, with their chat template. No weights are read yet."""
-    source, template = describe(settings.model, weights=True), read_template(settings)
+    source, template = describe(settings.model, weights), read_template(settings)
     if (
         source.adapter_folder
         and settings.adapter

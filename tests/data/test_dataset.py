@@ -95,13 +95,14 @@ def test_long_text_is_cut_into_rows_with_the_ids_of_the_whole(tmp_path, smol_fol
     assert (dataset.counts.records, dataset.counts.truncated) == (2, 0)
 
 
-def test_a_text_begins_with_the_models_start_token(tmp_path):
+def test_a_text_gets_the_models_start_and_end_tokens_once(tmp_path):
     BYTES.save(tmp_path / "model")
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "model/tokenizer.json"))
     backend.post_processor = tokenizers.processors.TemplateProcessing("S $A", special_tokens=[("S", 256)])
     backend.save(str(tmp_path / "model/tokenizer.json"))
     tokenizer = Tokenizer.from_folder(tmp_path / "model")
-    assert lessons(jsonl(tmp_path, [{"text": "ab"}]), tokenizer)[0][0] == "<|endoftext|>ab<|im_end|>"
+    framed = "<|endoftext|>ab<|im_end|>"
+    assert lessons(jsonl(tmp_path, [{"text": "ab"}, {"text": framed}]), tokenizer) == [(framed, framed)] * 2
 
 
 def test_truncated_and_skipped_records_are_counted_every_time(tmp_path, caplog):

@@ -1,0 +1,38 @@
+"""`deltafold data`."""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ..training.settings import Settings
+from .from_settings import takes_settings
+from .options import AsJson
+
+
+@takes_settings(
+    ("model", "columns", "chat_template", "seq_len"),
+    model="Whose tokenizer and template to use: a Hugging Face folder or hub id, or a preset.",
+    chat_template="A Jinja file to use in place of the model's template.",
+)
+def data(
+    settings: Settings,
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Data files, folders or patterns.")],
+    show: Annotated[
+        int | None, Option(min=0, metavar="N", help="Records to print.", show_default="3; all with --json")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what training would learn from some data, with totals. No weights are loaded."""
+    from ..data import prepare, preview
+    from ..training.defaults import open_model
+
+    source = open_model(settings, weights=False)
+    tokenizer, config = source.tokenizer, source.config
+    length = settings.seq_len or min(2048, config.max_positions)
+    dataset = prepare(files, tokenizer, length=length, vocab_size=config.vocab_size, columns=settings.columns)
+    if as_json:
+        preview.print_json(dataset, tokenizer, show)
+    else:
+        preview.print_records(dataset, tokenizer, 3 if show is None else show)
+    print(dataset.describe(), file=sys.stderr if as_json else sys.stdout)
