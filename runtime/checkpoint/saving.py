@@ -25,9 +25,10 @@ from .tensors import Fetch, StoredTensors
 
 log = logging.getLogger("deltafold")
 
+_FROM_ADAPTER = ("decision_config.json", "training_cases.json")
 # What an earlier model in the folder may have left that would be read as part of the new one.
 _REPLACED = (
-    *("model*.safetensors", INDEX, "generation_config.json", "decision_config.json"),
+    *("model*.safetensors", INDEX, "generation_config.json", *_FROM_ADAPTER),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.j*"),
 )
 
@@ -130,7 +131,12 @@ def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> 
 def _copy_beside(source: Source, staging: Path) -> None:
     if source.folder is not None and source.folder.is_dir():
         copy_side_files(source.folder, staging)
+        for path in sorted(
+            set(source.folder.glob("*.safetensors")) - {entry.file for entry in source.tensors.values()}
+        ):
+            log.warning("%s is not among the model's weight files, and was not copied", path)
     elif source.folder is not None:
         log.warning("%s is gone, so its side files are not in the saved model", source.folder)
-    if source.adapter_folder is not None and (source.adapter_folder / "decision_config.json").is_file():
-        shutil.copyfile(source.adapter_folder / "decision_config.json", staging / "decision_config.json")
+    for name in _FROM_ADAPTER:
+        if source.adapter_folder is not None and (source.adapter_folder / name).is_file():
+            shutil.copyfile(source.adapter_folder / name, staging / name)

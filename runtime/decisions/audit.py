@@ -1,6 +1,7 @@
 """Evidence that a decision run changed the language model's adapter, and nothing else."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,9 +14,9 @@ from ...functional.tree import Tree
 _BLOCK = 1 << 24  # elements
 
 
-def audit_trainable(trainable: Tree) -> dict[str, Any]:
-    """`models.lora.audit`, which also refuses an adapter anywhere but in the decoder's blocks."""
-    found = models.lora.audit(trainable)
+def audit_trainable(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """`models.lora.audit` of the leaves with these paths and shapes, which must lie in the decoder's blocks."""
+    found = models.lora.audit({path: torch.empty(shape, device="meta") for path, shape in shapes.items()})
     for path in (path for path in found["tensors"] if not path.startswith("layers.")):
         raise F.InputError(
             f"{path} would train, but decisions tune only the language model's blocks. Change --lora-targets"

@@ -17,7 +17,7 @@ ENOUGH = 200  # questions, for a type to get a temperature of its own
 
 
 def fit(readout: Readout, logits: np.ndarray, questions: Sequence[Question]) -> dict[str, Any]:
-    """`temperature_by_type` with the least mean soft cross-entropy on `logits` [n, 26], and that loss before and after."""
+    """`temperature_by_type` of least mean soft cross-entropy on `logits` [n, 26], and that loss before and after."""
     targets, rows = target_table(questions), rows_by_type(questions)
     log_p = log_probabilities(logits + np.array(readout.bias), questions)
 

@@ -98,11 +98,6 @@ class QuestionSet:
         is_held = np.array([question.case.state_id in held for question in self.questions])
         return self.take(np.flatnonzero(~is_held).tolist()), self.take(np.flatnonzero(is_held).tolist())
 
-    @cached_property
-    def context(self) -> F.Context:
-        """Of all prompts end to end."""
-        return pack_prompts(self.prompts, 1, self.bidirectional)[0][1].context
-
     def micro_batches(self, parts: int, letters: Sequence[int]) -> list[Packed]:
         targets, batches = torch.from_numpy(target_table(self.questions, UNUSED)).float(), []
         for own, batch in pack_prompts(self.prompts, parts, self.bidirectional):

@@ -20,11 +20,15 @@ def check_version(block: Any, newest: int, path: Path) -> None:
 
 def require_new(path: Path, is_folder: bool = False) -> None:
     """Refuse, before any work is done, a place that is taken or cannot be written."""
-    nearest = next(place for place in (path, *path.absolute().parents) if os.path.lexists(place))
-    if nearest == path and not (is_folder and path.is_dir() and not any(path.iterdir())):
+    if os.path.lexists(path) and not (is_folder and path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} already exists. Remove it, or give another --out")
+    require_writable(path)
+
+
+def require_writable(folder: Path) -> None:
+    nearest = next(place for place in (folder, *folder.absolute().parents) if os.path.lexists(place))
     if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise InputError(f"cannot write {path}: {nearest} is not a folder that you may write to. Give another --out")
+        raise InputError(f"{nearest} is not a folder that you may write to. Give another --out")
 
 
 def write_files(folder: Path, texts: Mapping[str, str]) -> None:
@@ -40,7 +44,9 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
         for name, draft in drafts.items():
             draft.replace(folder / name)
     except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}. Free some space, or give another --out") from None
+        raise InputError(
+            f"cannot write to {folder}: {error.strerror}. Free some space, or give another --out"
+        ) from None
     finally:
         for draft in filter(os.path.exists, drafts.values()):
             draft.unlink()

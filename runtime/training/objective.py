@@ -73,8 +73,11 @@ class Objective(ABC):
     def scored_tokens(self, batch: Any) -> int:
         """How many of a whole batch's tokens go through the output matrix, for counting FLOPs."""
 
-    def audit(self, trainable: Tree, frozen: Tree) -> None:  # noqa: B027
-        """Raise if the wrong leaves train. Every rank calls it before the first step."""
+    def audit(self, shapes: Mapping[str, tuple[int, ...]], frozen: Tree) -> None:  # noqa: B027
+        """Raise if the wrong leaves train; `shapes` are theirs, whole. Every rank calls it before the first step."""
+
+    def annotate(self, data: Any, folder: Path) -> None:  # noqa: B027
+        """Add files to a checkpoint's or the result's `folder`, about the training `data`. One rank calls it."""
 
     def finish(self, frozen: Tree, out: Path, result: Path | None, summary: Mapping[str, Any]) -> None:  # noqa: B027
         """Check and add files after the last step. Every rank calls it; `result` is None on those that write nothing.

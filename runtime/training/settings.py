@@ -16,12 +16,16 @@ Paths = PathName | Sequence[PathName]
 # The name that --objective takes, and the module (relative to `runtime`) and class that serve it.
 OBJECTIVES = {
     "lm": ("training.language_model", "LanguageModel"),
+    "decision": ("decisions.objective", "Decision"),
 }
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What an option means and accepts. `kind` is int, float, bool, str, `os.PathLike` or `list` (of paths)."""
+    """What an option means and accepts. `kind` is int, float, bool, str, `os.PathLike`, `list` or `tuple`.
+
+    A `list` holds paths. A `tuple` holds words, and is stored as one string with commas between them.
+    """
 
     section: str
     kind: type
@@ -74,7 +78,9 @@ class Settings:
 
     data: Paths | None = _option(
         None, _DATA, list, "A file, folder or pattern. Repeat it for several.", "a built-in sample", may_change=True)
-    objective: str = _option("lm", _DATA, str, "What is learned.", choices=tuple(OBJECTIVES))
+    objective: str = _option(
+        "lm", _DATA, str, "What is learned: text, or decision records, which have defaults of their own.",
+        choices=tuple(OBJECTIVES))
     columns: str | None = _option(
         None, _DATA, str, "Name columns that are not recognised, as in prompt=Frage,completion=Antwort.",
         may_change=True)
@@ -111,8 +117,8 @@ class Settings:
     lora_rank: int | None = _option(None, _LORA, int, "Train an adapter of this rank.", "0: full training", least=0)
     lora_alpha: float | None = _option(None, _LORA, float, "Updates scale by alpha / rank.", "twice the rank", above=0)
     lora_dropout: float | None = _option(None, _LORA, float, "Dropout on the adapter's inputs.", "0", least=0, below=1)
-    lora_targets: str | None = _option(
-        None, _LORA, str, "Scopes, projections or patterns, separated by commas.", "attention and MLP projections")
+    lora_targets: str | Sequence[str] | None = _option(
+        None, _LORA, tuple, "Scopes, projections or patterns, separated by commas.", "attention and MLP projections")
 
     mtp_depth: int | None = _option(
         None, _MTP, int, "Further tokens to predict.", "1 if the model's head trains, else 0", least=0, below=33)
@@ -134,8 +140,9 @@ class Settings:
     out: PathName | None = _option(
         None, _RESULTS, os.PathLike, "The run's folder.", "a fresh one under runs/", may_change=True)
     resume: bool = _option(False, _RESULTS, bool, "Continue from the newest checkpoint in --out.", may_change=True)
-    save_every: int = _option(
-        500, _RESULTS, int, "Steps between checkpoints; 0 saves one only when stopped.", least=0, may_change=True)
+    save_every: int | None = _option(
+        None, _RESULTS, int, "Steps between checkpoints; 0 saves one only when stopped.", "500", least=0,
+        may_change=True)
     keep: int = _option(3, _RESULTS, int, "Checkpoints to keep; 0 keeps all.", least=0, may_change=True)
     eval_every: int | None = _option(
         None, _RESULTS, int, "Steps between evaluations.", "at the start and the end", least=1, may_change=True)
@@ -169,6 +176,7 @@ SCORING = (  # the options that evaluation shares
     *("model", "adapter", "dtype", "device", "backend", "nproc", "mesh", "data", "columns", "chat_template"),
     *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss"),
 )
+DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_"))), "out")  # and decisions
 RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Settings)}
 
 
@@ -182,6 +190,11 @@ def _checked(option: Field[Any], value: Any) -> Any:
     if rule.kind is list:
         several = isinstance(value, Sequence) and not isinstance(value, str)
         return tuple(_path(said, path) for path in (value if several else [value]))
+    if rule.kind is tuple:
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
+            _refuse(f"{said} must be a string or a list of strings.")
+        return ",".join(words)
     if rule.kind is os.PathLike:
         return _path(said, value)
     if rule.kind in (int, float):

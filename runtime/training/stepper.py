@@ -60,7 +60,7 @@ class Stepper:
             self._loss = self._held_out_loss = _own_loss(loss, config, settings, self.layout)  # type: ignore[assignment]
 
         self.weights = load_weights(source, settings, self.layout, held)
-        self.objective.audit(self.weights.trainable, self.weights.frozen)
+        self.objective.audit(self.weights.shapes, self.weights.frozen)
         self.optimizer, self.state = self._optimizer(schedule)
         self.done = 0
         self._run = F.Run(settings.backend, settings.remat)

@@ -133,6 +133,7 @@ class _Run:
         weights = self.stepper.weights
         result = self.out / ("adapter" if is_adapter(weights) else "model")
         write_result(result, self.source, weights, self.settings, self.layout)
+        self.layout.on_writer(lambda: self.stepper.objective.annotate(data, result))
         self.stepper.objective.finish(weights.frozen, self.out, result if self.layout.writes else None, metrics)
         log.info("saved %s", result)
         return Result(self.out, result, metrics, self.settings)
@@ -163,7 +164,7 @@ class _Run:
                     self._report(metrics, show)
                     stop = self.layout.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
                     if stop or saves:
-                        self._save(step)
+                        self._save(step, data)
                     if evaluates or saves:
                         stepper.pause()
                 if stop and (step < self.steps or stop != _ASKED_BY_CALLBACK):
@@ -198,10 +199,11 @@ class _Run:
         progress = {"step": self.stepper.done, "initial_eval_loss": self.initial_eval_loss}
         return {"params": self.stepper.weights.trainable, "optimizer": self.stepper.state, "progress": progress}
 
-    def _save(self, step: int) -> None:
+    def _save(self, step: int, data: Data) -> None:
         def beside(folder: Path) -> None:
             if self.layout.writes:
                 (folder / RECORD).write_text(self.record.to_json(), encoding="utf-8")
+                self.stepper.objective.annotate(data, folder)
             if is_adapter(self.stepper.weights):  # small, and it lets PEFT open the checkpoint too
                 write_result(folder, self.source, self.stepper.weights, self.settings, self.layout)
 
@@ -263,4 +265,4 @@ def _advice_on_memory(settings: Settings) -> Iterator[None]:
             "--mtp-depth 0": settings.mtp_depth and not settings.mtp_only,
             "--nproc N, to shard the run over more devices": True,
         }
-        raise OutOfMemory(error, [remedy for remedy, helps in remedies.items() if helps]) from error
+        raise OutOfMemory.advising(error, [remedy for remedy, helps in remedies.items() if helps]) from error

@@ -1,0 +1,140 @@
+"""`decide`, `compare` and `calibrate`. Each checks all its input before it loads weights; one rank writes."""
+
+import hashlib
+import json
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import functional as F
+from ... import models
+from ...functional.tree import Tree
+from ..checkpoint import load
+from ..checkpoint.peft_reading import ADAPTER_WEIGHTS
+from ..data.files import find_files, open_binary
+from ..devices import choose_dtype
+from ..terminal import logging_to_stderr
+from ..training.defaults import open_model
+from ..training.layout import Layout, open_layout
+from ..training.settings import DECIDING, RULES, Paths, Settings
+from . import readout
+from .calibration import fit
+from .comparison import comparison
+from .model import DecisionModel
+from .overlap import TrainingCases
+from .records import Question, read_questions, require_gold, supervised
+from .report import render_report
+from .stored import json_lines, require_new, require_writable, write_files
+
+logger = logging.getLogger("deltafold")
+
+
+def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str, Any]]:
+    """Each question's answer and probabilities, also written to the file `settings.out` if that is given."""
+    out = None if settings.out is None else Path(settings.out)
+    with _opened(settings, calibration) as (model, layout):
+        if out is not None:
+            layout.on_writer(lambda: require_new(out))
+        inherited = model.adapter and not calibration and model.readout_path != model.adapter / readout.FILE
+        if inherited and model.readout.temperatures:
+            logger.warning("The temperatures were fitted without this adapter. Refit them: deltafold calibrate.")
+        questions = read_questions(settings.data or (), allow_repeats=True)
+        probabilities = model.readout.probabilities(_logits(model, questions, layout), questions)
+        answers = [readout.answer(*pair) for pair in zip(questions, probabilities, strict=True)]
+        if out is not None:
+            layout.on_writer(lambda: write_files(out.parent, {out.name: json_lines(answers)}))
+            logger.info("Wrote %d answers to %s.", len(answers), out)
+    return answers
+
+
+def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
+    """Base against adapter on gold labels. Returns metrics.json, written beside the predictions and a report."""
+    with _opened(settings) as (model, layout):
+        if model.adapter is None:
+            raise F.InputError("there is nothing to compare the model with. Give --adapter.")
+        out = Path(settings.out or layout.on_writer(lambda: time.strftime("runs/compare-%Y%m%d-%H%M%S")))
+        layout.on_writer(lambda: require_new(out, is_folder=True))
+        questions = read_questions(settings.data or ())
+        require_gold(questions)
+        overlap = _check_overlap(model, questions, train_data)
+        prompts, params = model.prompts(questions), _load(model, layout)
+        base, adapter = (
+            model.logits(own, questions, prompts, layout) for own in (models.lora.split(params)[1], params)
+        )
+        metrics, predictions = comparison(questions, base, adapter)
+        metrics |= {
+            "overlap": overlap,
+            "data_sha256": _sha256(find_files(settings.data or ())),
+            "adapter_sha256": _sha256([model.adapter / ADAPTER_WEIGHTS]),
+            "arguments": {name: getattr(settings, name) for name in DECIDING} | {"out": str(out)},
+        }
+        files = {
+            "predictions.jsonl": json_lines(predictions),
+            "report.html": render_report(metrics, predictions, questions),
+            "metrics.json": json.dumps(metrics, indent=2) + "\n",
+        }
+        layout.on_writer(lambda: write_files(out, files))
+        logger.info("Wrote %s to %s.", ", ".join(files), out)
+    return metrics
+
+
+def calibrate(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
+    """Refit the temperatures, and write decision_config.json into `settings.out`, by default the adapter's folder."""
+    with _opened(settings) as (model, layout):
+        if settings.out is None and not (model.adapter and Path(settings.adapter or settings.model).is_dir()):
+            raise F.InputError(f"give --out, the folder for the new {readout.FILE}: only a local adapter's is assumed.")
+        out = Path(settings.out or model.adapter or "")
+        path = out if out.suffix == ".json" else out / readout.FILE
+        is_in_use = path.exists() and model.readout_path is not None and path.samefile(model.readout_path)
+        layout.on_writer(lambda: require_writable(path.parent) if is_in_use else require_new(path))
+        questions = supervised(read_questions(settings.data or ()))
+        _check_overlap(model, questions, train_data)
+        fitted = fit(model.readout, _logits(model, questions, layout), questions)
+        text = model.readout.refitted(fitted["temperature_by_type"], _sha256(find_files(settings.data or ())))
+        layout.on_writer(lambda: write_files(path.parent, {path.name: text}))
+        logger.info("Wrote %s.", path)
+    return {**fitted, "out": str(path)}
+
+
+@contextmanager
+def _opened(settings: Settings, calibration: Path | None = None) -> Iterator[tuple[DecisionModel, Layout]]:
+    if settings.data is None:
+        raise F.InputError("there are no questions. Give --data FILE; `deltafold records` makes one from a table.")
+    if given := settings.given(*(name for name in RULES if name not in DECIDING)):
+        raise F.InputError(f"{given[0]} is an option of training. Leave it out.")
+    with logging_to_stderr(), open_layout(settings) as layout:
+        yield DecisionModel.of(settings, open_model(settings), calibration), layout
+
+
+def _load(model: DecisionModel, layout: Layout) -> Tree:
+    settings = model.settings
+    dtype = choose_dtype(settings.dtype, layout.device)
+    return load(settings.model, dtype, layout.device, settings.adapter, layout.plan, settings.seed).params
+
+
+def _logits(model: DecisionModel, questions: Sequence[Question], layout: Layout) -> np.ndarray:
+    prompts = model.prompts(questions)
+    return model.logits(_load(model, layout), questions, prompts, layout)
+
+
+def _check_overlap(model: DecisionModel, questions: Sequence[Question], train_data: Paths) -> dict[str, Any]:
+    named = TrainingCases.of(read_questions(train_data, allow_repeats=True) if train_data else [])
+    if trained := model.training_cases() | named:
+        return {"checked": True, "same_evidence": trained.check(questions)}
+    if model.adapter:
+        logger.warning("The adapter does not list its training cases. Give --train-data to rule out an overlap.")
+    return {"checked": False, "same_evidence": None}
+
+
+def _sha256(paths: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with open_binary(path) as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -1,0 +1,107 @@
+"""A model as decisions see it: its prompts, its read-out, what it was trained on, and its letter scores."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import functional as F
+from ...functional.tree import Tree
+from ...models.candidates import candidate_logits
+from ..checkpoint import Source
+from ..checkpoint.peft_reading import read_adapter
+from ..text import Tokenizer
+from ..training.layout import Layout
+from ..training.objective import Loss
+from ..training.settings import Settings
+from . import overlap, prompt, readout
+from .dataset import pack_prompts
+from .records import Question
+
+logger = logging.getLogger("deltafold")
+
+_QUESTIONS_A_PASS = 8
+_SECONDS_BETWEEN_LINES = 15
+
+
+@dataclass(frozen=True)
+class DecisionModel:
+    """All that can be known, and refused, before any weights are loaded."""
+
+    settings: Settings
+    source: Source
+    tokenizer: Tokenizer
+    adapter: Path | None
+    readout: readout.Readout
+    readout_path: Path | None
+
+    @classmethod
+    def of(cls, settings: Settings, source: Source, calibration: Path | None = None) -> "DecisionModel":
+        """The read-out comes from `calibration`, else from the adapter's folder, else from the model's."""
+        if source.tokenizer is None:
+            raise F.InputError(f"--model {settings.model} has no tokenizer.json, and decisions need one.")
+        adapter = read_adapter(settings.adapter, source.config)[0] if settings.adapter else source.adapter_folder
+        path = calibration or _first_file(readout.FILE, adapter, source.folder)
+        path = path / readout.FILE if path and path.is_dir() else path
+        found = readout.Readout.of(source.tokenizer, source.config.bidirectional_prompt, path)
+        return cls(settings, source, source.tokenizer, adapter, found, path)
+
+    def training_cases(self) -> overlap.TrainingCases:
+        """What the adapter, or the model that it was merged into, was trained on here; empty if unknown."""
+        paths = filter(None, (_first_file(overlap.FILE, folder) for folder in (self.adapter, self.source.folder)))
+        return reduce(or_, map(overlap.TrainingCases.read, paths), overlap.TrainingCases.of([]))
+
+    def prompts(self, questions: Sequence[Question]) -> list[np.ndarray]:
+        config = self.source.config
+        prompts = prompt.encode(self.tokenizer, questions, self.settings.seq_len or prompt.MAX_TOKENS)
+        if (largest := max(*self.readout.letters, *(ids.max() for ids in prompts))) >= config.vocab_size:
+            raise F.InputError(
+                f"the tokenizer of {self.settings.model} gives the id {largest}, but the model has only "
+                f"{config.vocab_size} tokens. Use the tokenizer that came with it."
+            )
+        if (longest := max(map(len, prompts))) > config.max_positions:
+            logger.warning("A prompt of %d tokens is beyond the model's %d positions.", longest, config.max_positions)
+        return prompts
+
+    def logits(
+        self, params: Tree, questions: Sequence[Question], prompts: Sequence[np.ndarray], layout: Layout
+    ) -> np.ndarray:
+        """The 26 letters' scores for each question, [n, 26], on every rank."""
+        size, passes = (self.settings.batch or _QUESTIONS_A_PASS) * layout.data_ranks, []
+        order = np.argsort([len(ids) for ids in prompts], kind="stable")[::-1]  # ranks get even work; the most first
+        last_line = time.monotonic()
+        for start in range(0, len(order), size):
+            passes.append(self._pass(params, [prompts[row] for row in order[start : start + size]], layout))
+            if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                logger.info("Scored %d of %d questions.", sum(map(len, passes)), len(order))
+                last_line = time.monotonic()
+        logits = torch.cat(passes).cpu().double().numpy()[np.argsort(order)]
+        for row in np.flatnonzero(~np.isfinite(logits).all(1)):
+            raise F.InputError(
+                f"{questions[row].where}: the model's scores are not finite. Try --dtype float32, or check the weights"
+            )
+        return logits
+
+    def _pass(self, params: Tree, prompts: Sequence[np.ndarray], layout: Layout) -> Tensor:
+        config = self.source.config
+        ((own, batch),) = layout.own(pack_prompts(prompts, layout.data_ranks, config.bidirectional_prompt))
+        letters = torch.tensor(self.readout.letters, device=layout.device)
+
+        def own_rows(params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:
+            """Zero in the other ranks' rows, so that the sum over ranks is the whole."""
+            rows = torch.zeros(len(prompts), len(letters), device=layout.device)
+            rows[own] = candidate_logits(config, params, batch, letters, run=run)[: len(prompts[own])]
+            return rows, {}
+
+        return layout.value(own_rows, params, [batch.to(layout.device)], F.Run(self.settings.backend))[0]
+
+
+def _first_file(name: str, *folders: Path | None) -> Path | None:
+    return next((folder / name for folder in folders if folder and (folder / name).exists()), None)

@@ -1,0 +1,114 @@
+"""The `decision` objective: a LoRA adapter learns each question's distribution over its options."""
+
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ... import functional as F
+from ... import models
+from ...functional.tree import Tree
+from ...models.candidates import candidate_loss
+from ..training.objective import Loss, Objective
+from ..training.settings import RULES, Paths, Settings
+from . import overlap
+from .audit import audit_trainable, checksums, require_unchanged
+from .dataset import Packed, QuestionSet
+from .model import DecisionModel
+from .prompt import MAX_TOKENS
+from .records import read_questions, supervised
+from .stored import write_files
+
+logger = logging.getLogger("deltafold")
+
+VERSION = 1  # of validation.json
+
+_RECIPE = {
+    "seq_len": MAX_TOKENS, "batch": 2, "accumulate": 4, "lr": 1e-4, "warmup": 0, "schedule": "constant",
+    "save_every": 50, "mtp_depth": 0,
+}  # fmt: skip
+_RECIPE_STEPS = 120
+_RECIPE_ADAPTER = {"lora_rank": 16, "lora_dropout": 0.05, "lora_targets": "attention"}
+_NOT_FOR_DECISIONS = [
+    name for name in RULES if name.startswith(("mtp_", "balance_", "router_", "columns", "weighting"))
+]
+
+
+class Decision(Objective):
+    unit = "question"
+
+    @staticmethod
+    def defaults(settings: Settings, config: models.Config) -> dict[str, Any]:
+        if settings.data is None:
+            raise F.InputError("--objective decision needs --data. `deltafold records` makes it from a table.")
+        if given := settings.given(*(name for name in _NOT_FOR_DECISIONS if name != "mtp_depth" or settings.mtp_depth)):
+            raise F.InputError(f"{given[0]} has no effect with --objective decision. Leave it out.")
+        if settings.lora_rank == 0 and not settings.adapter:
+            raise F.InputError("--lora-rank 0: decisions train an adapter, never the whole model. Leave it out.")
+        steps = {} if settings.epochs else {"steps": _RECIPE_STEPS}
+        return _RECIPE | steps | ({} if settings.adapter else _RECIPE_ADAPTER)
+
+    @cached_property
+    def _decider(self) -> DecisionModel:
+        return DecisionModel.of(self.settings, self.model)
+
+    def datasets(self) -> tuple[QuestionSet, QuestionSet | None]:
+        settings = self.settings
+        data, held_out = self._read(settings.data or ()), None
+        if settings.eval_split:
+            data, held_out = data.split(settings.eval_split, settings.seed)
+        elif settings.eval_data is not None:
+            held_out = self._read(settings.eval_data)
+        if held_out is not None:
+            self._trained_on(data).check(held_out.questions)
+        return data, held_out
+
+    def _read(self, paths: Paths) -> QuestionSet:
+        questions = supervised(read_questions(paths))
+        return QuestionSet(questions, self._decider.prompts(questions), self.model.config.bidirectional_prompt)
+
+    def _trained_on(self, data: QuestionSet) -> overlap.TrainingCases:
+        return self._decider.training_cases() | overlap.TrainingCases.of(data.questions)
+
+    def split(self, batch: QuestionSet, parts: int) -> list[Packed]:
+        return batch.micro_batches(parts, self._decider.readout.letters)
+
+    def loss(self, params: Tree, batch: Packed, *, run: F.Run) -> Loss:
+        return candidate_loss(
+            self.model.config, params, batch.batch, batch.letters, batch.targets, batch.weights, run=run
+        )
+
+    def weight(self, batch: QuestionSet) -> float:
+        return len(batch)
+
+    def scored_tokens(self, batch: QuestionSet) -> int:
+        return 0  # 26 rows of the output matrix are next to nothing
+
+    def audit(self, shapes: Mapping[str, tuple[int, ...]], frozen: Tree) -> None:
+        self._trainable, self._checksums = audit_trainable(shapes), checksums(frozen)
+
+    def annotate(self, data: QuestionSet, folder: Path) -> None:
+        write_files(folder, {overlap.FILE: self._trained_on(data).to_json()})
+
+    def finish(self, frozen: Tree, out: Path, result: Path | None, summary: Mapping[str, Any]) -> None:
+        require_unchanged(self._checksums, frozen)
+        logger.info(
+            "audit: only the language model's adapter trained; %d frozen tensors are unchanged", len(self._checksums)
+        )
+        if result is None:
+            return
+        validation = {
+            "version": VERSION,
+            "before_loss": summary.get("initial_eval_loss"),
+            "after_loss": summary.get("eval_loss"),
+            "steps": self.settings.steps,
+            "checkpoint": str(result),
+            "training_args": asdict(self.settings),
+            "trainable": self._trainable,
+            "frozen_tensors_unchanged": len(self._checksums),
+            "scope": "Mean soft cross-entropy on the held-out targets. For accuracy, use `deltafold compare`.",
+        }
+        write_files(out, {"validation.json": json.dumps(validation, indent=2) + "\n"})
