@@ -149,8 +149,8 @@ def with_storage(settings: Json, dtype: str, unquantized: list[str] | None) -> J
     text = _text_section(settings)
     for section in (settings, text):
         section.pop("quantization_config", None)
-        section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
-    if "torch_dtype" not in text:
+        section.update({key: dtype for key in ("dtype", "torch_dtype") if section.get(key)})
+    if not text.get("torch_dtype"):
         text["dtype"] = dtype
     if unquantized is not None:
         settings["quantization_config"] = {
@@ -209,7 +209,7 @@ def _text_type(settings: Mapping[str, Any]) -> str:
     outer = settings.get("model_type")
     if not isinstance(outer, str) or outer not in _TEXT_TYPES:
         raise InputError(
-            f"the architecture {reprlib.repr(outer)} (model_type) is not supported. These are: {', '.join(_TEXT_TYPES)}."
+            f"the architecture {reprlib.repr(outer)} is not supported. model_type can be: {', '.join(_TEXT_TYPES)}."
         )
     _choice(_text_section(settings), "model_type", (_TEXT_TYPES[outer], outer))
     return _TEXT_TYPES[outer]

@@ -76,16 +76,11 @@ def spec_of(config: Config, adapter: Params) -> Params:
 def attach(params: Params, adapter: Params) -> Params:
     """Parameters that every model function runs with the adapter. No tensor is copied."""
     base = projections(params)
-    for path, adapted in projections(adapter).items():
+    for path in projections(adapter):
         if path not in base:
             raise F.InputError(f"the adapter changes {path}, which these parameters do not have")
         if "lora" in base[path]:
             raise F.InputError(f"{path} already has an adapter. Merge it or split it off first.")
-        *stack, rows, inputs = base[path]["weight"].shape
-        for name, pair in adapted["lora"].items():
-            a, b = pair["a"].shape, pair["b"].shape
-            if exact and ((*a[:-2], a[-1]) != (*stack, inputs) or pair["spec"].start + b[-2] > rows):
-                raise F.InputError(f"the adapter's {name} does not fit {path}. Was it made for another config?")
     return F.tree.merge(params, adapter)
 
 

@@ -1,5 +1,6 @@
 """Where an adapter can go, and which of those places a list of targets means."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ def sites(config: Config) -> list[Site]:
     return [
         Site(path, projection["weight"], piece)
         for path, projection in projections(decoder.spec(config)).items()
+        if len(projection["weight"].shape) > 1
         for piece in names.pieces(f"{path}.weight", projection["weight"])
     ]
 
@@ -64,7 +66,7 @@ def select(config: Config, targets: str | Sequence[str]) -> list[Site]:
     words = [word for entry in entries for word in re.split(r"[,\s]+(?![^{]*\})", entry) if word]
     if not words:
         raise F.InputError(f"LoRA needs at least one target, such as {' or '.join(_SCOPES)}")
-    every, chosen = sites(config), set()
+    every, chosen = sites(dataclasses.replace(config, tied_head=False)), set()  # so that the head has its own name
     for word in words:
         matched = [site for site in every if _matches(word, site)]
         usable = {site.module for site in matched if not site.refusal}
@@ -88,7 +90,7 @@ def _matches(target: str, site: Site) -> bool:
         return _SCOPES[target](site)
     if site.routed and not re.search("experts|gate_up_proj", target):
         return False
-    spellings = {site.module, site.module.replace(names.TEXT_PREFIX, names.MULTIMODAL_PREFIX, 1)}
+    spellings = names.spellings(site.module)
     return any(fnmatchcase(f".{name}", f"*.{target}") or _is_full_match(target, name) for name in spellings)
 
 

@@ -5,12 +5,12 @@ Names are spelled as in a text-only export (`model.layers.0...`); `canonical` br
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 
 from .. import functional as F
 
 TEXT_PREFIX = "model."
-MULTIMODAL_PREFIX = "model.language_model."
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
@@ -106,6 +106,13 @@ def canonical(name: str) -> str:
     name = re.sub(r"^language_model\.(?=lm_head\.|mtp\.)", "", name)
     name = re.sub(r"^mtp\.normal\.", "mtp.", name)
     return re.sub(rf"^mtp\.layers\.0\.(?=({_MTP_OUTSIDE_BLOCK})(_scale_inv)?$)", "mtp.", name)
+
+
+@lru_cache(maxsize=4096)
+def spellings(name: str) -> tuple[str, str]:
+    """A module's name in a text-only model, and in a multimodal one."""
+    name = canonical(name)
+    return name, re.sub(r"^model\.(?=layers\.|embed_tokens)", "model.language_model.", name)
 
 
 def shared_with_first_head(name: str) -> str:

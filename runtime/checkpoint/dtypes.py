@@ -24,3 +24,8 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_finite(x: torch.Tensor) -> bool:
+    """In one pass and with no mask as large as `x`: both extremes are NaN if any value is."""
+    return not x.numel() or bool(torch.stack(x.aminmax()).isfinite().all())

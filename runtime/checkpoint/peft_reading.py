@@ -80,17 +80,18 @@ def _check_options(settings: Settings) -> None:
         items = value if isinstance(value, list) else []
         if not isinstance(value, kind | None) or not all(isinstance(entry, item) for entry in items):
             raise F.InputError(f"{key} cannot be {reprlib.repr(value)}")
-    for key, patterns in ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"):
+    for key, patterns, what in ("r", "rank_pattern", "whole"), ("lora_alpha", "alpha_pattern", "positive"):
         for value in (settings[key], *(settings.get(patterns) or {}).values()):
-            if type(value) not in (int, float) or not 0 < value < 1e30:
-                raise F.InputError(f"{key} and {patterns} must hold positive numbers, not {reprlib.repr(value)}")
+            if type(value) not in (int, float) or not 0 < value < 1e30 or (key == "r" and value % 1):
+                raise F.InputError(f"{key} and {patterns} must hold {what} numbers, not {reprlib.repr(value)}")
         if hard := [pattern for pattern in settings.get(patterns) or {} if not _is_simple(pattern)]:
             raise F.InputError(f"{reprlib.repr(hard[0])} in {patterns} is not a simple regular expression")
 
 
 def _read_pairs(path: Path) -> dict[str, dict[str, Tensor]]:
     """A and B under each module's name, as the file spells it."""
-    files, pairs = ShardReader(), {}  # type: ShardReader, dict[str, dict[str, Tensor]]
+    files = ShardReader()
+    pairs: dict[str, dict[str, Tensor]] = {}
     for key, stored in header(path).items():
         found = re.fullmatch(r"(.+)\.lora_([AB])(?:\.default)?\.weight", key.removeprefix(KEY_PREFIX))
         if not found:
@@ -127,15 +128,25 @@ def _place(config: models.Config, settings: Settings, stored: dict[str, dict[str
         if not _is_targeted(settings, site, module):
             raise F.InputError(f"the weights adapt {module!r}, but {ADAPTER_CONFIG} does not target it")
         placed[name] = _pair(settings, site, module, pair["a"], pair["b"])
-    for key in ("target_modules", "target_parameters"):
-        for target in settings[key] if isinstance(settings.get(key), list) else ():
-            if not any(_names(target, module) for module in modules):
-                raise F.InputError(f"{key} lists {target!r}, which matches none of the adapter's weights")
+    _check_targets(settings, modules, by_module)
     if not placed:
         raise F.InputError("the adapter changes nothing in the text model")
     if idle:
         log.info("%d LoRA pairs outside the text model are zero, and were left out", idle)
     return lora.assemble(config, [(site, placed[name]) for name, site in by_module.items() if name in placed])
+
+
+def _check_targets(settings: Settings, adapted: list[str], by_module: Mapping[str, Site]) -> None:
+    """Each listed target must exist, and each projection that the lists select must have its weights."""
+    have = set(map(names.canonical, adapted))
+    for key in ("target_modules", "target_parameters"):
+        for target in settings[key] if isinstance(settings.get(key), list) else ():
+            if not any(_names(target, module) for module in (*adapted, *by_module)):
+                raise F.InputError(f"{key} lists {target!r}, which matches no projection of this model")
+    for module, site in by_module.items():
+        is_listed = site.routed or isinstance(settings.get("target_modules"), list)
+        if is_listed and module not in have and not names.in_mtp(module) and _is_targeted(settings, site, module):
+            raise F.InputError(f"{ADAPTER_CONFIG} targets {module!r}, but the adapter has no weights for it")
 
 
 def _adapted_module(key: str, stored: Mapping[str, Any], settings: Settings) -> str:
@@ -158,7 +169,7 @@ def _pair(settings: Settings, site: Site, module: str, a: Tensor, b: Tensor) -> 
         values = settings.get(patterns) or {}
         return next((values[p] for p in values if _matches(rf"(.*\.)?({p})", module)), settings[key])
 
-    rank, shapes = int(setting("r", "rank_pattern")) or 1, (list(a.shape), list(b.shape))
+    rank, shapes = int(setting("r", "rank_pattern")), (list(a.shape), list(b.shape))
     scale = setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     *stack, outputs, inputs = site.piece.shape
     width, swapped = rank * math.prod(stack), site.routed and _swaps_expert_axes(settings, site, a)
@@ -204,11 +215,11 @@ def _is_targeted(settings: Settings, site: Site, module: str) -> bool:
 
 
 def _names(target: str, module: str) -> bool:
-    return f".{module}".endswith(f".{target}") or names.canonical(target) == names.canonical(module)
+    return any(f".{name}".endswith(f".{target}") for name in names.spellings(module))
 
 
 def _matches(pattern: str, module: str) -> bool:
-    return any(re.fullmatch(pattern, name) for name in (module, names.canonical(module)))
+    return any(re.fullmatch(pattern, name) for name in names.spellings(module))
 
 
 def _is_simple(pattern: str) -> bool:

@@ -1,6 +1,5 @@
 """An adapter as the contents of a PEFT folder."""
 
-import re
 from collections import Counter
 from typing import Any
 
@@ -24,15 +23,13 @@ def peft_files(
     """`adapter_config.json`, and the tensors of `adapter_model.safetensors`."""
     if text_only is None:
         text_only = not (source and source.settings and source.settings.get("text_config"))
-    held, every = projections(adapter), sites(config)
-    pairs = {
-        site: held[site.path]["lora"][site.name] for site in every if site.name in held.get(site.path, _NO)["lora"]
-    }
-    if len(pairs) != sum(len(own["lora"]) for own in held.values()):
+    held, every = {path: own["lora"] for path, own in projections(adapter).items()}, sites(config)
+    pairs = {site: held[site.path][site.name] for site in every if site.name in held.get(site.path, ())}
+    if len(pairs) != sum(map(len, held.values())):
         raise F.InputError("this adapter was made for another config: some of its projections are not in the model")
 
     def spelled(module: str) -> str:
-        return module if text_only else re.sub(r"^model\.", names.MULTIMODAL_PREFIX, module)
+        return names.spellings(module)[0 if text_only else 1]
 
     tensors, modules = {}, {site.module for site in pairs}
     for site, pair in pairs.items():
@@ -76,9 +73,6 @@ def peft_files(
         "inference_mode": True,
     }
     return settings, tensors
-
-
-_NO: Params = {"lora": {}}
 
 
 def _shortest(site: Site, others: list[str]) -> str | None:

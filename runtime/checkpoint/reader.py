@@ -12,7 +12,7 @@ from ...functional.ops.fp8 import BLOCK, dequantize, quantize
 from ...models import fp8, names
 from ...models.names import Piece
 from ...models.projections import projections
-from .dtypes import STORED
+from .dtypes import STORED, is_finite
 from .shards import ShardReader, Stored
 from .source import CONFIG, Source
 
@@ -72,7 +72,7 @@ class LeafReader:
                     out.view(torch.uint8)[target] = self._codes(weight, piece, local).view(torch.uint8)
                 else:
                     out[target] = self._values(weight, piece, local)
-        if dtype == torch.float16 and not out.isfinite().all():
+        if dtype == torch.float16 and not is_finite(out):
             raise F.InputError(f"{path} has values that float16 cannot hold. Load it as bfloat16 or float32.")
         return out
 

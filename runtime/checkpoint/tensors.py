@@ -1,6 +1,7 @@
 """From parameters to the named tensors of a model folder, one leaf at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from ...models import fp8, names
 from ...models.lora import merged_weight
 from ...models.names import Piece
 from ...models.projections import projections
-from .dtypes import STORED, dtype_name
-from .shards import ShardReader, Stored
+from .dtypes import STORED, dtype_name, is_finite
+from .shards import ShardReader, Stored, model_headers
 from .source import Source
 
 Named = Iterator[tuple[str, Tensor]]
@@ -62,8 +63,14 @@ class StoredTensors:
                 whole = {"weight": self._fetch(path, self._leaves[path])}
             else:
                 whole = F.tree.map_with_path(lambda key, leaf: self._fetch(f"{owner}.{key}", leaf), held)  # noqa: B023
-            yield from self._leaf(whole, param, self._source.pieces(path, param, not self.fp8), owner)
+            yield from self._leaf(whole, param, self._pieces(path, param), owner)
         yield from self._carried()
+
+    def _pieces(self, path: str, param: F.Param) -> list[Piece]:
+        # Newly quantised experts go apart, as in the published FP8 models: transformers ignores a fused one's scales.
+        if self.fp8 and not self._source.fp8:
+            return names.pieces(path, param, fused=False)
+        return self._source.pieces(path, param, fused=not self.fp8)
 
     def _leaf(self, whole: Params, param: F.Param, pieces: list[Piece], owner: str) -> Named:
         plain = whole.keys() == {"weight"}
@@ -74,10 +81,10 @@ class StoredTensors:
                 continue
             dtype = self._dtype_of(param, stored)
             values = _by_expert(whole, piece, lambda own, box: (_values(own, box).to(dtype),))[0]  # noqa: B023
-            if not values.isfinite().all():
+            if not is_finite(values):
                 raise F.InputError(f"{name} has values that are not finite in {dtype_name(dtype)}; nothing was saved")
             if plain and stored and self._is_rounded_source(stored, values, whole["weight"].dtype):
-                values = self._files.read(stored).clone()
+                values = self._read(stored).clone()
             yield name, values
             if piece.name == names.EMBEDDING and self._config.tied_head and names.HEAD in self._source.tensors:
                 yield self._source.stored_name(names.HEAD), values.clone()
@@ -98,9 +105,9 @@ class StoredTensors:
     def _is_rounded_source(self, stored: Stored, values: Tensor, held: torch.dtype) -> bool:
         """Whether `values` are the source's own, rounded on loading. Then the source's lose less."""
         exact = torch.promote_types(held, values.dtype) == held
-        if exact or (STORED[stored.dtype], stored.shape) != (values.dtype, values.shape) or not stored.file.exists():
+        if exact or (STORED[stored.dtype], stored.shape) != (values.dtype, values.shape):
             return False
-        return torch.equal(self._files.read(stored).to(held).to(values.dtype), values)
+        return self._moved(stored) is not None and torch.equal(self._read(stored).to(held).to(values.dtype), values)
 
     def _quantized(self, name: str, whole: Params, piece: Piece) -> Named:
         codes, scales = _by_expert(whole, piece, _codes_and_scales)
@@ -122,14 +129,33 @@ class StoredTensors:
             if scale and not self.fp8:
                 yield stored.name, self._expanded(stored, scale)
             elif self.fp8 or not (name.endswith("_scale_inv") and name.removesuffix("_scale_inv") in tensors):
-                yield stored.name, self._files.read(stored).clone()
+                yield stored.name, self._read(stored).clone()
+
+    @cached_property
+    def _on_disk(self) -> dict[str, Stored]:
+        try:
+            return model_headers(self._source.folder) if self._source.folder else {}
+        except (F.InputError, OSError):  # it matters only if a tensor is needed, and `_read` then names that
+            return {}
+
+    def _moved(self, stored: Stored) -> Stored | None:
+        """Where a tensor of the source is now: a save over the source may have put it in another file."""
+        now = self._on_disk.get(stored.name)
+        return now if now and (now.dtype, now.shape) == (stored.dtype, stored.shape) else None
+
+    def _read(self, stored: Stored) -> Tensor:
+        if (now := self._moved(stored)) is None:
+            raise F.InputError(
+                f"{stored.name!r} is copied from {self._source.folder}, which no longer holds it. Restore that folder."
+            )
+        return self._files.read(now)
 
     def _expanded(self, stored: Stored, scale: Stored) -> Tensor:
         blocks = (*stored.shape[:-2], *(-(-size // BLOCK) for size in stored.shape[-2:]))
         if STORED.get(stored.dtype) != fp8.DTYPE or len(blocks) < 2 or scale.shape != blocks:
             raise F.InputError(f"{scale.name} in {scale.file} is not the block scale of an FP8 {stored.name}")
-        by_row = self._files.read(scale).float().repeat_interleave(BLOCK, -2)[..., : stored.shape[-2], :]
-        return dequantize(self._files.read(stored), by_row, self.dtype)
+        by_row = self._read(scale).float().repeat_interleave(BLOCK, -2)[..., : stored.shape[-2], :]
+        return dequantize(self._read(stored), by_row, self.dtype)
 
 
 def _by_expert(
@@ -172,6 +198,6 @@ def _codes_and_scales(projection: Params, box: tuple[slice, ...]) -> tuple[Tenso
     codes, scales = own["weight"], own.get("scale")
     if scales is None or "lora" in own or not scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales):
         values = merged_weight(own)
-        codes, scales = quantize(values)
-        scales = torch.where(values.isfinite().all(), scales, torch.nan)
+        codes, scales = quantize(values.cpu() if values.device.type == "npu" else values)
+        scales = scales if is_finite(values) else scales * torch.nan
     return codes.view(torch.uint8), scales[::BLOCK]
