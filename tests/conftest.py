@@ -15,3 +15,11 @@ def device():
     if ACCELERATOR is None:
         pytest.fail("tests marked 'device' need a GPU or an NPU")
     return torch.device(ACCELERATOR.type, torch.accelerator.current_device_index())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Keeps the tests' tokenised data out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DELTAFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield

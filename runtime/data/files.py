@@ -91,7 +91,7 @@ def open_binary(path: Path) -> BinaryIO:
 def check_expansion(path: Path, stored: int, expanded: int) -> None:
     if expanded > max(MAX_RECORD, MAX_EXPANSION * stored):
         raise InputError(
-            f"{path} expands to more than {MAX_EXPANSION} times its size. If it is sound, give it as plain JSON Lines"
+            f"{path} expands to more than {MAX_EXPANSION} times its size. If it is sound, give it as plain text or JSON"
         )
 
 
