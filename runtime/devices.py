@@ -111,10 +111,11 @@ def is_out_of_memory(error: BaseException) -> bool:
 class OutOfMemory(torch.OutOfMemoryError):
     """Memory ran out, and the message says which options would help."""
 
-    def __init__(self, cause: BaseException, remedies: list[str]) -> None:
+    @classmethod
+    def advising(cls, cause: BaseException, remedies: list[str]) -> "OutOfMemory":
         asked = re.search(r"[Tt]ried to allocate ([\d.]+ \w+)", str(cause))
         heading = f"out of memory{f' while asking for {asked[1]} more' if asked else ''}. What would help:"
-        super().__init__("\n  ".join([heading, *remedies]))
+        return cls("\n  ".join([heading, *remedies]))
 
 
 def memory_advice(error: BaseException) -> str:
@@ -124,4 +125,4 @@ def memory_advice(error: BaseException) -> str:
         "--dtype bfloat16, or --dtype float8",
         "--nproc N, to spread the weights over N devices",
     ]
-    return str(error if isinstance(error, OutOfMemory) else OutOfMemory(error, remedies))
+    return str(error if isinstance(error, OutOfMemory) else OutOfMemory.advising(error, remedies))

@@ -10,7 +10,7 @@ import typer
 
 from ..training.settings import RULES, Settings, flag
 
-_METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH"}
+_METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH", tuple: "NAMES"}
 
 
 def takes_settings(
@@ -36,7 +36,7 @@ def takes_settings(
 
 def _parameter(name: str, reworded: str | None) -> inspect.Parameter:
     rule, default = RULES[name], getattr(Settings, name)
-    kind: Any = {list: list[str], os.PathLike: str}.get(rule.kind, rule.kind)
+    kind: Any = {list: list[str], tuple: list[str], os.PathLike: str}.get(rule.kind, rule.kind)
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),
         help=reworded or rule.help,

@@ -37,8 +37,6 @@ def checkpoint_steps(out: Path) -> list[int]:
 
 def inspect(out: Path, resume: bool) -> tuple[Record | None, int]:
     """The run in `out` that is to be continued and the step of its newest whole checkpoint; or refuse the folder."""
-    if os.path.exists(out) and not os.path.isdir(out):
-        raise InputError(f"--out {out} is a file. Name a folder.")
     has_record = os.path.isfile(out / RECORD)
     if not resume:
         # A run that never finished a step has left nothing to lose.
@@ -68,6 +66,8 @@ class RunFolder:
     """Held by the one rank that writes, from before loading until the run ends."""
 
     def __init__(self, out: Path | None, model: str) -> None:
+        if out is not None and os.path.isfile(out):
+            raise InputError(f"--out {out} is a file. Name a folder.")
         self._made = out is None or not os.path.exists(out)
         with writing(out or Path("runs")):
             self.path = _fresh_folder(model) if out is None else out

@@ -43,7 +43,7 @@ def _option(default: Any, *rule: Any, **limits: Any) -> Any:
 
 
 _MODEL, _DATA, _STEPS, _LORA = "Model and device", "Data", "Steps and optimizer", "LoRA"
-_MTP, _EXPERTS, _RESULTS = "Multi-token prediction", "Experts", "Results"
+_MTP, _EXPERTS, _SHARDING, _RESULTS = "Multi-token prediction", "Experts", "Sharding", "Results"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,6 +137,19 @@ class Settings:
     balance_pooled: bool = _option(False, _EXPERTS, bool, "Balance all ranks of a micro-batch together, not each row.")
     router_z_weight: float = _option(0.0, _EXPERTS, float, "The weight of the routers' z-loss.", least=0)
 
+    sync: str = _option(
+        "step", _SHARDING, str, "When gradients are reduced. micro-step never holds them whole, but sends more.",
+        choices=("step", "micro-step"), may_change=True)
+    interleave: bool = _option(
+        False, _SHARDING, bool, "Run micro-batches in pairs, to hide the experts' exchange.", may_change=True)
+    keep_gathered: str | None = _option(
+        None, _SHARDING, str, "Weights to keep whole for a step: mtp, layers, or both with a comma.", may_change=True)
+    release: str | None = _option(
+        None, _SHARDING, str, "Weights to hold whole only while in use: embed, head, or both.", may_change=True)
+    prefetch: bool = _option(True, _SHARDING, bool, "Gather those during the layer before them.", may_change=True)
+    reduce_in_float32: bool = _option(
+        False, _SHARDING, bool, "Send gradients in float32, instead of in their weights' dtype.", may_change=True)
+
     out: PathName | None = _option(
         None, _RESULTS, os.PathLike, "The run's folder.", "a fresh one under runs/", may_change=True)
     resume: bool = _option(False, _RESULTS, bool, "Continue from the newest checkpoint in --out.", may_change=True)
@@ -178,6 +191,7 @@ SCORING = (  # the options that evaluation shares
 )
 DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_"))), "out")  # and decisions
 RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Settings)}
+SHARDING = tuple(name for name, rule in RULES.items() if rule.section == _SHARDING)
 
 
 def flag(name: str) -> str:

@@ -1,0 +1,163 @@
+import dataclasses
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+
+from deltafold import runtime
+from deltafold.runtime import cli, devices
+from deltafold.runtime.training import trainer
+from support.runs import logged, phrases, small_model
+
+COMMANDS = typer.main.get_command(cli.application()).commands
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+@pytest.fixture
+def parsed(deltafold, monkeypatch):
+    """The settings that a `train` command line comes to."""
+
+    def parse(*args):
+        def capture(settings):
+            seen.append(settings)
+            raise typer.Exit
+
+        seen = []
+        monkeypatch.setattr(trainer, "train", capture)
+        assert deltafold("train", *args) == (0, "", "")
+        return seen[0]
+
+    return parse
+
+
+def test_help_does_not_import_torch():
+    script = (
+        "import sys; from deltafold.runtime.cli import main\n"
+        f"for args in [[], *([name] for name in {list(COMMANDS)})]: main([*args, '--help'])\n"
+        "sys.exit(' '.join({'torch', 'numpy', 'tokenizers'} & set(sys.modules)) or None)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("Usage: deltafold") == 1 + len(COMMANDS) and "--lora-rank" in done.stdout
+
+
+def test_flags_are_the_settings_and_all_are_in_the_manual(parsed):
+    assert parsed() == runtime.Settings()
+    names = {option.name for option in COMMANDS["train"].params}
+    assert names == {field.name for field in dataclasses.fields(runtime.Settings)} | {"as_json"}
+    manual = (DOCS / "command-line.md").read_text()
+    mentioned = set(re.findall(r"--[a-z0-9-]+", manual + (DOCS / "training.md").read_text()))
+    assert {option.opts[0] for name in ("train", "eval", "doctor") for option in COMMANDS[name].params} <= mentioned
+    assert [name for name in COMMANDS if f"`{name}" not in manual] == []
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_gives_defaults_that_flags_override(parsed, encoding):
+    text = "lr: 1e-4\r\nseq_len: 64\r\nlora-rank: 8\r\ndata: [a.txt, no]\r\neval-data: b.txt\r\nremat: yes\r\nout:\r\n"
+    Path("run.yaml").write_bytes((text + "affinity: off\r\nlora-targets: [q_proj, v_proj]\r\n").encode(encoding))
+    expected = runtime.Settings(
+        lr=1e-4, seq_len=64, lora_rank=8, data=["a.txt", "no"], eval_data="b.txt", remat=True, affinity="off",
+        lora_targets=["q_proj", "v_proj"],
+    )  # fmt: skip
+    assert parsed("run.yaml") == expected
+    overridden = dataclasses.replace(expected, lr=0.5, remat=False, data="c.yaml")
+    assert parsed("--data", "c.yaml", "--no-remat", "run.yaml", "--lr=0.5") == overridden
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("steps: 1\nlora_rnk: 4", "run.yaml, line 2: train has no option 'lora_rnk'. Did you mean 'lora-rank'?"),
+        ("seq-len: 1\nseq_len: 2", "line 2: 'seq_len' is given twice"),
+        ("\nsteps: many", "run.yaml, line 2: Invalid value for '--steps'"),
+        ("steps: 0", "--steps 0 must be at least 1"),
+        ("lr: [1, 2]", "line 1: 'lr' takes a single value"),
+        ("data: &a [*a]", "line 1: 'data' takes a value or a list of values"),
+        ("- lr", "must hold one `option: value` a line"),
+        ("lr: 1\n  steps: 2", "line 2: this is not valid YAML"),
+        ("lr: " + "[" * 600, "nested too deeply"),
+        ("#" * (2 << 20), "larger than 1 MiB"),
+        ("lr: \x00", "is not UTF-8"),
+        (None, "cannot read run.yaml"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_yaml(deltafold, text, message):
+    if text is not None:
+        Path("run.yaml").write_text(text)
+    status, out, error = deltafold("train", "run.yaml")
+    assert (status, out, error.count("\n")) == (2, "", 1) and message in error
+
+
+def test_a_mistake_is_one_line_in_which_text_stays_text(deltafold):
+    status, out, error = deltafold("eval", "--data", "\x1b[2J[bold]x.txt", "--device", "cpu")
+    assert (status, out, error) == (2, "", "error: there is no data file or folder \\x1b[2J[bold]x.txt\n")
+    assert deltafold("eval")[0] == deltafold("train", "--stepz", "1")[0] == deltafold("trian")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("failure", "message"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB."), "2.00 GiB more. What would help"),
+        (RuntimeError("NPU out of memory. Tried to allocate 20.00 MiB (NPU 0)"), "--dtype bfloat16"),
+        (FloatingPointError("step 3 has the loss nan"), "error: step 3"),
+    ],
+)
+def test_a_failed_run_exits_with_1_and_no_traceback(deltafold, monkeypatch, failure, message):
+    def fail(settings):
+        raise failure
+
+    monkeypatch.setattr(trainer, "train", fail)
+    status, _, error = deltafold("train")
+    assert status == 1 and message in error
+
+
+def test_train_eval_and_the_saved_settings(deltafold, tmp_path, monkeypatch):
+    small_model(tmp_path / "base")
+    phrases(tmp_path / "texts.jsonl")
+    common = "--data", "texts.jsonl", "--seq-len", 40, "--batch", 4, "--device", "cpu"
+    status, out, error = deltafold("train", "--model", "base", *common, "--lr", 0.01, "--out", "run", "--json")
+    assert status == 0 and "\x1b" not in error
+    assert re.search(r"step 3/3 +loss \d.*tokens/s.*GiB.*left", error)
+    assert json.loads(out) == {"out": "run", "folder": "run/model", **logged(Path("run"))[-1]}
+    scores = [
+        json.loads(deltafold("eval", "--model", model, *common, "--json")[1])
+        for model in ("base", "run/model", "run/checkpoints/step-3")
+    ]
+    assert scores[0]["loss"] > scores[1]["loss"] and scores[1] == scores[2]
+    assert f"{scores[0]['loss']:.4f}" in deltafold("eval", "--model", "base", *common)[1]
+
+    monkeypatch.chdir("base")
+    assert deltafold("train", "../run/settings.yaml", "--out", "../again")[0] == 0
+    assert logged(tmp_path / "again", "loss") == logged(tmp_path / "run", "loss")
+    assert deltafold("train", "../run/settings.yaml")[0] == 2
+    assert "resuming after step 3" in deltafold("train", "../run/settings.yaml", "--resume")[2]
+
+
+def test_bare_train_learns_the_built_in_sample_and_shows_a_bar(deltafold, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("TTY_COMPATIBLE", raising=False)
+    status, _, error = deltafold("train", "--steps", 6, "--batch", 1)
+    (out,) = Path("runs").iterdir()
+    losses = logged(out, "ce")
+    assert status == 0 and losses[-1] < losses[0] - 1
+    assert "random weights" in error and "built-in sample" in error and "━" in error
+
+
+def test_the_best_device_is_chosen(monkeypatch):
+    counts = {"npu": 2, "cuda": 0}
+    monkeypatch.setattr(devices, "device_count", counts.get)
+    monkeypatch.setattr(torch, "device", lambda *parts: parts)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert devices.choose_device() == ("npu", 1)
+    counts |= {"npu": 0, "cuda": 2}
+    assert [devices.choose_device(name) for name in ("auto", "cuda:0", "cpu")] == [("cuda", 1), ("cuda", 0), ("cpu",)]
+    for name, message in ("npu", "needs torch_npu"), ("cuda:2", "Use cuda:0 to cuda:1"):
+        with pytest.raises(ValueError, match=message):
+            devices.choose_device(name)

@@ -1,0 +1,261 @@
+"""Stopping, crashing and continuing."""
+
+import dataclasses
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import models, runtime
+from deltafold.runtime.checkpoint import export
+from deltafold.runtime.training.layout import Layout
+from support.model_folders import assert_same_bytes, edit_settings, read_tensors
+from support.runs import assert_identical, leaves, logged, phrases, small_model, stop_after
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+EXACT = "step", "loss", "grad_norm", "lr", "tokens"
+
+
+def resumed(run, **changes):
+    return runtime.train(dataclasses.replace(run, resume=True, **changes))
+
+
+def checkpoints(out):
+    return sorted(path.name for path in (Path(out) / "checkpoints").iterdir())
+
+
+@pytest.fixture
+def reading_late(monkeypatch):
+    """As on an accelerator, where a step's metrics are read after the next step has been queued."""
+    monkeypatch.setattr(Layout, "reads_late", property(lambda _: True, lambda *_: None), raising=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"lora_rank": 2, "lora_dropout": 0.2, "dtype": "bfloat16"}, {"precision": "lean", "eval_split": 1}],
+)
+def test_three_shuffled_epochs_stopped_at_step_7(settings, options):
+    unbroken = runtime.train(settings(steps=None, epochs=3, **options))
+    assert logged(unbroken.out, "epoch")[4::5] == [1, 2, 3]
+    run = settings(steps=None, epochs=3, **options)
+    stopped = runtime.train(run, on_step=stop_after(7))
+    assert stopped.folder == stopped.out / "checkpoints/step-7" and not torch.distributed.is_initialized()
+    result = resumed(run)
+    assert logged(result.out, *EXACT) == logged(unbroken.out, *EXACT)
+    assert result.metrics.get("initial_eval_loss") == unbroken.metrics.get("initial_eval_loss")
+    assert_same_bytes(read_tensors(result.folder), read_tensors(unbroken.folder))
+    tokens = logged(result.out, "tokens")
+    assert tokens[:5] != tokens[5:10] and sum(tokens[:5]) == sum(tokens[5:10]) == sum(tokens[10:])
+
+
+def test_late_reading_logs_and_saves_the_same(settings, request):
+    options = {"steps": 7, "save_every": 3, "keep": 2, "eval_split": 2, "eval_every": 5}
+    prompt = runtime.train(settings(**options))
+    request.getfixturevalue("reading_late")
+    run = settings(**options)
+    assert runtime.train(run, on_step=stop_after(1)).metrics["step"] == 2
+    late = resumed(run)
+    assert logged(late.out, *EXACT) == logged(prompt.out, *EXACT)
+    assert [row.get("eval_loss") for row in logged(late.out)] == [row.get("eval_loss") for row in logged(prompt.out)]
+    assert checkpoints(late.out) == checkpoints(prompt.out) == ["step-6", "step-7"]
+
+
+@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_a_checkpoint(settings, number, error):
+    run, handler = settings(save_every=0), signal.getsignal(number)
+    with pytest.raises(error):
+        runtime.train(run, on_step=lambda metrics: signal.raise_signal(number) if metrics["step"] == 2 else None)
+    assert checkpoints(run.out) == ["step-2"] and signal.getsignal(number) is handler
+    assert_same_bytes(read_tensors(resumed(run).folder), read_tensors(runtime.train(settings()).folder))
+
+
+KILLER = """
+import json, os, random, signal, sys, time
+from pathlib import Path
+import torch._dynamo, torch.distributed.checkpoint, torch.distributed.tensor
+from deltafold import runtime
+
+options, train = json.loads(sys.argv[1]), runtime.train
+out, rng, kills = Path(options["out"]), random.Random(0), []
+def attempt():
+    if not (child := os.fork()):
+        train(runtime.Settings(**options, resume=(out / "run.json").exists()))
+        os._exit(0)
+    return child
+for moment in ["run.json", *["checkpoints/.step-*.partial"] * 2, *["metrics.jsonl"] * 4, "model/.partial"]:
+    seen, child = {path: path.stat().st_mtime_ns for path in out.glob(moment)}, attempt()
+    def arrived():
+        try:
+            return any(seen.get(path) != path.stat().st_mtime_ns for path in out.glob(moment))
+        except FileNotFoundError:
+            return True
+    while not (ended := os.waitpid(child, os.WNOHANG)[0]) and not arrived():
+        time.sleep(0.001)
+    if not ended:
+        time.sleep(rng.uniform(0, 0.25 if moment == "metrics.jsonl" else 0.005))
+        os.kill(child, signal.SIGKILL)
+        kills.append([os.waitpid(child, 0)[1], any(out.glob("checkpoints/.step-*.partial"))])
+print(json.dumps([kills, os.waitpid(attempt(), 0)[1]]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_sigkill_at_arbitrary_moments(settings):
+    run = settings(steps=10, save_every=1, keep=1)
+    options = {name: value for name, value in dataclasses.asdict(run).items() if name != "resume"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+    done = subprocess.run(
+        [sys.executable, "-c", KILLER, json.dumps(options)], env=environment, capture_output=True, timeout=300
+    )
+    assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr.decode()
+    kills, status = json.loads(done.stdout)
+    assert status == 0 and sum(code == signal.SIGKILL for code, _ in kills) >= 5
+    assert any(during_a_save for _, during_a_save in kills)
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        unbroken = runtime.train(settings(steps=10))
+    finally:
+        torch.set_num_threads(threads)
+    assert logged(Path(run.out), *EXACT) == logged(unbroken.out, *EXACT)
+    assert_same_bytes(read_tensors(Path(run.out, "model")), read_tensors(unbroken.folder))
+
+
+def test_changes_are_refused_by_name_or_allowed(settings, dense, texts, tmp_path):
+    run = settings(steps=4)
+    out = runtime.train(run, on_step=stop_after(2)).out
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    retrained = runtime.train(settings(steps=1)).folder
+    for changes, message in [
+        ({"lr": 1e-3, "seed": 1}, "--lr was 0.003 and is now 0.001\n  --seed was 0 and is now 1"),
+        ({"steps": 5}, "--steps was 4 and is now 5"),
+        ({"accumulate": 2}, "data ranks was 2 and is now 4"),
+        ({"lora_rank": 2}, "--lora-rank was 0 and is now 2"),
+        ({"data": phrases(tmp_path / "other.jsonl", seed=1)}, "--data gives other tokens"),
+        ({"model": retrained}, "--model gives other weights"),
+    ]:
+        with pytest.raises(F.InputError, match=message):
+            resumed(run, **changes)
+    assert {path: path.read_bytes() for path in before} == before
+
+    moved = {"data": shutil.copy(texts, tmp_path / "moved.jsonl"), "model": shutil.copytree(dense, tmp_path / "moved")}
+    result = resumed(run, batch=1, accumulate=2, remat=True, save_every=1, **moved)
+    assert logged(result.out, "loss") == pytest.approx(logged(runtime.train(settings(steps=4)).out, "loss"), rel=1e-5)
+
+
+def test_a_damaged_checkpoint_is_passed_over(settings, caplog):
+    run = settings(save_every=1)
+    first = runtime.train(run)
+    rows, weights = logged(first.out, *EXACT), read_tensors(first.folder)
+    os.truncate(next(first.out.glob("checkpoints/step-3/*.distcp")), 1000)
+    with (first.out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "lo')
+    for _ in "after step 2", "when it is finished":
+        assert_same_bytes(read_tensors(resumed(run).folder), weights)
+        assert logged(first.out, *EXACT) == rows
+    assert caplog.text.count("Passing over") == 1
+
+
+@pytest.mark.parametrize("target", ["torch.save", "os.fsync", "pathlib.Path.write_text"])
+def test_a_full_disk_loses_nothing(settings, monkeypatch, target):
+    def full(*args, **keywords):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run = settings(save_every=1, keep=1)
+    with pytest.raises(F.InputError, match="No space left on device. What was saved before is unharmed"):
+        runtime.train(run, on_step=lambda metrics: monkeypatch.setattr(target, full) if metrics["step"] == 2 else None)
+    monkeypatch.undo()
+    assert checkpoints(run.out) == ["step-1"]
+    assert runtime.load_state(Path(run.out, "checkpoints/step-1"))["progress"]["step"] == 1
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+def test_a_value_that_is_not_finite_stops_the_run_before_any_file(settings, request, fault, late):
+    if late:
+        request.getfixturevalue("reading_late")
+    calls = []
+
+    def failing(config, params, batch):
+        calls.append(None)
+        loss, _ = models.loss(config, params, batch)
+        if len(calls) != 3:
+            return loss
+        return loss + (float("inf") if fault == "loss" else (0 * params["norm"].sum()).sqrt())
+
+    run = settings(steps=6, save_every=2)
+    with pytest.raises(FloatingPointError, match=r"step 3 has the loss .* not applied. \S+step-2 is sound"):
+        runtime.train(run, failing)
+    assert checkpoints(run.out) == ["step-2"] and logged(Path(run.out), "step") == [1, 2]
+    assert not Path(run.out, "model").exists()
+
+
+def test_a_loss_that_is_not_finite_skips_the_update(settings, dense):
+    from deltafold.runtime.training.stepper import Stepper
+
+    model = runtime.load(dense)
+    stepper = Stepper(model, settings(), lambda config, params, batch: params["norm"].sum() + float("inf"))
+    assert stepper.step(F.pack([[1, 2, 3]])).wait()["skipped"]
+    assert_identical(F.tree.paths(stepper.params), F.tree.paths(model.params))
+
+
+def test_weights_that_overflow_are_not_saved(settings):
+    run = settings(steps=1, lr=1e38, weight_decay=1e3)
+    with pytest.raises(FloatingPointError, match="weights are not finite"):
+        runtime.train(run)
+    assert not list(Path(run.out).glob("checkpoints/*")) and not Path(run.out, "model").exists()
+
+
+def test_a_full_checkpoint_opens_as_a_model(settings, tmp_path):
+    base, template = small_model(tmp_path / "base"), tmp_path / "own.jinja"
+    template.write_text("{% for message in messages %}[{{ message.content }}]{% endfor %}")
+    first = runtime.train(settings(model=base, dtype="bfloat16", mtp_depth=0, chat_template=template))
+    step = first.out / "checkpoints/step-3"
+    export(step, tmp_path / "exported")
+    assert_same_bytes(read_tensors(tmp_path / "exported"), read_tensors(first.folder))
+    for source in step, first.folder:
+        assert runtime.load(source).tokenizer.render([{"role": "user", "content": "x"}]) == "[x]"
+
+    second = runtime.train(settings(model=step, mtp_only=True, steps=1))
+    assert_identical(leaves(second.out / "checkpoints/step-1"), leaves(second.folder))
+    shutil.rmtree(base)
+    with pytest.raises(F.InputError, match="needs the model that its run began with"):
+        runtime.load(step)
+    shutil.copytree(first.folder, base)
+    with pytest.raises(F.InputError, match="has changed since"):
+        runtime.load(step)
+
+
+def test_a_lora_checkpoint_opens_as_a_model_or_an_adapter(settings):
+    result = runtime.train(settings(model="tiny", seed=3, lora_rank=2, steps=1, batch=1))
+    step, expected = result.out / "checkpoints/step-1", leaves("tiny", seed=3, adapter=result.folder)
+    assert_identical(leaves(step), expected)
+    assert_identical(leaves("tiny", seed=3, adapter=step), expected)
+    with pytest.raises(F.InputError, match="brings its own adapter"):
+        runtime.load(step, adapter=result.folder)
+
+
+def test_a_version_1_run_resumes(tmp_path):
+    out = Path(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
+    Path("data.txt").write_text("A run that an older release began goes on in this one.\n")
+    options = {"data": "data.txt", "seq_len": 16, "steps": 3, "lora_rank": 1, "lora_targets": "o_proj", "device": "cpu"}
+    stored = runtime.load(out / "checkpoints/step-2")
+    assert stored.params["layers"][3]["attention"]["out"]["lora"]["o_proj"]["b"].abs().min() > 0
+    result = runtime.train(runtime.Settings(**options, out=out, resume=True))
+    fresh = runtime.train(runtime.Settings(**options))
+    assert logged(out, "loss") == pytest.approx(logged(fresh.out, "loss"), rel=1e-5)
+    torch.testing.assert_close(read_tensors(result.folder), read_tensors(fresh.folder), rtol=0, atol=1e-5)
+
+    for name in "checkpoints/step-3/state.json", "run.json":
+        edit_settings(out, name, version=2)
+        with pytest.raises(F.InputError, match=f"{name} has version 2"):
+            runtime.train(runtime.Settings(**options, out=out, resume=True))
