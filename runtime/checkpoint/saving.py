@@ -16,11 +16,11 @@ from ...functional.ops.linear import Params
 from ...models import config_json
 from .dtypes import dtype_name, parse_dtype
 from .files import STAGING, copy_side_files, staged, write_json
-from .loading import Checkpoint, Location, Unread, load_unread
+from .loading import Checkpoint, Location, Unread, load, load_unread
 from .peft_reading import ADAPTER_WEIGHTS
 from .peft_writing import peft_files
 from .shards import INDEX, write_file, write_shards
-from .source import ADAPTER_CONFIG, CONFIG, Source
+from .source import ADAPTER_CONFIG, CONFIG, Source, describe
 from .tensors import Fetch, StoredTensors
 
 log = logging.getLogger("deltafold")
@@ -48,7 +48,9 @@ def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], 
     if plan is None:
         write(_whole)
     else:
-        plan.with_whole_leaves(params, lambda whole: write(lambda path, _: whole(path)))
+        plan.with_whole_leaves(
+            params, lambda whole: write(lambda path, leaf: leaf.read() if isinstance(leaf, Unread) else whole(path))
+        )
 
 
 def _save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None, is_whole: bool, fetch: Fetch) -> None:
@@ -100,12 +102,20 @@ def export(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str = "cpu",
     seed: int = 0,
+    mesh: parallel.Mesh | None = None,
 ) -> None:
-    """`load`, then `save` into a new folder, holding one leaf and one shard at a time. `device` merges and casts."""
+    """`load`, then `save` into a new folder, holding one leaf and one shard at a time. `device` merges and casts.
+
+    On a `mesh`, the ranks first read a slice of the model each, all at once.
+    """
     path, dtype = Path(folder).expanduser(), parse_dtype(dtype)
     if os.path.exists(path) and (not path.is_dir() or set(os.listdir(path)) - {STAGING}):
         raise F.InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
-    save(load_unread(source, device, adapter, seed), path, dtype)
+    if mesh is None:
+        save(load_unread(source, device, adapter, seed), path, dtype)
+    else:
+        plan = parallel.plan(mesh, models.spec(describe(source).config))
+        save(load(source, None, device, adapter, plan, seed), path, dtype, plan)
 
 
 def _whole(path: str, leaf: Tensor | Unread) -> Tensor:
@@ -131,9 +141,8 @@ def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> 
 def _copy_beside(source: Source, staging: Path) -> None:
     if source.folder is not None and source.folder.is_dir():
         copy_side_files(source.folder, staging)
-        for path in sorted(
-            set(source.folder.glob("*.safetensors")) - {entry.file for entry in source.tensors.values()}
-        ):
+        own = {stored.file for stored in source.tensors.values()}
+        for path in sorted(set(source.folder.glob("*.safetensors")) - own):
             log.warning("%s is not among the model's weight files, and was not copied", path)
     elif source.folder is not None:
         log.warning("%s is gone, so its side files are not in the saved model", source.folder)

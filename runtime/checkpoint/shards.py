@@ -119,7 +119,7 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     if len(contents) == 1:
         (folder / "0.shard").rename(folder / SINGLE)
         return
-    index = {}
+    index: dict[str, str] = {}
     for number, held in enumerate(contents):
         file = f"model-{number + 1:05d}-of-{len(contents):05d}.safetensors"
         (folder / f"{number}.shard").rename(folder / file)

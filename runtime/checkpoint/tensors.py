@@ -173,7 +173,7 @@ def _by_expert(
 
 def _within(projection: Params, rows: slice) -> Params:
     """The projection that some whole parts of a joined one make up."""
-    own = {key: projection[key][rows] for key in ("weight", "scale") if key in projection}
+    own: Params = {key: projection[key][rows] for key in ("weight", "scale") if key in projection}
     for name, pair in projection.get("lora", {}).items():
         start = pair["spec"].start
         low, high = max(start, rows.start), min(start + len(pair["b"]), rows.stop)

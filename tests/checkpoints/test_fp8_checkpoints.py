@@ -1,4 +1,5 @@
 import dataclasses
+import os
 import re
 
 import pytest
@@ -52,8 +53,11 @@ def assert_codes_convert_exactly(device, backend):
         assert flags.to(dtype).tolist() == [1, 0] and flags.to(dtype).bool().tolist() == [True, False]
 
 
-def test_every_code_converts_exactly():
-    assert_codes_convert_exactly("cpu", "reference")
+@pytest.mark.parametrize("backend", ["reference", "triton"])  # the ascend back end uses the reference
+def test_every_code_converts_exactly(backend):
+    if backend != "reference" and os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("without the interpreter, kernels run on the device alone")
+    assert_codes_convert_exactly("cpu", backend)
 
 
 @pytest.mark.device
