@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ... import functional as F
+from ...functional.backends import resolve
 from ...functional.batch import MAX_LOOKAHEAD
 from .request import Prompt, Request, check_settings, check_whole, encode_prompt, token_ids
 from .runner import Runner
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("deltafold")
 
-PAGE_SIZE = 64
 TOKENS_A_REQUEST = 2048  # sizes the cache where the caller does not
 
 
@@ -35,18 +35,19 @@ class Engine:
         drafts: int = 0,
         max_batch: int = 8,
         cache_tokens: int | None = None,
-        page_size: int = PAGE_SIZE,
+        page_size: int | None = None,
         prefill_tokens: int = 4096,
         graphs: bool = True,
         run: F.Run = F.Run(),
     ) -> None:
+        page_size = default_page_size(ckpt) if page_size is None else page_size
         for name, value in ("max_batch", max_batch), ("page_size", page_size), ("prefill_tokens", prefill_tokens):
             check_whole(name, value, 1)
         cache_tokens = max_batch * TOKENS_A_REQUEST if cache_tokens is None else cache_tokens
         check_whole("cache_tokens", cache_tokens, 1)
-        check_drafts(ckpt, drafts)
-        if drafts > 1 and len(ckpt.params["mtp"]) > 1:
-            log.info("This model has %d prediction heads. The first makes every draft.", len(ckpt.params["mtp"]))
+        check_drafts(drafts, heads := len(ckpt.params.get("mtp", ())))
+        if drafts > 1 and heads > 1:
+            log.info("This model has %d prediction heads. The first makes every draft.", heads)
         if ckpt.config.bidirectional_prompt:
             log.warning("This model was trained to read a prompt in both directions, but generation reads it causally.")
         pages, length = pages_for(cache_tokens, drafts, page_size), min(cache_tokens, ckpt.config.max_positions)
@@ -145,11 +146,16 @@ class Engine:
         return request
 
 
-def check_drafts(ckpt: "Checkpoint", drafts: int) -> None:
+def default_page_size(ckpt: "Checkpoint") -> int:
+    """Ascend's paged attention takes several tokens at once only from pages of 128."""
+    return 128 if resolve("auto", ckpt.params["norm"].device.type) == "ascend" else 64
+
+
+def check_drafts(drafts: int, heads: int) -> None:
     check_whole("drafts", drafts, 0)
     if drafts > MAX_LOOKAHEAD:
         raise F.InputError(f"drafts must be at most {MAX_LOOKAHEAD}, not {drafts}. From 1 to 4 is usual.")
-    if drafts and not ckpt.params.get("mtp"):
+    if drafts and not heads:
         raise F.InputError(f"drafts={drafts} needs a multi-token prediction head, and this model has none. Use 0.")
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from ... import functional as F
-from .engine import PAGE_SIZE, Engine, check_drafts, check_fits
+from ...models import Config
+from ..text import Tokenizer
+from .engine import Engine, check_drafts, check_fits, default_page_size
 from .request import Prompt, Request, check_settings, check_whole, encode_prompt
 from .scheduler import pages_for
 
@@ -37,17 +39,12 @@ def generate(
         raise F.InputError("prompts must be a list. For one prompt, write [prompt].")
     check_settings(max_new_tokens, temperature, top_k, top_p, seed)
     check_whole("max_batch", max_batch, 1)
-    check_drafts(ckpt, drafts)
-    encoded = []
-    for number, prompt in enumerate(prompts, 1):
-        try:
-            encoded.append(encode_prompt(prompt, ckpt.tokenizer, ckpt.config.vocab_size))
-            check_fits(len(encoded[-1]), max_new_tokens, ckpt.config.max_positions, None)
-        except F.InputError as error:
-            raise F.InputError(f"prompt {number}: {error}") from None
+    check_drafts(drafts, len(ckpt.params.get("mtp", ())))
+    encoded = encode_prompts(ckpt.config, ckpt.tokenizer, prompts, max_new_tokens)
     if not encoded:
         return []
-    needs = sorted(PAGE_SIZE * pages_for(len(ids) + max_new_tokens, drafts, PAGE_SIZE) for ids in encoded)[-max_batch:]
+    page = default_page_size(ckpt)
+    needs = sorted(page * pages_for(len(ids) + max_new_tokens, drafts, page) for ids in encoded)[-max_batch:]
     cache_tokens = max(needs[-1], min(sum(needs), AMPLE_CACHE_TOKENS))
     with Engine(ckpt, drafts=drafts, max_batch=len(needs), cache_tokens=cache_tokens, run=run) as engine:
         numbers = {
@@ -62,3 +59,16 @@ def generate(
                 if on_tokens is not None:
                     on_tokens(numbers[request], request)
     return list(numbers)
+
+
+def encode_prompts(
+    config: Config, tokenizer: Tokenizer | None, prompts: Sequence[Prompt], max_new_tokens: int
+) -> list[list[int]]:
+    encoded = []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            encoded.append(encode_prompt(prompt, tokenizer, config.vocab_size))
+            check_fits(len(encoded[-1]), max_new_tokens, config.max_positions, None)
+        except F.InputError as error:
+            raise F.InputError(f"prompt {number}: {error}") from None
+    return encoded
