@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -45,6 +45,11 @@ class Mesh:
             shape = tuple(getattr(self.layout, name) for name in names)
             self._device_mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=names)
         return self._device_mesh
+
+    @cached_property
+    def host_group(self) -> Any:
+        """All ranks over gloo, for messages that should neither wait for the device nor hold it up."""
+        return dist.group.WORLD if self._on_host else dist.new_group(backend="gloo", timeout=self._timeout)
 
     def group(self, span: Span, background: bool = False) -> Group:
         """This rank's group of `span`. All ranks must ask for a new one together.
@@ -87,7 +92,7 @@ class Mesh:
     def broadcast(self, value: T) -> T:
         """Rank 0's picklable `value`, on every rank."""
         box = [value]
-        dist.broadcast_object_list(box, 0)
+        dist.broadcast_object_list(box, 0, group=self.host_group)
         return box[0]
 
     def on_first(self, action: Callable[[], T]) -> T:
@@ -103,11 +108,18 @@ class Mesh:
             raise error or InputError(message)
         return value  # type: ignore[return-value]
 
+    def largest(self, number: int) -> int:
+        """The largest of all ranks' numbers, found without the device."""
+        value = torch.tensor(number, device="cpu")
+        dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
+        return int(value)
+
     def barrier(self) -> None:
         self.world.all_reduce(torch.zeros(1, device=self.device))().item()
 
     def _close(self) -> None:
         handles = [group.handle for group in self._groups.values()]
+        handles += [self.host_group] if "host_group" in vars(self) else []
         for handle in [*handles, *(self._device_mesh.get_all_groups() if self._device_mesh else ())]:
             if handle is not dist.group.WORLD:
                 dist.destroy_process_group(handle)

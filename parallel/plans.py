@@ -17,13 +17,7 @@ from .groups import Group
 from .layout import Span
 from .meshes import Mesh
 from .placement import Index, Placement, check, copies, place_scale
-from .weights import Gathered, Sharded
-
-
-def unit_of(path: str) -> str:
-    """The path up to the first list index, or else its first word."""
-    words = path.split(".")
-    return ".".join(words[: next((number + 1 for number, word in enumerate(words) if word.isdecimal()), 1)])
+from .weights import Gathered, Sharded, unit_of
 
 
 def _weight_of(path: str) -> str:
@@ -89,12 +83,17 @@ class Plan:
         _check_shape(path, shape, place, whole)
         return place
 
+    def whole_shape(self, path: str, shard: Tensor) -> tuple[int, ...]:
+        """The shape of the leaf that `shard` is this rank's part of."""
+        if (place := self.placement(path)) is None or not shard.ndim:
+            return tuple(shard.shape)
+        _check_shape(path, shard.shape, place, whole=False)
+        return place.param.shape
+
     def whole(self, path: str, shard: Tensor) -> Tensor:
         """One whole leaf from its shards, on every rank. All ranks must ask for the same leaves in the same order."""
-        place = self.placement(path)
-        if place is None or not shard.ndim:
+        if not self.whole_shape(path, shard) or (place := self.placement(path)) is None:
             return shard
-        _check_shape(path, shard.shape, place, whole=False)
         x = Gathered(self.mesh, [Sharded(path, path, shard, place, False)]).wait()[path]
         if place.is_expert and self.mesh.experts.size > 1:
             x = _stacked(self.mesh.experts, x).flatten(0, 1)

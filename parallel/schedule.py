@@ -21,7 +21,7 @@ from .exchange import MeshExchange
 from .gradients import Gradients
 from .lanes import Lanes
 from .meshes import Mesh
-from .weights import Gathered, Sharded
+from .weights import Gathered, Sharded, unit_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,14 @@ class Schedule:
     lean: bool = False  # scatter the gradients after every micro-batch, instead of holding them whole until the last
     interleave: bool = False  # run micro-batches in pairs, one computing while the other's tokens go to their experts
     reduce_dtype: torch.dtype | None = None  # what gradients travel as; None: their weights' dtype
+
+    def check(self, paths: Collection[str]) -> None:
+        """Refuse a name that the parameters with these paths do not have."""
+        units = set(map(unit_of, paths))
+        lists = {unit.rpartition(".")[0] for unit in units} - {""}
+        for option, known in ("keep", lists), ("release", {unit for unit in units if "." not in unit}):
+            if unknown := set(getattr(self, option)) - known:
+                raise InputError(f"cannot {option} {sorted(unknown)}: this model offers {sorted(known)}")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..functional.batch import part
 from ..functional.context import send
 from ..functional.transforms import check_weighted_together, scalar_of
 from ..functional.tree import Tree
-from .plans import Plan, unit_of
+from .plans import Plan
 from .schedule import Schedule, Step, Visit
 
 
@@ -41,14 +41,6 @@ def split(plan: Plan, batch: Batch | Sequence[Tree], accumulate: int = 1) -> lis
     return tree.map(lambda leaf: send(leaf, plan.mesh.device) if isinstance(leaf, Tensor) else leaf, own)
 
 
-def _check_schedule(plan: Plan, schedule: Schedule) -> None:
-    units = {unit_of(path) for path in plan.placements}
-    lists = {unit.rpartition(".")[0] for unit in units} - {""}
-    for option, known in ("keep", lists), ("release", {unit for unit in units if "." not in unit}):
-        if unknown := set(getattr(schedule, option)) - known:
-            raise InputError(f"cannot {option} {sorted(unknown)}: this model offers {sorted(known)}")
-
-
 def value_and_grad(
     f: Callable[..., Any], plan: Plan, has_aux: bool = False, schedule: Schedule = Schedule()
 ) -> Callable[..., tuple[Any, Tree]]:
@@ -58,7 +50,7 @@ def value_and_grad(
     the micro-batches from `split`. `f` sees `params` merged with `frozen`. The value and `aux` come back summed over
     micro-batches and data ranks, and the gradients as shards of their sum.
     """
-    _check_schedule(plan, schedule)
+    schedule.check(plan.placements)
     route: list[Visit] = []
 
     def with_grad(
@@ -99,7 +91,7 @@ def apply(f: Callable[..., Any], plan: Plan, schedule: Schedule = Schedule()) ->
     The result takes this rank's batch and returns its own value; `mesh.sum` and `mesh.collect` join those of the data
     ranks. All ranks must call it equally often, if need be on a batch of padding.
     """
-    _check_schedule(plan, schedule)
+    schedule.check(plan.placements)
     route: list[Visit] = []
 
     def applied(params: Tree, *args: Any, run: Run = Run(), **kwargs: Any) -> Any:

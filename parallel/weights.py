@@ -19,6 +19,12 @@ from .placement import Placement
 ALIGNMENT = 256  # bytes; matmul kernels are slower on weights that start anywhere else
 
 
+def unit_of(path: str) -> str:
+    """The path up to the first list index, or else its first word."""
+    words = path.split(".")
+    return ".".join(words[: next((number + 1 for number, word in enumerate(words) if word.isdecimal()), 1)])
+
+
 @dataclass(frozen=True, eq=False)
 class Sharded:
     """Stands in the tree for a leaf that is not gathered, so that no shard is ever mistaken for the weight."""

@@ -12,9 +12,10 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial, wraps
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
@@ -26,7 +27,9 @@ from ..parallel.meshes import STORE_FILE, world_size
 from .devices import choose_device, device_count, device_module
 from .host import bound_to_device
 
+P = ParamSpec("P")
 T = TypeVar("T")
+START_METHOD = "spawn"  # device runtimes do not survive a fork
 GRACE_SECONDS = 3.0  # for the other ranks to clean up after a failure, before they are killed
 
 
@@ -59,10 +62,17 @@ class Rank:
 
 
 @contextmanager
-def ranks(nproc: int = 1, mesh: str | None = None, device: str = "auto", affinity: str = "auto") -> Iterator[Rank]:
+def ranks(
+    nproc: int = 1,
+    mesh: str | None = None,
+    device: str = "auto",
+    affinity: str = "auto",
+    check: Callable[[Layout], None] | None = None,
+) -> Iterator[Rank]:
     """What `--nproc`, `--mesh` and `--device` ask for: the device made current, nearby cores, and a mesh if need be.
 
     A command enters this before it has any effect, because with `--nproc N` it is then started again on N ranks.
+    `check` may refuse a mesh of several ranks before they start.
     """
     started = "RANK" in os.environ or (torch.distributed.is_available() and torch.distributed.is_initialized())
     count = world_size() if started else nproc
@@ -71,7 +81,9 @@ def ranks(nproc: int = 1, mesh: str | None = None, device: str = "auto", affinit
         raise InputError(f"--nproc {nproc} contradicts the {local} ranks that were started here. Leave --nproc out.")
     if count == 1 and (needed := Layout.parse(mesh).ranks) > 1:
         raise InputError(f"--mesh {mesh} needs {needed} ranks. Add --nproc {needed}, or start them with torchrun.")
-    Layout.parse(mesh, count)
+    layout = Layout.parse(mesh, count)
+    if check and count > 1:
+        check(layout)
     own = choose_device(device)
     if own.type != "cpu" and local > 1 and (":" in device or local > device_count(own.type)):
         raise InputError(
@@ -104,7 +116,7 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
         call = pickle.dumps((function, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(f"cannot send this to other processes ({error}). Define functions at module level.") from None
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context(START_METHOD)
     with tempfile.TemporaryDirectory(prefix="deltafold-") as folder, ExitStack() as stack:
         processes, pipes = [], []
         for rank in range(nproc):
@@ -124,6 +136,20 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
     _, rank = min(failures)
     cause = RankFailed(f"on rank {rank}:\n{reports[rank].trace}") if reports[rank].trace else None
     raise reports[rank].error from cause  # type: ignore[misc]
+
+
+def starting_ranks(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a module-level function that enters `ranks`, so that it starts them if it turns out to need several."""
+
+    @wraps(function)
+    def here_or_on_ranks(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return function(*args, **kwargs)
+        except RanksNeeded as needed:
+            nproc = needed.nproc
+        return spawn(nproc, partial(here_or_on_ranks, *args, **kwargs))
+
+    return here_or_on_ranks
 
 
 def _await_reports(processes: list[Any], pipes: list[Any]) -> dict[int, _Report]:

@@ -72,9 +72,7 @@ def load(
     def place(path: str, param: F.Param) -> Tensor:
         if torch.device(device).type == "meta":
             return torch.empty(param.shape, dtype=reader.dtype(path), device=device)
-        own = plan.placement(path) if plan else None
-        ranges = [[(run.start, run.stop) for run in runs] or [(0, 0)] for runs in own.ranges] if own else []
-        return reader.read(path, *ranges).to(device)
+        return read_shard(reader, path, plan) if plan else reader.read(path).to(device)
 
     found, pairs = _with_adapter(found, adapter)
     if plan:
@@ -83,6 +81,14 @@ def load(
     params = F.tree.map_with_path(place, reader.spec)
     params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), pairs))
     return Checkpoint(found.config, params, found.tokenizer, found)
+
+
+def read_shard(reader: LeafReader, path: str, plan: parallel.Plan) -> Tensor:
+    """This rank's shard of a stored leaf, on its device. Nothing else of the leaf is read."""
+    place = plan.placement(path)
+    assert place is not None
+    ranges = [[(run.start, run.stop) for run in runs] or [(0, 0)] for runs in place.ranges]
+    return reader.read(path, *ranges).to(plan.mesh.device)
 
 
 def load_unread(source: Location, device: torch.device | str, adapter: Location | None, seed: int) -> Checkpoint:

@@ -6,12 +6,14 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ... import parallel
 from ...functional import InputError, tree
 from ...functional.tree import Tree
 from .files import read_json, write_json
@@ -22,12 +24,21 @@ _FORMAT, _VERSION = "deltafold-state", 1
 _PLAIN = (bool, int, float, str, type(None))
 
 
-def save_state(folder: str | os.PathLike[str], state: Tree, *, beside: Callable[[Path], None] | None = None) -> None:
+def save_state(
+    folder: str | os.PathLike[str],
+    state: Tree,
+    plan: parallel.Plan | None = None,
+    *,
+    beside: Callable[[Path], None] | None = None,
+) -> None:
     """Save dicts and lists of tensors, numbers and strings. An earlier state there stays until the new one is whole.
 
-    `beside(path)` may add files to the folder before it appears.
+    `beside(path)` may add files to the folder before it appears. With a `plan`, all ranks call this and write their own
+    shards, to a file system that they share; numbers and strings are rank 0's.
     """
     import torch.distributed.checkpoint as dcp
+
+    from .state_shards import ShardSaver
 
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
     leaves = tree.paths(state)
@@ -39,23 +50,29 @@ def save_state(folder: str | os.PathLike[str], state: Tree, *, beside: Callable[
         if not isinstance(value, _PLAIN):
             raise InputError(f"cannot save {path!r}, a {type(value).__name__}: use tensors, numbers and strings")
     staging = _sibling(folder, "partial")
+    how: dict[str, Any] = {"no_dist": True}
+    if plan is not None:
+        how = {"planner": ShardSaver(tensors, plan), "process_group": plan.mesh.host_group}
+
+    def once(action: Callable[..., None], *args: Any) -> None:
+        guarded = partial(writing(folder)(action), staging, folder, *args)
+        return plan.mesh.on_first(guarded) if plan else guarded()
+
     try:
+        once(_stage)
         with writing(folder):
-            if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
-                raise InputError(f"{folder} exists and holds no saved state, so it is not replaced. Name a new folder.")
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
             with _checkpointer(OSError):
-                dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging), no_dist=True)
+                written = dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging), **how)
             if beside is not None:
                 beside(staging)
-            _publish(staging, folder, {"outline": _outline(state), "values": values})
+        once(_publish, written, {"outline": _outline(state), "values": values})
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        if plan is None or plan.mesh.rank == 0:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def load_state(folder: str | os.PathLike[str], into: Tree = None) -> Tree:
-    """What `save_state` saved, on the CPU.
+def load_state(folder: str | os.PathLike[str], into: Tree = None, plan: parallel.Plan | None = None) -> Tree:
+    """What `save_state` saved, on the CPU; or with a `plan`, this rank's shards of it, whichever mesh saved it.
 
     With `into`, a tree of the same structure, its tensors are overwritten wherever they are, so nothing is held twice.
     It may leave out top-level keys. A state with attached LoRA pairs or other custom nodes needs it.
@@ -63,14 +80,14 @@ def load_state(folder: str | os.PathLike[str], into: Tree = None) -> Tree:
     stored = StoredState(Path(folder).expanduser())
     if into is None:
         into = _from_outline(stored.outline, stored.folder)
-        into = tree.map_with_path(lambda path, _: stored.empty(path) if path in stored.tensors else None, into)
+        into = tree.map_with_path(lambda path, _: stored.empty(path, plan) if path in stored.tensors else None, into)
     leaves = tree.paths(into)
     wanted = tuple(f"{key}." for key in into) if isinstance(into, dict) else ("",)
     held = {path for path in (*stored.tensors, *stored.values) if f"{path}.".startswith(wanted)}
     if odd := sorted(held ^ leaves.keys()):
         has, lacks = (folder, "the tree to fill") if odd[0] in held else ("the tree to fill", folder)
         raise InputError(f"{odd[0]!r} is in {has} but not in {lacks}")
-    stored.fill({path: leaf for path, leaf in leaves.items() if path in stored.tensors})
+    stored.fill({path: leaf for path, leaf in leaves.items() if path in stored.tensors}, plan)
     return tree.map_with_path(stored.values.get, into)
 
 
@@ -97,21 +114,29 @@ class StoredState:
         if not only_tensors or not files <= manifest["bytes"].keys():
             raise InputError(f"{folder / '.metadata'} lists something other than tensors in its own folder")
 
-    def empty(self, path: str) -> Tensor:
-        return torch.empty(self.tensors[path].size, dtype=self.tensors[path].properties.dtype)
+    def empty(self, path: str, plan: parallel.Plan | None = None) -> Tensor:
+        size, dtype = self.tensors[path].size, self.tensors[path].properties.dtype
+        place = plan.placement(path) if plan and size else None
+        return torch.empty(place.shape if place else size, dtype=dtype, device=plan.mesh.device if plan else "cpu")
 
-    def fill(self, tensors: Mapping[str, Any]) -> None:
+    def fill(self, tensors: Mapping[str, Any], plan: parallel.Plan | None = None) -> None:
         import torch.distributed.checkpoint as dcp
+
+        from .state_shards import ShardLoader
 
         for path, tensor in tensors.items():
             size, dtype = self.tensors[path].size, self.tensors[path].properties.dtype
-            if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (size, dtype):
-                given = f"{tensor.dtype} {list(tensor.shape)}" if isinstance(tensor, Tensor) else repr(tensor)
+            if isinstance(tensor, Tensor):
+                given = f"{tensor.dtype} {list(plan.whole_shape(path, tensor) if plan else tensor.shape)}"
+            else:
+                given = repr(tensor)
+            if given != f"{dtype} {list(size)}":
                 raise InputError(f"{path!r} is {dtype} {list(size)} in {self.folder}, but {given} in the tree to fill")
         reader = dcp.FileSystemReader(self.folder)
         reader.read_metadata = lambda *_, **__: self._metadata  # type: ignore[method-assign]
         with _checkpointer(lambda why: InputError(f"{self.folder} is damaged: {why}")):
-            dcp.load(dict(tensors), storage_reader=reader, no_dist=True)
+            planner = ShardLoader(tensors, plan) if plan else None
+            dcp.load(dict(tensors), storage_reader=reader, planner=planner, no_dist=True)
 
 
 def damage(folder: Path) -> str | None:
@@ -156,8 +181,17 @@ def _sibling(folder: Path, purpose: str) -> Path:
     return folder.with_name(f".{folder.name}.{purpose}")
 
 
-def _publish(staging: Path, folder: Path, manifest: dict[str, Any]) -> None:
+def _stage(staging: Path, folder: Path) -> None:
+    if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} exists and holds no saved state, so it is not replaced. Name a new folder.")
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+
+
+def _publish(staging: Path, folder: Path, written: Any, manifest: dict[str, Any]) -> None:
     sizes = {path.name: path.stat().st_size for path in staging.iterdir() if path.suffix == ".distcp"}
+    if not {place.relative_path for place in written.storage_data.values()} <= sizes.keys():
+        raise InputError(f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system.")
     sizes[".metadata"] = (staging / ".metadata").stat().st_size
     write_json(staging / MANIFEST, {"format": _FORMAT, "version": _VERSION, "bytes": sizes, **manifest})
     for path in (*staging.iterdir(), staging):

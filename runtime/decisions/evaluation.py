@@ -18,6 +18,7 @@ from ..checkpoint import load
 from ..checkpoint.peft_reading import ADAPTER_WEIGHTS
 from ..data.files import find_files, open_binary
 from ..devices import choose_dtype
+from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
 from ..training.defaults import open_model
 from ..training.layout import Layout, open_layout
@@ -34,6 +35,7 @@ from .stored import json_lines, require_new, require_writable, write_files
 logger = logging.getLogger("deltafold")
 
 
+@starting_ranks
 def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str, Any]]:
     """Each question's answer and probabilities, also written to the file `settings.out` if that is given."""
     out = None if settings.out is None else Path(settings.out)
@@ -52,6 +54,7 @@ def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str
     return answers
 
 
+@starting_ranks
 def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
     """Base against adapter on gold labels. Returns metrics.json, written beside the predictions and a report."""
     with _opened(settings) as (model, layout):
@@ -83,6 +86,7 @@ def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
     return metrics
 
 
+@starting_ranks
 def calibrate(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
     """Refit the temperatures, and write decision_config.json into `settings.out`, by default the adapter's folder."""
     with _opened(settings) as (model, layout):

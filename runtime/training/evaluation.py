@@ -11,6 +11,7 @@ from ...functional.tree import Tree
 from ..checkpoint import load
 from ..data import prefetch
 from ..devices import choose_dtype
+from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
 from .defaults import check_heads, open_model
 from .language_model import LanguageModel
@@ -21,6 +22,7 @@ from .settings import RULES, SCORING, Settings
 log = logging.getLogger("deltafold")
 
 
+@starting_ranks
 def evaluate(settings: Settings) -> dict[str, Any]:
     """`deltafold eval`: the mean cross-entropy as `loss`, its `perplexity`, and the `tokens` and `records` scored."""
     if settings.data is None:

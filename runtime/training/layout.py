@@ -1,19 +1,25 @@
 """Everything that differs between one process and a mesh of ranks."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ... import functional as F
+from ... import models, parallel
 from ...functional.tree import Tree
+from .. import launch
+from ..checkpoint import describe
+from ..checkpoint.loading import read_shard
 from ..checkpoint.reader import LeafReader
-from ..devices import choose_device, device_module
-from ..host import bound_to_device
 from .objective import Loss
-from .settings import Settings
+from .settings import SHARDING, Settings
+
+log = logging.getLogger("deltafold")
 
 T = TypeVar("T")
 LossFunction = Callable[..., Loss]  # (params, micro-batch, *, run)
@@ -69,14 +75,79 @@ class Layout:
         return action()
 
 
+class MeshLayout(Layout):
+    """One rank of several, each of which holds its shards of every tree."""
+
+    def __init__(self, mesh: parallel.Mesh, config: models.Config, schedule: parallel.Schedule) -> None:
+        super().__init__(mesh.device)
+        self.ranks, self.data_ranks, self.data_rank = mesh.layout.ranks, mesh.data.size, mesh.data.index
+        self.writes, self.plan = mesh.rank == 0, parallel.plan(mesh, models.spec(config))
+        self._mesh, self._config = mesh, config
+        # Made once for each loss, because they remember what to prefetch.
+        self._with_grad = lru_cache(4)(lambda loss: parallel.value_and_grad(loss, self.plan, True, schedule))
+        self._applied = lru_cache(4)(lambda loss: parallel.apply(loss, self.plan, schedule))
+
+    def read(self, reader: LeafReader, path: str) -> Tensor:
+        return read_shard(reader, path, self.plan)
+
+    def place(self, whole: Tree) -> Tree:
+        self.plan.include(models.lora.spec_of(self._config, whole))
+        return parallel.shard(self.plan, whole)
+
+    def value_and_grad(
+        self, loss: LossFunction, trainable: Tree, frozen: Tree, batches: Sequence[Any], run: F.Run
+    ) -> tuple[Loss, Tree]:
+        return self._with_grad(loss)(trainable, batches, frozen=frozen, run=run)
+
+    def value(self, loss: LossFunction, params: Tree, batches: Sequence[Any], run: F.Run) -> Loss:
+        return self._mesh.sum(super().value(self._applied(loss), params, batches, run))
+
+    def norm(self, grads: Tree) -> Tensor:
+        return self.plan.norm(grads)
+
+    def agree(self, number: int) -> int:
+        return self._mesh.largest(number)
+
+    def on_writer(self, action: Callable[[], T]) -> T:
+        return self._mesh.on_first(action)
+
+
+def schedule_of(settings: Settings) -> parallel.Schedule:
+    def names(text: str | None) -> tuple[str, ...]:
+        return tuple(filter(None, map(str.strip, (text or "").split(","))))
+
+    if settings.interleave and (settings.accumulate or 1) < 2:
+        raise F.InputError("--interleave runs micro-batches in pairs. Add --accumulate 2, or any larger number.")
+    if not settings.prefetch and not names(settings.release):
+        raise F.InputError("--no-prefetch concerns what --release names. Add --release head, or leave it out.")
+    return parallel.Schedule(
+        keep=names(settings.keep_gathered),
+        release=names(settings.release),
+        prefetch=settings.prefetch,
+        lean=settings.sync == "micro-step",
+        interleave=settings.interleave,
+        reduce_dtype=torch.float32 if settings.reduce_in_float32 else None,
+    )
+
+
 @contextmanager
 def open_layout(settings: Settings) -> Iterator[Layout]:
-    """Make the chosen device current, and hold this process on the cores near it."""
-    if settings.nproc > 1 or settings.mesh:
-        raise F.InputError("--nproc and --mesh are not available yet.")
-    device = choose_device(settings.device)
-    with (
-        nullcontext() if device.type == "cpu" else device_module(device).device(device),
-        bound_to_device(device.type, 0, 1, device_index=device.index, affinity=str(settings.affinity)),
-    ):
-        yield Layout(device)
+    """Make this rank's device current and hold it on the cores nearby. A mesh that cannot cut the model is refused."""
+
+    @cache
+    def config() -> models.Config:
+        stored = describe(settings.model).config
+        return stored.with_mtp_heads(max(len(stored.mtp_blocks), settings.mtp_heads or 0))
+
+    def fits(layout: parallel.layout.Layout) -> None:
+        spec = models.spec(config())
+        parallel.placement.check(layout, spec)
+        schedule_of(settings).check(F.tree.paths(spec))
+
+    with launch.ranks(settings.nproc, settings.mesh, settings.device, str(settings.affinity), fits) as rank:
+        if rank.mesh is None:
+            if given := settings.given(*SHARDING):
+                log.warning("%s has no effect on one rank.", given[0])
+            yield Layout(rank.device)
+        else:
+            yield MeshLayout(rank.mesh, config(), schedule_of(settings))

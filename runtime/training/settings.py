@@ -94,7 +94,8 @@ class Settings:
         None, _DATA, float, "Hold out this share of --data instead, or from 1 up this many documents.", above=0)
 
     steps: int | None = _option(None, _STEPS, int, "Optimizer steps.", "one epoch", least=1, below=2**31)
-    epochs: float | None = _option(None, _STEPS, float, "Passes over the data, in place of --steps.", above=0)
+    epochs: float | None = _option(
+        None, _STEPS, float, "Passes over the data, in place of --steps.", above=0, below=1e9)
     batch: int | None = _option(None, _STEPS, int, "Rows for each rank and micro-step.", "1", least=1, may_change=True)
     accumulate: int | None = _option(None, _STEPS, int, "Micro-steps in a step.", "1", least=1, may_change=True)
     weighting: str = _option(
@@ -161,6 +162,9 @@ class Settings:
         None, _RESULTS, int, "Steps between evaluations.", "at the start and the end", least=1, may_change=True)
     log_every: int | None = _option(
         None, _RESULTS, int, "Steps between printed lines.", "20 lines, and one a minute", least=1, may_change=True)
+    peak_tflops: float | None = _option(
+        None, _RESULTS, float, "A device's peak speed, which MFU is a share of.", "known for NVIDIA's cards", above=0,
+        may_change=True)
     tensorboard: bool = _option(False, _RESULTS, bool, "Write TensorBoard events too.", may_change=True)
     # fmt: on
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from ..checkpoint.trained import fingerprint, folder_fingerprint, origin
 from ..data import prefetch
 from ..data.dataset import plural
 from ..devices import OutOfMemory, device_name, is_out_of_memory, peak_memory, reset_peak_memory
+from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
 from .defaults import open_model, read_template, warmup_steps, with_defaults, with_steps
 from .folder import RunFolder, checkpoint_path, inspect
@@ -24,9 +26,9 @@ from .layout import Layout, open_layout
 from .objective import Data, objective_class
 from .progress import showing_progress
 from .readings import Reading
-from .record import RECORD, Record, portable_name
+from .record import RECORD, Record, portable_name, recalled
 from .settings import Settings
-from .signals import deferred_signals, exit_for
+from .signals import StopRequest, deferred_signals, exit_for
 from .stepper import Stepper
 from .weights import is_adapter, write_result
 
@@ -44,12 +46,15 @@ class Result:
     settings: Settings  # with every default filled in
 
 
+@starting_ranks
 def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: OnStep | None = None) -> Result:
     """`deltafold train`.
 
     `loss(config, params, batch, *, options, run)` replaces the objective's, and is shaped like `models.loss`.
     `on_step(metrics)` gets each line of `metrics.jsonl`; returning True saves a checkpoint and stops.
+    With `nproc`, both run on every new rank, so they must be picklable.
     """
+    settings = recalled(settings)
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise F.InputError("--tensorboard needs the extra: pip install 'deltafold[tensorboard]'")
     with logging_to_stderr(), open_layout(settings) as layout, ExitStack() as stack:
@@ -65,7 +70,7 @@ def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: O
             settings = dataclasses.replace(settings, dtype=earlier.settings.dtype)
         source = open_model(settings)
         settings = with_defaults(dataclasses.replace(settings, out=out), source, layout.device)
-        record, data, held_out = _read_data(settings, source, layout)
+        record, data, held_out = _read_data(settings, source, layout, loss)
         if earlier is not None:
             earlier.check_continued_by(record, out)
         with _advice_on_memory(record.settings):
@@ -75,14 +80,16 @@ def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: O
             return run.finish(data, held_out, done)
 
 
-def _read_data(settings: Settings, source: Source, layout: Layout) -> tuple[Record, Data, Data | None]:
+def _read_data(settings: Settings, source: Source, layout: Layout, loss: object) -> tuple[Record, Data, Data | None]:
     data, held_out = objective_class(settings.objective)(settings, source).datasets()
     log.info("data: %s%s", "the built-in sample, " * (settings.data is None), data.describe())
     if held_out is not None:
         log.info("held out: %s", held_out.describe())
     rows = (settings.batch or 1) * (settings.accumulate or 1) * layout.data_ranks
     settings = with_steps(settings, data.steps_per_epoch(rows))
-    warmup_steps(settings)
+    warmup_steps(settings)  # a refusal should come before the weights are read
+    if rows > (count := data.steps_per_epoch(1)):
+        log.warning("A step has room for %d, but the data has only %d: lower --batch or --accumulate.", rows, count)
     if (settings.seq_len or 0) > source.config.max_positions:
         log.warning("--seq-len %d is beyond the model's %d positions", settings.seq_len, source.config.max_positions)
     contents = {
@@ -90,6 +97,7 @@ def _read_data(settings: Settings, source: Source, layout: Layout) -> tuple[Reco
         "adapter": folder_fingerprint(read_adapter(settings.adapter, source.config)[0]) if settings.adapter else None,
         "data": data.fingerprint,
         "eval_data": None if held_out is None else held_out.fingerprint,
+        "loss": None if loss is None else getattr(loss, "__name__", type(loss).__name__),
     }
     return Record(settings, rows, contents), data, held_out
 
@@ -117,28 +125,28 @@ class _Run:
         if held_out is not None and not done:
             self.initial_eval_loss = self.stepper.evaluate(held_out)["loss"]
             log.info("held-out loss before training: %.4f", self.initial_eval_loss)
-        stop = self._loop(data, held_out)
-        metrics = self.last | ({} if held_out is None else {"initial_eval_loss": self.initial_eval_loss})
-        if stop:
-            log.info(
-                "stopped after step %d. Continue with: deltafold train %s --resume",
-                self.saved,
-                self.out / "settings.yaml",
-            )
-            if stop != _ASKED_BY_CALLBACK:
-                exit_for(stop)
-            return Result(self.out, checkpoint_path(self.out, self.saved), metrics, self.settings)
+        with deferred_signals() as request:  # also while the result is written, which a signal lets finish
+            stop = self._loop(data, held_out, request)
+            metrics = self.last | ({} if held_out is None else {"initial_eval_loss": self.initial_eval_loss})
+            if not stop:
+                return Result(self.out, self._write_result(data, metrics), metrics, self.settings)
+        options = shlex.quote(str(self.out / "settings.yaml"))
+        log.info("stopped after step %d. Continue with: deltafold train %s --resume", self.saved, options)
+        if stop != _ASKED_BY_CALLBACK:
+            exit_for(stop)
+        return Result(self.out, checkpoint_path(self.out, self.saved), metrics, self.settings)
 
+    def _write_result(self, data: Data, metrics: dict[str, Any]) -> Path:
         self._require_finite_weights()
-        weights = self.stepper.weights
+        weights, objective = self.stepper.weights, self.stepper.objective
         result = self.out / ("adapter" if is_adapter(weights) else "model")
         write_result(result, self.source, weights, self.settings, self.layout)
-        self.layout.on_writer(lambda: self.stepper.objective.annotate(data, result))
-        self.stepper.objective.finish(weights.frozen, self.out, result if self.layout.writes else None, metrics)
+        self.layout.on_writer(lambda: objective.annotate(data, result))
+        objective.finish(weights.frozen, self.out, result if self.layout.writes else None, metrics)
         log.info("saved %s", result)
-        return Result(self.out, result, metrics, self.settings)
+        return result
 
-    def _loop(self, data: Data, held_out: Data | None) -> int:
+    def _loop(self, data: Data, held_out: Data | None, request: StopRequest) -> int:
         """Take the remaining steps. Returns the signal or request that cut them short, or 0."""
         stepper, settings, rows = self.stepper, self.settings, self.record.rows
         batches = prefetch(data.batch(step, rows=rows, seed=settings.seed) for step in range(stepper.done, self.steps))
@@ -146,7 +154,6 @@ class _Run:
         waiting: Reading | None = None
         with (
             closing(batches),
-            deferred_signals() as request,
             showing_progress(stepper.done, self.steps, settings.log_every, self.layout.writes) as show,
         ):
             for batch in batches:
@@ -209,12 +216,13 @@ class _Run:
 
         self._require_finite_weights()
         self.layout.on_writer(lambda: self.folder.flush())
-        save_state(checkpoint_path(self.out, step), {**self._state(), "origin": self.origin}, beside=beside)
+        state = {**self._state(), "origin": self.origin}
+        save_state(checkpoint_path(self.out, step), state, self.layout.plan, beside=beside)
         self.saved = step
         self.layout.on_writer(lambda: self.folder.prune(step, self.settings.keep))
 
     def _restore(self, step: int) -> None:
-        progress = load_state(checkpoint_path(self.out, step), into=self._state())["progress"]
+        progress = load_state(checkpoint_path(self.out, step), self._state(), self.layout.plan)["progress"]
         if progress["step"] != step:
             raise F.InputError(f"{checkpoint_path(self.out, step)} holds step {progress['step']}. Rename it back.")
         self.stepper.done, self.saved, self.initial_eval_loss = step, step, progress["initial_eval_loss"]

@@ -1,0 +1,109 @@
+"""`deltafold plan`: what a run would need, without loading or allocating anything."""
+
+import dataclasses
+import json
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ..training.settings import Settings
+from .from_settings import takes_settings
+from .options import AsJson
+
+if TYPE_CHECKING:
+    from ..estimates import Estimate
+
+GIB = 1 << 30
+_UNITS = {"": GIB, "g": GIB, "gib": GIB, "gb": 10**9, "mib": 1 << 20, "mb": 10**6}
+
+
+@takes_settings(dtype="The weights that the model computes with.  [default: bfloat16, unless --device cpu]")
+def plan(
+    settings: Settings,
+    devices: Annotated[
+        int | None,
+        Option(min=1, max=1 << 16, metavar="N", help="Devices on all hosts.", show_default="--nproc, or the mesh's"),
+    ] = None,
+    device_memory: Annotated[
+        str | None, Option(metavar="GIB", help="Each one's memory, as in 64 or 80GB. With it, a mesh is suggested.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate each rank's memory and traffic for `deltafold train` with the same options, and suggest a mesh."""
+    import torch
+
+    from ...parallel.layout import Layout
+    from ..estimates import Estimator
+    from ..training.defaults import open_model, with_defaults
+
+    room = _bytes(device_memory)
+    layout = Layout.parse(settings.mesh, devices or (settings.nproc if settings.nproc > 1 else None))
+    source = open_model(settings, weights=False)
+    # No data is read. Without any, the defaults would be those of the small sample run.
+    settings = dataclasses.replace(settings, data=settings.data or "data")
+    estimator = Estimator(
+        source, with_defaults(settings, source, torch.device("cpu" if settings.device == "cpu" else "meta"))
+    )
+    report = {"trainable_parameters": estimator.trainable, **_facts(estimator.estimate(layout), room)}
+    if room is not None:
+        report["suggestion"] = _facts(estimator.suggest(layout.ranks, room), room)
+    print(json.dumps(report) if as_json else _text(report))
+
+
+def _bytes(text: str | None) -> float | None:
+    from ...functional import InputError
+
+    if text is None:
+        return None
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) *([a-z]*)", text.strip().lower())
+    if not match or match[2] not in _UNITS or not float(match[1]):
+        raise InputError(f"--device-memory {text!r} is not a size. Write GiB as in 64, or add a unit as in 80GB.")
+    return float(match[1]) * _UNITS[match[2]]
+
+
+def _facts(estimate: "Estimate", room: float | None) -> dict[str, Any]:
+    settings = estimate.settings
+    options = [f"--mesh {estimate.layout}", *["--remat"] * settings.remat]
+    return {
+        "mesh": str(estimate.layout),
+        "devices": estimate.layout.ranks,
+        "options": " ".join(options + [f"--sync {settings.sync}"] * bool(settings.given("sync"))),
+        "step_tokens": estimate.step_tokens,
+        "peak_gib": estimate.peak / GIB,
+        **({} if room is None else {"fits": estimate.fits(room)}),
+        "memory_gib": {name: size / GIB for name, size in estimate.memory.items()},
+        "traffic_gib": {name: size / GIB for name, size in estimate.traffic.items()},
+    }
+
+
+def _text(report: dict[str, Any]) -> str:
+    from ..estimates import USABLE
+
+    columns = [report, *([report["suggestion"]] if "suggestion" in report else [])]
+
+    def row(label: str, cells: Any) -> str:
+        return f"{label:<26}" + "".join(
+            f"{cell:>{max(14, len(own['mesh']) + 3)}}" for cell, own in zip(cells, columns, strict=True)
+        )
+
+    lines = [
+        f"{report['trainable_parameters']:,} parameters train. Estimates for one of {report['devices']} ranks:",
+        "",
+    ]
+    if len(columns) > 1:
+        lines.append(row("", ["as given", "suggested"]))
+    lines += [row("mesh", (own["mesh"] for own in columns))]
+    lines += [row("tokens a step", (f"{own['step_tokens']:,}" for own in columns))]
+    for key, title in ("memory_gib", "memory at the peak, GiB"), ("traffic_gib", "sent in a step, GiB"):
+        lines.append(row(title, (f"{sum(own[key].values()):,.2f}" for own in columns)))
+        for name in (name for name in report[key] if any(own[key][name] for own in columns)):
+            lines.append(row(f"  {name.replace('_', ' ')}", (f"{own[key][name]:,.2f}" for own in columns)))
+    if suggestion := report.get("suggestion"):
+        lines += [row(f"within {USABLE:.0%} of a device", ("yes" if own["fits"] else "no" for own in columns)), ""]
+        if suggestion["fits"]:
+            lines.append(f"Suggested: {suggestion['options']}")
+        else:
+            lines.append(f"No mesh fits; the smallest is {suggestion['options']}.")
+            lines.append("Use more devices, a shorter --seq-len, --precision lean, or --lora-rank 16.")
+    return "\n".join(lines)

@@ -1,0 +1,236 @@
+"""Real gloo ranks against one process that takes the whole batch at once."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import models, parallel
+from deltafold.parallel import Schedule
+from support.ranks import on_ranks, run_on
+from support.sharding_cases import assert_same, model, packed, perturbed, short_model
+
+RELEASED = ("embed", "head")
+
+
+def objective(config, mtp_loss):
+    options = models.LossOptions(
+        mtp_depth=2, mtp_loss=mtp_loss, mtp_weight=0.5, balance_weight=0.1, router_z_weight=0.01
+    )
+    return partial(models.loss, config, options=options)
+
+
+def two_steps(params, grad_fn, norm, whole):
+    optimizer = F.chain(F.clip_by_global_norm(0.5, norm=norm), F.adamw(1e-3, eps=1e-4))
+    state, seen = optimizer.init(params), {}
+    for step in range(2):
+        (loss, metrics), grads = grad_fn(params, packed(seed=step))
+        params, state, stats = F.step(optimizer, params, grads, state, donate=True)
+        seen[step] = {"loss": loss, "grad_norm": stats["grad_norm"], **metrics}
+    return seen, whole(grads), whole(params)
+
+
+@cache
+def alone(name, mtp_loss, dtype=torch.float64):
+    config, params = model(name, dtype)
+    return two_steps(params, F.value_and_grad(objective(config, mtp_loss), has_aux=True), F.global_norm, lambda x: x)
+
+
+def on_mesh(name, mtp_loss, axes, accumulate, remat, schedule, dtype=torch.float64):
+    config, params = model(name, dtype)
+    with parallel.mesh(axes, "cpu") as mesh:
+        plan = parallel.plan(mesh, models.spec(config))
+        grad_fn = parallel.value_and_grad(objective(config, mtp_loss), plan, True, schedule)
+
+        def sharded(params, batch):
+            return grad_fn(params, parallel.split(plan, batch, accumulate), run=F.Run(remat=remat))
+
+        return two_steps(parallel.shard(plan, params), sharded, plan.norm, partial(parallel.gather, plan))
+
+
+CASES = [
+    *(
+        (2, name, "ce", f"{axis}=2", 1, False, {})
+        for name in ("tiny", "tiny-moe")
+        for axis in ("dp", "fsdp", "sp", "tp")
+    ),
+    (2, "tiny-moe", "ce", "ep=2", 1, False, {}),
+    (1, "tiny", "ce", "fsdp=1", 2, True, {}),
+    (2, "tiny", "ce", "fsdp=2", 4, True, {"release": ("embed",), "keep": ("mtp",)}),
+    (4, "tiny", "ce", "dp=2,fsdp=2", 2, False, {"lean": True}),
+    (4, "tiny", "tv", "sp=2,tp=2", 1, True, {}),
+    (4, "tiny", "ce", "tp=4", 1, False, {}),  # more ranks than KV heads
+    (4, "tiny-moe", "tv", "fsdp=2,sp=2,ep=4", 2, False, {"release": RELEASED, "lean": True}),
+    (4, "tiny-moe", "ce", "fsdp=2,tp=2,ep=2", 1, True, {}),
+    (4, "tiny-moe", "ce", "dp=2,fsdp=2,ep=2", 2, False, {}),
+    (2, "tiny-moe", "tv", "ep=2", 4, False, {"interleave": True}),  # one micro-batch is all padding
+    (4, "tiny-moe", "tv", "fsdp=4,ep=2", 2, True, {"interleave": True, "release": RELEASED}),
+]
+
+
+@pytest.mark.parametrize(("ranks", "name", "mtp_loss", "axes", "accumulate", "remat", "schedule"), CASES, ids=str)
+def test_two_steps_equal_one_process(ranks, name, mtp_loss, axes, accumulate, remat, schedule):
+    """In float64, where rounding can hide nothing: losses, metrics, gradient norms, gradients and final weights."""
+    results = run_on(ranks, on_mesh, name, mtp_loss, axes, accumulate, remat, Schedule(**schedule))
+    assert_same(results, alone(name, mtp_loss), 1e-11)
+
+
+@pytest.mark.parametrize(("name", "axes"), [("tiny", "fsdp=2,tp=2"), ("tiny-moe", "fsdp=2,sp=2,ep=2")])
+def test_in_float32_a_mesh_rounds_no_worse_than_one_process(name, axes):
+    def errors(results):
+        pairs = zip(results, alone(name, "ce"), strict=True)
+        return torch.stack([F.global_norm(F.tree.map(torch.sub, *pair)) for pair in pairs])
+
+    sharded = run_on(4, on_mesh, name, "ce", axes, 1, False, Schedule(), torch.float32)
+    assert (errors(sharded) < 3 * errors(alone(name, "ce", torch.float32))).all()
+
+
+def check_gradients(axes, config, trainable, frozen, batch, accumulate=1, run=F.Run(), specs=(), loss=None):
+    loss = loss or objective(config, "ce")
+    expected = F.value_and_grad(lambda own: loss(F.tree.merge(frozen, own), batch, run=run), has_aux=True)(trainable)
+    with parallel.mesh(axes, "cpu") as mesh:
+        plan = parallel.plan(mesh, models.spec(config))
+        plan.include(specs)
+        values, grads = parallel.value_and_grad(loss, plan, has_aux=True)(
+            parallel.shard(plan, trainable),
+            parallel.split(plan, batch, accumulate),
+            frozen=parallel.shard(plan, frozen),
+            run=run,
+        )
+        assert_same([values, plan.norm(grads)], [expected[0], F.global_norm(expected[1])], 2e-6)
+        assert_same(grads := parallel.gather(plan, grads), expected[1])
+    return grads
+
+
+@on_ranks(3)
+def test_shards_may_be_short_or_empty():
+    config, params = short_model("tiny-moe")
+    spec = models.lora.spec(config, rank=4)  # 4 rows over 3 ranks: 2, 2 and none
+    params = models.lora.attach(params, perturbed(F.init(spec)))
+    check_gradients("fsdp=3", config, params, {}, packed([[9], [4, 5], [8]], 9), specs=spec)
+
+
+@pytest.mark.parametrize("axes", ["fsdp=2,sp=2", "sp=2,tp=2", "tp=4"])
+@on_ranks(4)
+def test_lora_with_dropout_on_an_fp8_base(axes):
+    config, params = short_model("tiny")
+    spec = models.lora.spec(config, rank=4, dropout=0.3)
+    base, batch = models.fp8.quantize(config, params), packed([[9, 6], [13]], 15)
+    check_gradients(axes, config, perturbed(F.init(spec)), base, batch, run=F.Run(key=7, remat=True), specs=spec)
+
+
+@on_ranks(4)
+def test_lora_on_routed_experts():
+    config, params = short_model("tiny-moe")
+    spec = models.lora.spec(config, rank=2, targets=["experts", "all-linear"])
+    check_gradients("tp=2,ep=2", config, perturbed(F.init(spec)), params, packed([[9, 6], [13]], 15), specs=spec)
+
+
+@on_ranks(2)
+def test_training_the_prediction_head_alone():
+    config, params = short_model("tiny")
+    heads, rest = F.tree.partition(lambda path, _: path.startswith("mtp."), params)
+    check_gradients("fsdp=2", config, heads, rest, packed([[9, 6], [13]], 15))
+
+
+@on_ranks(2)
+def test_rows_of_very_unequal_weight_add_up_to_one_mean():
+    config, params = short_model("tiny-moe")
+    generator = torch.Generator().manual_seed(0)
+    batch = F.pack_rows([[torch.randint(256, (targets + 1,), generator=generator)] for targets in (2, 5, 40, 200)], 201)
+    check_gradients("dp=2", config, params, {}, batch, accumulate=2)
+
+    def balance(params, batch, run):
+        return models.loss(config, params, batch, run=run)[1]["balance"], {}
+
+    routers, rest = F.tree.partition(lambda path, _: ".router." in path, params)
+    grads = check_gradients("fsdp=2", config, routers, rest, batch, accumulate=2, loss=balance)
+    assert all(grad.abs().max() > 0 for grad in F.tree.leaves(grads))
+
+
+@pytest.mark.parametrize("remat", [False, True])
+@on_ranks(2)
+def test_a_rank_whose_experts_get_no_tokens(remat):
+    config, params = short_model("tiny-moe")
+    for block in (*params["layers"], params["mtp"][0]["block"]):
+        # Experts 0 to 3 score x, -x, y and -y, so two of them always beat the other rank's zeros.
+        x, y = block["moe"]["router"]["weight"][:2]
+        block["moe"]["router"]["weight"] = torch.cat([torch.stack([x, -x, y, -y]), torch.zeros(4, len(x))])
+    grads = check_gradients("ep=2", config, params, {}, packed([[9, 6], [13]], 15), run=F.Run(remat=remat))
+    by_expert = grads["layers"][0]["moe"]["experts"]["down"]["weight"].abs().amax((1, 2))
+    assert by_expert[:4].min() > 0 == by_expert[4:].max()
+
+
+@on_ranks(2)
+def test_split_sequences_keep_drafts_inside_their_documents():
+    config, params = short_model("tiny")
+    documents = [list(range(10, 21)), list(range(100, 108))]  # the second starts one token after the ranks' border
+    loss = objective(config, "ce")
+    sums = [loss(params, F.pack([ids]))[1]["mtp_ce"] * torch.tensor([len(ids) - 2, len(ids) - 3]) for ids in documents]
+    with parallel.mesh("sp=2", "cpu") as mesh:
+        plan = parallel.plan(mesh, models.spec(config))
+        for length in 19, 20, 23, 44:  # at 44, the second rank has only padding
+            _, metrics = parallel.apply(loss, plan)(parallel.shard(plan, params), F.pack(documents, length))
+            assert_same(metrics["mtp_ce"] * torch.tensor([15, 13]), sum(sums), 2e-6)
+
+
+@pytest.mark.parametrize(("name", "axes"), [("tiny", "tp=4"), ("tiny-moe", "tp=2,ep=2"), ("tiny", "sp=4")])
+@on_ranks(4)
+def test_joined_weights_are_cut_by_head(name, axes):
+    (config, params), batch = short_model(name), packed([[9, 6]], 17)
+    logits, logprobs = models.logits(config, params, batch), models.token_logprobs(config, params, batch)
+    with parallel.mesh(axes, "cpu") as mesh:
+        plan = parallel.plan(mesh, models.spec(config))
+        shards = parallel.shard(plan, params)
+        assert_same(parallel.apply(partial(models.logits, config), plan)(shards, batch), logits)
+
+        local, run = plan.local(shards)
+        head = local["embed" if config.tied_head else "head"]
+        assert len(head["weight"]) == config.vocab_size // mesh.layout.tp
+        assert_same(F.linear(head, models.hidden(config, local, batch, run=run)), logits)
+        assert_same(models.token_logprobs(config, local, batch, run=run), logprobs)
+
+
+@on_ranks(4)
+def test_a_loss_of_the_users_own_with_two_passes():
+    config, params = short_model("tiny")
+
+    def preference(params, batch, run):
+        logprobs = models.token_logprobs(config, params, batch, run=run)
+        states = models.hidden(config, params, batch, run=run)
+        return -torch.nn.functional.logsigmoid(logprobs.mean(1)).sum() + states[..., 0].square().sum(), {}
+
+    check_gradients("sp=2,tp=2", config, params, {}, packed([[9, 6], [13]], 15), accumulate=2, loss=preference)
+
+
+@on_ranks(4)
+def test_a_model_of_the_users_own():
+    def dense(rows, columns, *axes):
+        return {"weight": F.Param((rows, columns), axes), "bias": F.Param((rows,), axes[:1])}
+
+    layer = {
+        "up": dense(12, 6, "mlp", "embed"),
+        "down": dense(6, 12, "embed", "mlp"),
+        "gain": F.Param((6, 6), (None,) * 2),
+    }
+    spec = {"first": dense(6, 3, "embed", None), "stack": [layer] * 3, "common": [layer], "unused": [layer]}
+
+    def block(own, carry, common):
+        x = carry[0] + F.linear(own["down"], F.linear(own["up"], carry[0]).tanh()) @ common["gain"] + carry[1]
+        return x, own["gain"][0]  # a view of a weight, which must outlive its layer
+
+    def loss(params, rows, run):
+        carry = F.linear(params["first"], rows), torch.zeros(6)
+        x, last = F.scan(block, carry, params["stack"], params["common"][0], run=run)
+        return (x * last).square().sum()
+
+    params, rows = F.tree.map(lambda x: 20 * x, F.init(spec)), torch.randn(4, 5, 3, generator=torch.manual_seed(0))
+    expected = F.value_and_grad(loss)(params, rows, F.Run())
+    for axes in "fsdp=2,tp=2", "fsdp=2,sp=2":
+        with parallel.mesh(axes, "cpu") as mesh:
+            plan = parallel.plan(mesh, spec)
+            value, grads = parallel.value_and_grad(loss, plan)(
+                parallel.shard(plan, params), parallel.split(plan, [*rows])
+            )
+            assert_same((value, parallel.gather(plan, grads)), expected)
