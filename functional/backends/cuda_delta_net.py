@@ -16,13 +16,17 @@ from ..run import Run
 from . import Declined
 from .cuda_projection import Replaying
 
+ALIGNMENT = 16  # the copy engine's unit, in bytes
+
 
 def _check_conv(weight: Tensor, channels: int) -> None:
     if weight.ndim != 2 or len(weight) != channels or weight.shape[1] > conv.WIDEST:
         raise Declined(f"it needs one row of at most {conv.WIDEST} taps for each channel")
 
 
-def _check_keys(key_dim: int, dtype: torch.dtype) -> None:
+def _check_heads(key_dim: int, value_dim: int, dtype: torch.dtype) -> None:
+    if any(dim * dtype.itemsize % ALIGNMENT for dim in (key_dim, value_dim)):
+        raise Declined(f"heads of {key_dim} and {value_dim} channels in {dtype} are not multiples of {ALIGNMENT} bytes")
     if key_dim * dtype.itemsize > delta_rule.LARGEST_KEY_BYTES:
         raise Declined(f"keys of {key_dim} channels in {dtype} do not fit shared memory")
 
@@ -54,11 +58,19 @@ def _by_segment(states: Tensor | None, context: Context) -> Tensor | None:
     return zeros.index_copy_(0, context.document_index, states.float())
 
 
+def _aligned(x: Tensor) -> Tensor:
+    """[B, T, H, D] as [N, H, D], copied only if the copy engine could not address it."""
+    x = by_token(x, 2)
+    if any(size * x.element_size() % ALIGNMENT or not size for size in x.stride()[:2]) or x.data_ptr() % ALIGNMENT:
+        return x.clone(memory_format=torch.contiguous_format)
+    return x
+
+
 def _rule_forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, context: Context
 ) -> tuple[tuple[Tensor, Tensor], Saved]:
     shape, initial = v.shape, _by_segment(initial, context)
-    q, k, v = (by_token(x.flatten(2)).unflatten(1, x.shape[2:]) for x in (q, k, v))
+    q, k, v = _aligned(q), _aligned(k), _aligned(v)
     chunks = delta_rule.prepare(q, k, v, g.contiguous(), beta.contiguous(), context, half_inverse=False)
     final = g.new_empty((len(context.boundaries) - 1, v.shape[1], k.shape[2], v.shape[2]))
     out = delta_rule.scan(q, k, v, chunks, context, initial, final)
@@ -67,7 +79,7 @@ def _rule_forward(
 
 def _rule_backward(saved: Saved, needs: Needs, d_out: Tensor | None, d_final: Tensor | None) -> Grads:
     q, k, v, initial, context, *chunks = saved
-    d_out = v.new_zeros(v.shape) if d_out is None else d_out.contiguous()
+    d_out = v.new_zeros(v.shape) if d_out is None else _aligned(d_out.contiguous())
     grads = delta_rule_backward.backward(
         q, k, v, delta_rule.Chunks(*chunks), context, d_out, initial, _by_segment(d_final, context)
     )
@@ -93,7 +105,7 @@ def gated_delta_rule(
     # float16 has too little range for beta's gradient, which is found as a multiple of beta squared.
     widened = not q.dtype == k.dtype == v.dtype or (v.dtype == torch.float16 and torch.is_grad_enabled())
     dtype = torch.float32 if widened else v.dtype
-    _check_keys(k.shape[-1], dtype)
+    _check_heads(k.shape[-1], v.shape[-1], dtype)
     out, final = _rule(q.to(dtype), k.to(dtype), v.to(dtype), g.float(), beta.float(), initial_state, context)
     return out.to(v.dtype), final
 
@@ -160,7 +172,7 @@ def gated_delta_net(
 ) -> Tensor:
     heads = DeltaHeads.of(params, key_dim)
     _check_conv(params["conv"], projected.shape[-1] - heads.value_heads * heads.value_dim)
-    _check_keys(key_dim, projected.dtype)
+    _check_heads(key_dim, heads.value_dim, projected.dtype)
     g, beta = decay_and_beta(gates.flatten(0, 1), params["a_log"], params["dt_bias"])
     inputs = (projected.flatten(0, 1), g, beta, params["conv"], params["norm"], context, heads, eps)
     return _net(projected, *inputs, then=then, run=run)

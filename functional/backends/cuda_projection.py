@@ -11,12 +11,8 @@ from torch import Tensor
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
 from ..kernels.tiling import by_token
-from ..node import transforming
 from ..ops.linear import Params, add_low_rank, then_linear
 from ..run import Run
-from .cuda_decoding import fp8_matmul
-
-FEW_ROWS = 128  # up to here, multiplying by FP8 directly beats expanding the weight for cuBLAS
 
 
 def expanded(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -89,14 +85,7 @@ def _drops_out(params: Params, run: Run) -> bool:
     return run.key is not None and any(pair["spec"].dropout for pair in params.get("lora", {}).values())
 
 
-def _decodes_fp8(params: Params, x: Tensor) -> bool:
-    tracked = transforming() or (torch.is_grad_enabled() and x.requires_grad)
-    return "scale" in params and not tracked and x.shape[:-1].numel() <= FEW_ROWS
-
-
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
-    if _decodes_fp8(params, x):
-        return add_low_rank(fp8_matmul(x, params["weight"], params["scale"]), x, params, run)
     if _drops_out(params, run):  # each adapter then reads an input of its own
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)
@@ -116,7 +105,7 @@ class Replaying:
     def __call__(self, like: Tensor, *args: Any, then: Params | None, run: Run) -> Tensor:
         """Run on `args`, then through the projection `then`. The result has the leading axes of `like` [..., width]."""
         fused = then is not None and then.keys() <= {"weight", "scale", "lora"}
-        if then is None or not fused or _drops_out(then, run) or _decodes_fp8(then, like):
+        if then is None or not fused or _drops_out(then, run) or run.decoding:
             return then_linear(self._alone(*args).unflatten(0, like.shape[:-1]), then, run)
         return self._projected(*_Projection.of(then, like.dtype), *args).unflatten(0, like.shape[:-1])
 

@@ -18,6 +18,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..context import CHUNK, Context
 from .launch import ceil_div, launch, power_of_two
@@ -32,29 +34,60 @@ C = tl.constexpr(CHUNK)
 TOTAL, FROM_START, TO_END, BETA, SCALARS = (tl.constexpr(row) for row in range(5))
 
 
-@triton.jit
-def load_rows(Base, start, size, stride, cols, width: tl.constexpr):
-    """One chunk of a head, [C, len(cols)], with zeros past the chunk's end."""
-    rows = tl.arange(0, C)[:, None]
-    live = (rows < size) & (cols[None, :] < width)
-    return tl.load(Base + wide(start) * stride + (rows * stride + cols[None, :]), mask=live, other=0.0)
+def by_head(x: Tensor, width: int) -> TensorDescriptor:
+    """[N, H, D] for the copy engine, which clips each [C, width] tile at the end of its run of tokens."""
+    return create_ragged_descriptor(x.transpose(0, 1), [1, CHUNK, width], ragged_dim=1)
+
+
+def by_slot(x: Tensor, rows: int = CHUNK, columns: int = CHUNK) -> TensorDescriptor:
+    """[chunks, Hv, R, S] for the copy engine. A slot is one chunk of one value head."""
+    return TensorDescriptor.from_tensor(x.flatten(0, 1), [1, rows, columns])
+
+
+def by_row(scalars: Tensor) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(scalars.flatten(0, 2), [1, CHUNK])
 
 
 @triton.jit
-def store_rows(Base, start, size, stride, cols, width: tl.constexpr, tile):
-    rows = tl.arange(0, C)[:, None]
-    live = (rows < size) & (cols[None, :] < width)
-    tl.store(Base + wide(start) * stride + (rows * stride + cols[None, :]), tile, mask=live)
+def load_rows(Heads, first, count, head, row, column):
+    """A tile from `row` of the `count` tokens that start at `first`, with zeros beyond them."""
+    outer, end, start = to_ragged_indices(first, count, row)
+    tile = Heads.load([outer, end, head, start, column])
+    return tile.reshape(tile.shape[3], tile.shape[4])
 
 
 @triton.jit
-def square(Base, slot):
-    return Base + slot * (C * C) + (tl.arange(0, C)[:, None] * C + tl.arange(0, C)[None, :])
+def store_rows(Heads, first, count, head, row, column, tile):
+    outer, end, start = to_ragged_indices(first, count, row)
+    Heads.store([outer, end, head, start, column], tile.reshape(1, 1, 1, tile.shape[0], tile.shape[1]))
+
+
+@triton.jit
+def load_slot(Slots, slot, row=0):
+    tile = Slots.load([slot, row, 0])
+    return tile.reshape(tile.shape[1], tile.shape[2])
+
+
+@triton.jit
+def store_slot(Slots, slot, row, tile):
+    Slots.store([slot, row, 0], tile.reshape(1, tile.shape[0], tile.shape[1]))
 
 
 @triton.jit
 def scalars(Base, slot, row: tl.constexpr):
-    return Base + (slot * SCALARS + row) * C + tl.arange(0, C)
+    return Base + (wide(slot) * SCALARS + row) * C + tl.arange(0, C)
+
+
+@triton.jit
+def load_scalars(Rows, slot, row: tl.constexpr):
+    """The same as [1, C], through the copy engine."""
+    return Rows.load([slot * SCALARS + row, 0])
+
+
+@triton.jit
+def chunk_decay(Base, slot):
+    """exp(G[-1]): what is left of the entering state when the chunk ends."""
+    return tl.load(Base + (wide(slot) * SCALARS + FROM_START) * C + (C - 1))
 
 
 @triton.jit
@@ -72,83 +105,87 @@ def _invert(lower, kind: tl.constexpr, PRECISION: tl.constexpr):
 
 @triton.jit
 def delta_prepare(
-    Q, K, G, Beta, A, P, Scalars, ChunkBounds, q_stride, k_stride, scale,
-    INVERT: tl.constexpr, HALF: tl.constexpr,
-    HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
+    Scalars, G, Beta, Q, K, A, P, ChunkBounds, scale,
+    INVERT: tl.constexpr, HALF: tl.constexpr, HK: tl.constexpr, HV: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    slot = wide(tl.program_id(0))
-    chunk, head = tl.program_id(0) // HV, tl.program_id(0) % HV
+    slot, t = tl.program_id(0), tl.arange(0, C)
+    chunk, head = slot // HV, slot % HV
     start = tl.load(ChunkBounds + chunk)
     size = tl.load(ChunkBounds + chunk + 1) - start
-    t, keys, key_head = tl.arange(0, C), tl.arange(0, BK), head // (HV // HK) * DK
-    q = load_rows(Q + key_head, start, size, q_stride, keys, DK)
-    k = load_rows(K + key_head, start, size, k_stride, keys, DK)
     if INVERT:
         at = (wide(start) + t) * HV + head
+        g, beta = tl.load(G + at, mask=t < size, other=0.0), tl.load(Beta + at, mask=t < size, other=1.0)
+    else:
+        total = tl.load(scalars(Scalars, slot, TOTAL))
+    q, k = load_rows(Q, start, size, head // (HV // HK), 0, 0), load_rows(K, start, size, head // (HV // HK), 0, 0)
+    if INVERT:
         # exp is 0 in float32 below -104, so the floor changes nothing, and it keeps the digits of the running sum.
-        g = tl.load(G + at, mask=t < size, other=0.0)
         total = tl.cumsum(tl.where(g < -104.0, -104.0, g), 0)
-        beta = tl.load(Beta + at, mask=t < size, other=1.0)
         beta = tl.where(tl.abs(beta) < 1e-12, 1e-12, beta)  # the backward divides by it
         tl.store(scalars(Scalars, slot, TOTAL), total)
         tl.store(scalars(Scalars, slot, FROM_START), tl.exp(total))
         tl.store(scalars(Scalars, slot, TO_END), tl.exp(tl.sum(tl.where(t == C - 1, total, 0.0)) - total))
         tl.store(scalars(Scalars, slot, BETA), beta)
-    else:
-        total = tl.load(scalars(Scalars, slot, TOTAL))
     decay = tl.exp(tl.where(t[:, None] >= t[None, :], total[:, None] - total[None, :], -float("inf")))
-    scores = tl.dot(q, tl.trans(k), input_precision=PRECISION)
-    tl.store(square(P, slot), (scores * decay * scale).to(P.dtype.element_ty))
+    store_slot(P, slot, 0, (tl.dot(q, tl.trans(k), input_precision=PRECISION) * decay * scale).to(k.dtype))
     if INVERT:
         overlap = tl.dot(k, tl.trans(k), input_precision=PRECISION)
         lower = tl.where(t[:, None] > t[None, :], overlap * beta[:, None], 0.0)
         inverse = _invert(lower, tl.float16 if HALF else tl.float32, PRECISION)
-        tl.store(square(A, slot), (inverse * decay * beta[None, :]).to(A.dtype.element_ty))
+        store_slot(A, slot, 0, (inverse * decay * beta[None, :]).to(k.dtype))
 
 
 @triton.jit
 def scan_place(Bounds, FirstChunks, HV: tl.constexpr, DV: tl.constexpr, BV: tl.constexpr):
-    """A scan program's segment, head and value channels, and the segment's tokens and first chunk."""
+    """A scan program's segment, head and first value channel, and the segment's start, length and first chunk."""
     TILES: tl.constexpr = (DV + BV - 1) // BV
     segment, head = tl.program_id(0) // (TILES * HV), tl.program_id(0) // TILES % HV
-    values = tl.program_id(0) % TILES * BV + tl.arange(0, BV)
-    start, end = tl.load(Bounds + segment), tl.load(Bounds + segment + 1)
-    return wide(segment), head, values, start, end, wide(tl.load(FirstChunks + segment))
+    first = tl.load(Bounds + segment)
+    length, first_chunk = tl.load(Bounds + segment + 1) - first, tl.load(FirstChunks + segment)
+    return segment, head, tl.program_id(0) % TILES * BV, first, length, first_chunk
+
+
+@triton.jit
+def boundary_state(Base, index, column, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr):
+    """Pointers to a transposed tile of the `index`th [Dk, Dv] state, and their mask."""
+    values, keys = column + tl.arange(0, BV)[:, None], tl.arange(0, BK)[None, :]
+    return Base + wide(index) * (DK * DV) + (values + keys * DV), (values < DV) & (keys < DK)
 
 
 @triton.jit
 def delta_scan(
-    Q, K, V, A, P, Scalars, Initial, Final, Out, States, Bounds, FirstChunks, q_stride, k_stride, v_stride, scale,
+    Scalars, Rows, Q, K, V, A, P, Out, States, Initial, Final, Bounds, FirstChunks, scale,
     REPLAY: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Writes O to `Out`. With REPLAY, writes U there instead, and each chunk's entering state to `States`."""
-    segment, head, values, first, end, first_chunk = scan_place(Bounds, FirstChunks, HV, DV, BV)
-    keys, key_head, kind = tl.arange(0, BK), head // (HV // HK) * DK, V.dtype.element_ty
-    in_state = (values[:, None] < DV) & (keys[None, :] < DK)
-    boundary = (segment * HV + head) * (DK * DV) + (values[:, None] + keys[None, :] * DV)
-    state = tl.load(Initial + boundary, mask=in_state, other=0.0) if INITIAL else tl.zeros((BV, BK), tl.float32)
-    for chunk in tl.range(tl.cdiv(end - first, C), num_stages=STAGES):
-        start, slot = first + chunk * C, (first_chunk + chunk) * HV + head
-        k = load_rows(K + key_head, start, end - start, k_stride, keys, DK)
-        v = load_rows(V + head * DV, start, end - start, v_stride, values, DV)
-        from_start = tl.load(scalars(Scalars, slot, FROM_START))[None, :]
-        to_end = tl.load(scalars(Scalars, slot, TO_END))[None, :]
-        kept = tl.load(Scalars + (slot * SCALARS + FROM_START) * C + (C - 1))
-        rounded = state.to(kind)
-        missing = tl.trans(v).to(tl.float32) - from_start * tl.dot(rounded, tl.trans(k), input_precision=PRECISION)
-        update = tl.dot(missing.to(kind), tl.trans(tl.load(square(A, slot))), input_precision=PRECISION)
+    segment, head, column, first, length, first_chunk = scan_place(Bounds, FirstChunks, HV, DV, BV)
+    state = tl.zeros((BV, BK), tl.float32)
+    if INITIAL:
+        at, live = boundary_state(Initial, segment * HV + head, column, DK, DV, BK, BV)
+        state = tl.load(at, mask=live, other=0.0)
+    for chunk in tl.range(tl.cdiv(length, C), num_stages=STAGES):
+        row, slot = chunk * C, (first_chunk + chunk) * HV + head
+        k, v = load_rows(K, first, length, head // (HV // HK), row, 0), load_rows(V, first, length, head, row, column)
+        mixing = tl.trans(load_slot(A, slot))
+        from_start, to_end = load_scalars(Rows, slot, FROM_START), load_scalars(Rows, slot, TO_END)
+        kept = chunk_decay(Scalars, slot)
+        update = tl.dot(tl.trans(v), mixing, input_precision=PRECISION)  # apart, so that V never passes the registers
+        rounded = state.to(k.dtype)
+        recalled = tl.dot(rounded, tl.trans(k), input_precision=PRECISION) * -from_start
+        update = tl.dot(recalled.to(k.dtype), mixing, update, input_precision=PRECISION)
         if REPLAY:
-            tl.store(States + slot * (DV * DK) + (values[:, None] * DK + keys[None, :]), rounded, mask=in_state)
+            store_slot(States, slot, column, rounded)
             out = update
         else:
-            q = load_rows(Q + key_head, start, end - start, q_stride, keys, DK)
+            q = load_rows(Q, first, length, head // (HV // HK), row, 0)
             out = tl.dot(rounded, tl.trans(q), input_precision=PRECISION) * (from_start * scale)
-            out = tl.dot(update.to(kind), tl.trans(tl.load(square(P, slot))), out, input_precision=PRECISION)
-        store_rows(Out + head * DV, start, end - start, HV * DV, values, DV, tl.trans(out.to(kind)))
-        state = tl.dot((update * to_end).to(kind), k, state * kept, input_precision=PRECISION)
+            out = tl.dot(update.to(k.dtype), tl.trans(load_slot(P, slot)), out, input_precision=PRECISION)
+        state = tl.dot((update * to_end).to(k.dtype), k, state * kept, input_precision=PRECISION)
+        store_rows(Out, first, length, head, row, column, tl.trans(out.to(k.dtype)))
     if FINAL:
-        tl.store(Final + boundary, state, mask=in_state)
+        at, live = boundary_state(Final, segment * HV + head, column, DK, DV, BK, BV)
+        tl.store(at, state, mask=live)
 
 
 class Chunks(NamedTuple):
@@ -159,32 +196,35 @@ class Chunks(NamedTuple):
     scalars: Tensor  # [chunks, Hv, SCALARS, C], float32
 
 
-def sizes(k: Tensor, v: Tensor) -> dict[str, Any]:
-    """The constants that every kernel of the rule takes. Three TF32 products keep float32's precision."""
-    heads = {"HK": k.shape[1], "HV": v.shape[1], "DK": k.shape[2], "DV": v.shape[2]}
-    return {
-        **heads,
-        "BK": max(16, power_of_two(k.shape[2])),
-        "PRECISION": "tf32x3" if v.element_size() == 4 else "tf32",
-    }
+def _block(dim: int) -> int:
+    return max(16, power_of_two(dim))
 
 
-def fitted(tuned: dict[str, int], k: Tensor, v: Tensor) -> dict[str, int]:
-    """`tuned`, narrowed to small heads, and with no loading ahead where the tiles would outgrow shared memory."""
+def _heads(k: Tensor, v: Tensor) -> dict[str, Any]:
+    # Three TF32 products keep float32's precision.
+    return {"HK": k.shape[1], "HV": v.shape[1], "PRECISION": "tf32x3" if v.element_size() == 4 else "tf32"}
+
+
+def constants(tuned: dict[str, int], k: Tensor, v: Tensor) -> dict[str, Any]:
+    """The sizes, and `tuned`: narrowed to small heads, and with no loading ahead where shared memory is short."""
     large = k.shape[2] * k.element_size() > 256
     return {
         **tuned,
-        "BV": min(32 if large else tuned["BV"], max(16, power_of_two(v.shape[2]))),
+        **_heads(k, v),
+        "DK": k.shape[2],
+        "DV": v.shape[2],
+        "BK": _block(k.shape[2]),
+        "BV": min(32 if large else tuned["BV"], _block(v.shape[2])),
         "STAGES": 1 if large or k.element_size() == 4 else tuned["STAGES"],
     }
 
 
-def scan_grid(context: Context, v: Tensor, tiles: dict[str, int]) -> tuple[int]:
-    return ((len(context.boundaries) - 1) * v.shape[1] * ceil_div(v.shape[2], tiles["BV"]),)
+def scan_grid(context: Context, tiles: dict[str, int]) -> tuple[int]:
+    return ((len(context.boundaries) - 1) * tiles["HV"] * ceil_div(tiles["DV"], tiles["BV"]),)
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, context: Context, half_inverse: bool) -> Chunks:
-    """q, k and v are [N, H, D] with any stride for N; g and beta are contiguous float32 [N, Hv].
+    """q, k and v are [N, H, D], each head aligned to 16 bytes; g and beta are contiguous float32 [N, Hv].
 
     `half_inverse` inverts in float16. That is as precise as TF32 and faster, but beta's gradient is then rough where
     beta is below 1e-4, so it suits only a beta that comes from a sigmoid.
@@ -206,10 +246,11 @@ def prepare_again(q: Tensor, k: Tensor, v: Tensor, mixing: Tensor, scalars: Tens
 def _launch_prepare(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, chunks: Chunks, context: Context, **flags: bool
 ) -> None:
+    keys = _block(k.shape[2])
     launch(
         delta_prepare, (chunks.mixing.shape[:2].numel(),),
-        q, k, g, beta, *chunks, context.chunk_bounds, q.stride(0), k.stride(0), k.shape[2] ** -0.5,
-        **flags, **sizes(k, v), **PREPARE,
+        chunks.scalars, g, beta, by_head(q, keys), by_head(k, keys), by_slot(chunks.mixing), by_slot(chunks.scores),
+        context.chunk_bounds, k.shape[2] ** -0.5, **flags, **_heads(k, v), **PREPARE,
     )  # fmt: skip
 
 
@@ -221,12 +262,14 @@ def scan(
 
     `initial` is read and `final` is filled; both are float32 [segments, Hv, Dk, Dv].
     """
-    out, tiles, unused = v.new_empty(v.shape), fitted(SCAN, k, v), chunks.scalars
+    out, tiles, replay = v.new_empty(v.shape), constants(SCAN, k, v), states is not None
+    keys, values = tiles["BK"], tiles["BV"]
     launch(
-        delta_scan, scan_grid(context, v, tiles),
-        q, k, v, *chunks, unused if initial is None else initial, unused if final is None else final,
-        out, out if states is None else states, context.cu_seqlens, context.first_chunks,
-        q.stride(0), k.stride(0), v.stride(0), k.shape[2] ** -0.5,
-        REPLAY=states is not None, INITIAL=initial is not None, FINAL=final is not None, **tiles, **sizes(k, v),
+        delta_scan, scan_grid(context, tiles),
+        chunks.scalars, by_row(chunks.scalars), None if replay else by_head(q, keys), by_head(k, keys),
+        by_head(v, values), by_slot(chunks.mixing), None if replay else by_slot(chunks.scores),
+        by_head(out, values), None if states is None else by_slot(states, values, keys), initial, final,
+        context.cu_seqlens, context.first_chunks, k.shape[2] ** -0.5,
+        REPLAY=replay, INITIAL=initial is not None, FINAL=final is not None, **tiles,
     )  # fmt: skip
     return out

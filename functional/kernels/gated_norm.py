@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import launch, power_of_two
-from .tiling import MOST_PROGRAMS, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, silu_slope, wide
+from .tiling import MOST_PROGRAMS, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, sigmoid, silu_slope, wide
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -24,7 +24,7 @@ def gated_norm_forward(
         gate = tl.load(Gate + wide(start) * gate_stride + head + (rows * gate_stride + cols), mask=live, other=0.0)
         gate = gate.to(tl.float32)
         inverse = tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
-        tl.store(Y + at, (x * inverse * weight * gate * tl.sigmoid(gate)).to(Y.dtype.element_ty), mask=live)
+        tl.store(Y + at, (x * inverse * weight * gate * sigmoid(gate)).to(Y.dtype.element_ty), mask=live)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -43,14 +43,14 @@ def gated_norm_backward(
         dy = tl.load(DY + at, mask=live, other=0.0).to(tl.float32)
         gate = tl.load(Gate + wide(start) * gate_stride + head + (rows * gate_stride + cols), mask=live, other=0.0)
         gate = gate.to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
+        opening = sigmoid(gate)
         inverse = tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
         unit = x * inverse
         if REPLAY:
-            tl.store(Y + at, (unit * weight * gate * sigmoid).to(Y.dtype.element_ty), mask=live)
-        d_gate = (dy * unit * weight * silu_slope(gate, sigmoid)).to(DGate.dtype.element_ty)
+            tl.store(Y + at, (unit * weight * gate * opening).to(Y.dtype.element_ty), mask=live)
+        d_gate = (dy * unit * weight * silu_slope(gate, opening)).to(DGate.dtype.element_ty)
         tl.store(DGate + wide(start) * d_gate_stride + head + (rows * d_gate_stride + cols), d_gate, mask=live)
-        d_normed = dy * gate * sigmoid
+        d_normed = dy * gate * opening
         d_weight += d_normed * unit
         d_unit = d_normed * weight
         dx = (d_unit - unit * (tl.sum(d_unit * unit, 1) / D)[:, None]) * inverse

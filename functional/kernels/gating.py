@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dependent_launch import admit_next, await_previous, overlapped
 from .launch import ceil_div, launch, power_of_two
-from .tiling import MOST_PROGRAMS, TILE, programs, rows_per_tile, silu_slope, wide
+from .tiling import MOST_PROGRAMS, TILE, programs, rows_per_tile, sigmoid, silu_slope, wide
 
 
 @triton.jit
@@ -25,8 +26,10 @@ def _place(D: tl.constexpr, HEADS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.c
 def gating_forward(
     Gate, Value, Scale, Y, count, gate_row, gate_head, value_row, value_head,
     SILU: tl.constexpr, SCALED: tl.constexpr, HEADS: tl.constexpr, D: tl.constexpr,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)
     head, block, first, step = _place(D, HEADS, ROWS, BLOCK)
     rows, cols = tl.arange(0, ROWS)[:, None], block * BLOCK + tl.arange(0, BLOCK)[None, :]
     for start in range(first, count, step):
@@ -34,7 +37,7 @@ def gating_forward(
         gate = tl.load(Gate + token * gate_row + head * gate_head + (rows * gate_row + cols), mask=live, other=0.0)
         value = tl.load(Value + token * value_row + head * value_head + (rows * value_row + cols), mask=live, other=0.0)
         gate = gate.to(tl.float32)
-        y = tl.sigmoid(gate) * value.to(tl.float32)
+        y = sigmoid(gate) * value.to(tl.float32)
         if SILU:
             y *= gate
         if SCALED:
@@ -57,11 +60,11 @@ def gating_backward(
         at = (token * HEADS + head) * D + (rows * (HEADS * D) + cols)
         dy = tl.load(DY + at, mask=live, other=0.0).to(tl.float32)
         gate, value = gate.to(tl.float32), value.to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
+        opening = sigmoid(gate)
         if SILU:
-            active, slope = gate * sigmoid, silu_slope(gate, sigmoid)
+            active, slope = gate * opening, silu_slope(gate, opening)
         else:
-            active, slope = sigmoid, sigmoid * (1.0 - sigmoid)
+            active, slope = opening, opening * (1.0 - opening)
         y = active * value
         if SCALED:
             flat = tl.arange(0, ROWS)
@@ -93,6 +96,7 @@ def forward(gate: Tensor, value: Tensor, scale: Tensor | None, silu: bool) -> Te
     launch(
         gating_forward, (grid,),
         gate, value, y if scale is None else scale, y, len(y), *gate.stride()[:2], *value.stride()[:2], **tiles,
+        **overlapped(y.device),
     )  # fmt: skip
     return y
 

@@ -26,6 +26,7 @@ def norm_rope_forward(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
     REST: tl.constexpr = D - 2 * HALF
+    kind: tl.constexpr = X.dtype.element_ty
     rows, pairs, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, HALF_BLOCK)[None, :], tl.arange(0, BLOCK)[None, :]
     head = tl.program_id(0) % HEADS
     for start in range(tl.program_id(0) // HEADS * ROWS, count, tl.num_programs(0) // HEADS * ROWS):
@@ -41,7 +42,6 @@ def norm_rope_forward(
             first *= inverse * _scales(Weight, pairs, HALF, offset)
             second *= inverse * _scales(Weight + HALF, pairs, HALF, offset)
             rest *= inverse * _scales(Weight + 2 * HALF, cols, REST, offset)
-        kind = Y.dtype.element_ty
         tl.store(target + (rows * (HEADS * D) + pairs), (first * cos - second * sin).to(kind), mask=turning)
         tl.store(target + HALF + (rows * (HEADS * D) + pairs), (second * cos + first * sin).to(kind), mask=turning)
         tl.store(target + 2 * HALF + (rows * (HEADS * D) + cols), rest.to(kind), mask=still)
@@ -54,6 +54,7 @@ def norm_rope_backward(
     ROWS: tl.constexpr, BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
 ):  # fmt: skip
     REST: tl.constexpr = D - 2 * HALF
+    kind: tl.constexpr = X.dtype.element_ty
     rows, pairs, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, HALF_BLOCK)[None, :], tl.arange(0, BLOCK)[None, :]
     head = tl.program_id(0) % HEADS
     sum_first, sum_second = tl.zeros((ROWS, HALF_BLOCK), tl.float32), tl.zeros((ROWS, HALF_BLOCK), tl.float32)
@@ -83,7 +84,7 @@ def norm_rope_backward(
             along = ((tl.sum(d_first * first + d_second * second, 1) + tl.sum(d_rest * rest, 1)) / D)[:, None]
             d_first, d_second = (d_first - first * along) * inverse, (d_second - second * along) * inverse
             d_rest = (d_rest - rest * along) * inverse
-        target, kind = DX + wide(start) * dx_row + head * dx_head, DX.dtype.element_ty
+        target = DX + wide(start) * dx_row + head * dx_head
         tl.store(target + (rows * dx_row + pairs), d_first.to(kind), mask=turning)
         tl.store(target + HALF + (rows * dx_row + pairs), d_second.to(kind), mask=turning)
         tl.store(target + 2 * HALF + (rows * dx_row + cols), d_rest.to(kind), mask=still)

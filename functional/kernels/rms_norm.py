@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .dependent_launch import admit_next, await_previous, overlapped
 from .launch import launch, power_of_two
 from .tiling import SUMMING_PROGRAMS, programs, rows_per_tile, wide
 
@@ -12,8 +13,10 @@ from .tiling import SUMMING_PROGRAMS, programs, rows_per_tile, wide
 @triton.jit(do_not_specialize=["count"])
 def rms_norm_forward(
     X, Update, Weight, Stream, Y, count, eps, offset,
-    D: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+    D: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)
     cols = tl.arange(0, BLOCK)
     weight = tl.load(Weight + cols, mask=cols < D, other=0.0).to(tl.float32) + offset
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
@@ -67,7 +70,7 @@ def forward(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, offset
     launch(
         rms_norm_forward, (programs(count, tiles["ROWS"]),),
         x, x if update is None else update, weight, stream, y, count, float(eps), float(offset),
-        ADD=update is not None, **tiles,
+        ADD=update is not None, **tiles, **overlapped(x.device),
     )  # fmt: skip
     return stream, y
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import ASCEND, ceil_div, power_of_two
+from .launch import ASCEND, INTERPRETED, ceil_div, power_of_two
 
 # Elements in one tile. Ascend holds several float32 copies of a tile, twice over, in 192 KiB.
 TILE = 1024 if ASCEND else 4096
@@ -12,6 +12,7 @@ MOST_PROGRAMS = 65535 if ASCEND else 2**31 - 1
 # A kernel that sums a weight's gradient keeps one partial sum for each program, so it launches few.
 SUMMING_PROGRAMS = 48 if ASCEND else 528
 ON_ASCEND = tl.constexpr(ASCEND)
+NATIVE_CUDA = tl.constexpr(not (ASCEND or INTERPRETED))
 
 
 def rows_per_tile(width: int, tile: int = TILE) -> int:
@@ -44,5 +45,18 @@ def comparable(index):
 
 
 @triton.jit
-def silu_slope(x, sigmoid):
-    return sigmoid * (1.0 + x * (1.0 - sigmoid))
+def sigmoid(x):
+    """On CUDA, two approximate instructions good to 1e-7; the exact division would take a dozen."""
+    if NATIVE_CUDA:
+        return tl.inline_asm_elementwise(
+            "{ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;}",
+            "=f,f", [x * -1.4426950408889634], tl.float32, True, 1,
+        )  # fmt: skip
+    else:
+        return 1.0 / (1.0 + tl.exp(-x))  # triton-ascend would confuse `tl.sigmoid` with this function
+
+
+@triton.jit
+def silu_slope(x, gate):
+    """The derivative of SiLU at `x`, given `gate = sigmoid(x)`."""
+    return gate * (1.0 + x * (1.0 - gate))

@@ -1,0 +1,174 @@
+"""Time the same workloads on the fastest stack that installs from wheels. Prints a JSON line a figure.
+
+python benchmarks/peer.py [PART...] [--chats FILE] [--warm]
+
+The stack is transformers with FlashQLA and fla for GatedDeltaNet, Liger's norms, SwiGLU, experts and loss, PEFT, and
+fused AdamW, all in bfloat16. It compiles for minutes: `--warm` fills the caches, on four layers and with no figures.
+"""
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # its search takes longer than the whole comparison
+
+import peft
+import torch
+import transformers
+from fla.modules import FusedRMSNormGated
+from fla.modules.causal_conv1d import causal_conv1d
+from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+from liger_kernel.transformers import monkey_patch
+from torch.nn.functional import softplus
+from torch.nn.utils.rnn import pad_sequence
+from workloads import (
+    MIXER_DOCUMENTS,
+    MIXER_TOKENS,
+    WORKLOADS,
+    chat_batches,
+    mixer_inputs,
+    random_batches,
+    report,
+    report_steps,
+    run_each,
+    time_both_ways,
+)
+
+from deltafold import functional as F
+from deltafold import models
+
+LOSS_CHUNK_SETTING = 16  # Liger's default of 1 makes chunks far too small for this vocabulary
+Inputs = dict[str, Any]
+
+
+def convolution(x: torch.Tensor, weight: torch.Tensor, bias: Any = None, activation: Any = None, **more: Any) -> Any:
+    y, _ = causal_conv1d(x.mT, weight, bias, activation=activation, cu_seqlens=more.get("cu_seq_lens_q"))
+    return y.mT
+
+
+def packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **more: Any) -> tuple[torch.Tensor, None]:
+    """transformers packs through the flash-attn package. This is the same kernel, from torch."""
+    bounds, longest = more["cu_seq_lens_q"], more["max_length_q"]
+    by_token = (x[0].transpose(0, 1) for x in (q, k, v))
+    return torch.ops.aten._flash_attention_forward(*by_token, bounds, bounds, longest, longest, 0.0, True, False)[0][
+        None
+    ], None
+
+
+def build(config: models.Config, lora_rank: int, layers: int) -> Any:
+    family = "Qwen3_5Moe" if config.experts else "Qwen3_5"
+    module = sys.modules[getattr(transformers, f"{family}ForCausalLM").__module__]
+    getattr(monkey_patch, f"apply_liger_kernel_to_qwen3_5{'_moe' * bool(config.experts)}")(rope=False, swiglu=True)
+    vars(module).update({"causal_conv1d_fn": convolution, f"{family}RMSNormGated": FusedRMSNormGated})
+    sizes = {"intermediate_size": config.mlp_size}
+    if config.experts:
+        sizes = {"num_experts": config.experts, "num_experts_per_tok": config.experts_per_token}
+        sizes |= {"moe_intermediate_size": config.expert_size, "shared_expert_intermediate_size": config.expert_size}
+    settings = getattr(transformers, f"{family}TextConfig")(
+        vocab_size=config.vocab_size, hidden_size=config.hidden_size, num_hidden_layers=layers,
+        num_attention_heads=config.heads, num_key_value_heads=config.kv_heads, head_dim=config.head_dim,
+        linear_num_key_heads=config.delta_key_heads, linear_num_value_heads=config.delta_value_heads,
+        linear_key_head_dim=config.delta_key_dim, linear_value_head_dim=config.delta_value_dim,
+        tie_word_embeddings=config.tied_head, **sizes,
+    )  # fmt: skip
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).train()
+    if lora_rank:
+        adapter = peft.LoraConfig(r=lora_rank, target_modules="all-linear")
+        return peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
+    return model
+
+
+def whole_rows(batch: F.Batch) -> Inputs:
+    return {"input_ids": batch.tokens, "labels": batch.labels}
+
+
+def packed(batch: F.Batch) -> Inputs:
+    rows = {**whole_rows(batch), "position_ids": batch.context.positions.long()}
+    more = {"cu_seq_lens_q": batch.context.cu_seqlens, "max_length_q": max(batch.context.lengths)}
+    return {name: tensor.view(1, -1) for name, tensor in rows.items()} | more
+
+
+def padded(batch: F.Batch) -> Inputs:
+    """Eight chats, padded on the right, which needs no mask."""
+    tokens, labels = (F.unpack(batch, values)[:8] for values in (batch.tokens, batch.labels))
+    return {"input_ids": pad_sequence(tokens, True), "labels": pad_sequence(labels, True, -100)}
+
+
+def time_steps(name: str, model: Any, steps: list[Inputs], tokens: list[int], passes: int = 1) -> None:
+    """The last of `passes` over `steps` counts, so that compiling for a new shape does not."""
+    trainable = [param for param in model.parameters() if param.requires_grad]
+    optimizer, seconds = torch.optim.AdamW(trainable, lr=1e-5, fused=True), []
+    for inputs in steps * passes:
+        if len(seconds) == 2:
+            torch.cuda.reset_peak_memory_stats()
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        loss = model(**inputs, use_cache=False, chunk_mem_const=LOSS_CHUNK_SETTING).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trainable, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - began)
+    report_steps(name, seconds[-len(steps) :], tokens, first_step_s=seconds[0], loss=loss.item())
+
+
+def workload(name: str, warm: bool, chats: Path | None = None) -> None:
+    own = WORKLOADS[name]
+    model = build(own.config, own.lora_rank, 4 if warm else len(own.config.blocks))
+    batches = [batch.to("cuda") for batch in (chat_batches(chats, own.rows) if chats else random_batches(own.rows))]
+    real = [len(batch.context.real) for batch in batches]
+    if not chats:
+        time_steps(name, model, [whole_rows(batch) for batch in batches], real)
+        return
+    eight = [sum(end - start for start, end in batch.context.spans[:8]) for batch in batches]
+    time_steps(f"{name} chats padded", model, [padded(batch) for batch in batches], eight, passes=2)
+    transformers.AttentionInterface.register("packed", packed_attention)
+    model.config._attn_implementation = "packed"
+    time_steps(f"{name} chats packed", model, [packed(batch) for batch in batches], real, passes=2)
+
+
+def between_projections(inputs: Inputs, norm: Any, bounds: torch.Tensor) -> torch.Tensor:
+    """The calls of transformers' layer, without its repeat of q and k, which these kernels do not need."""
+    mixed, _ = causal_conv1d(inputs["qkv"], inputs["conv"], activation="silu", cu_seqlens=bounds)
+    q, k, v = (x.unflatten(-1, (-1, 128)) for x in mixed.split([2048, 2048, 4096], -1))
+    g = -inputs["a_log"].exp() * softplus(inputs["a"].float() + inputs["dt_bias"])
+    out, _ = chunk_gated_delta_rule(
+        q, k, v, g=g, beta=inputs["b"].sigmoid(), use_qk_l2norm_in_kernel=True, cu_seqlens=bounds
+    )
+    return norm(out.reshape(-1, 128), inputs["z"].view(-1, 128))
+
+
+def mixer(documents: int) -> None:
+    inputs, norm = mixer_inputs(MIXER_TOKENS), FusedRMSNormGated(128).cuda()
+    apart = (*inputs.pop("qkvz").split([8192, 4096], -1), *inputs.pop("gates").chunk(2, -1))
+    inputs |= {name: x.detach().clone().requires_grad_() for name, x in zip(("qkv", "z", "b", "a"), apart, strict=True)}
+    inputs["norm"] = norm.weight
+    bounds = torch.arange(0, MIXER_TOKENS + 1, MIXER_TOKENS // documents, dtype=torch.int32, device="cuda")
+    ms = time_both_ways(partial(between_projections, inputs, norm, bounds), list(inputs.values()))
+    report(f"mixer {documents}x{MIXER_TOKENS // documents}", ms=ms)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help="the workloads, chats, or mixer-1, -4 or -32; default: all")
+    parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
+    parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
+    args = parser.parse_args()
+    parts = {name: partial(workload, name, args.warm) for name in WORKLOADS}
+    parts |= {f"mixer-{count}": partial(mixer, count) for count in MIXER_DOCUMENTS}
+    if args.chats:
+        parts["chats"] = partial(workload, "lora-4b", args.warm, args.chats)
+    with contextlib.redirect_stdout(io.StringIO() if args.warm else sys.stdout):
+        return run_each(parts, args.parts or parts)  # type: ignore[arg-type]
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,98 @@
+"""The training workloads that both sides of the comparison run, and how they report."""
+
+import json
+import statistics
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from deltafold import functional as F
+from deltafold import models, runtime
+
+LENGTH = 4096
+MIXER_TOKENS, MIXER_DOCUMENTS = 16384, (1, 4, 32)
+WARM_STEPS, TIMED_STEPS = 3, 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: models.Config
+    rows: int
+    lora_rank: int = 0
+
+
+WORKLOADS = {
+    "train-0.8b": Workload(models.preset("qwen3.5-0.8b"), 4),
+    "lora-4b": Workload(models.preset("qwen3.5-4b"), 2, lora_rank=16),
+    "moe-4-layers": Workload(models.preset("qwen3.5-35b-a3b", layers=4), 4),
+}
+
+
+def random_batches(rows: int, length: int = LENGTH, filled: float = 1.0, steps: int = 0) -> list[F.Batch]:
+    """New tokens for every step, one document a row, all supervised."""
+    ids = np.random.default_rng(0).integers(
+        248000, size=(steps or WARM_STEPS + TIMED_STEPS, rows, int(length * filled))
+    )
+    return [F.pack(list(step), length) for step in ids]
+
+
+def chat_batches(chats: Path, rows: int) -> list[F.Batch]:
+    """Packed steps from the output of `deltafold data FILE --json`."""
+    records = [json.loads(line) for line in chats.read_text().splitlines()]
+    lines = [json.dumps({"input_ids": record["tokens"], "labels": record["labels"]}) for record in records]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "chats.jsonl")
+        file.write_text("\n".join(lines))
+        batches = runtime.batches([file], None, rows=rows, length=LENGTH, seed=0)
+        return [batch for batch, _ in zip(batches, range(WARM_STEPS + TIMED_STEPS), strict=False)]
+
+
+def report(name: str, **figures: Any) -> None:
+    rounded = {key: round(value, 3) if isinstance(value, float) else value for key, value in figures.items()}
+    print(json.dumps({"name": name, **rounded}), flush=True)
+
+
+def report_steps(name: str, seconds: list[float], tokens: list[int], **more: Any) -> None:
+    report(
+        name,
+        ms=1e3 * statistics.median(seconds[WARM_STEPS:]),
+        tokens_per_s=round(sum(tokens[WARM_STEPS:]) / sum(seconds[WARM_STEPS:])),
+        peak_gib=torch.cuda.max_memory_allocated() / 2**30,
+        **more,
+    )
+
+
+def time_both_ways(function: Callable[[], torch.Tensor], inputs: list[torch.Tensor]) -> float:
+    """Median milliseconds of a forward and its backward."""
+    from triton.testing import do_bench
+
+    cotangent = torch.randn_like(function())
+    return float(do_bench(lambda: torch.autograd.grad(function(), inputs, cotangent), rep=300, return_mode="median"))
+
+
+def mixer_inputs(tokens: int, value_heads: int = 32) -> dict[str, torch.Tensor]:
+    """What GatedDeltaNet reads between its projections, at the 4B model's sizes."""
+    channels, values = (32 + value_heads) * 128, value_heads * 128
+    shapes = {"qkvz": (1, tokens, channels + values), "gates": (1, tokens, 2 * value_heads), "conv": (channels, 4)}
+    tensors = {name: torch.randn(shape, device="cuda", dtype=torch.bfloat16) for name, shape in shapes.items()}
+    tensors |= {"a_log": torch.full((value_heads,), -3.0), "dt_bias": torch.ones(value_heads), "norm": torch.ones(128)}
+    return {name: tensor.cuda().requires_grad_() for name, tensor in tensors.items()}
+
+
+def run_each(parts: dict[str, Callable[[], None]], names: Iterable[str]) -> int:
+    """Run the named parts, going on after a failure. Returns the exit status."""
+    failed = False
+    for name in names:
+        try:
+            parts[name]()
+        except Exception:
+            traceback.print_exc()
+            failed = True
+        torch.cuda.empty_cache()
+    return int(failed)

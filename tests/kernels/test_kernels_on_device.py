@@ -1,0 +1,130 @@
+"""Every kernel against its reference on the accelerator, with the launch settings that ship."""
+
+import dataclasses
+from functools import cache, partial
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import models
+from deltafold.functional import samples
+from deltafold.functional.ops import experts, fp8, losses
+from deltafold.functional.ops.delta_net import gated_delta_net
+from support import recurrence, small
+
+pytestmark = pytest.mark.device
+BF16 = samples.TOLERANCES[torch.bfloat16]
+NAMES = list(samples.samples("cpu", torch.float32, (2,), 16))
+
+
+@cache
+def sample_calls(device, dtype, dim):
+    return samples.samples(device, dtype, (1, 63, 64, 65, 2100), dim)
+
+
+def assert_matches_reference(sample, tolerance):
+    assert {name: error for name, error in samples.errors(sample).items() if not error <= tolerance} == {}
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 128), (torch.float32, 32)])
+@pytest.mark.parametrize("name", NAMES)
+def test_operator_matches_reference(device, name, dtype, dim):
+    assert_matches_reference(sample_calls(device, dtype, dim)[name], samples.TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "dims", "tolerance"),
+    [(torch.bfloat16, (2, 4), (128, 128), BF16), (torch.float32, (1, 3), (32, 48), 1e-4)],
+)
+def test_delta_rule_matches_the_recurrence(device, dtype, heads, dims, tolerance):
+    for case in recurrence.CASES:
+        lengths = (1, 63, 64, 65, 2050 if case == "no decay" else 260)
+        args = recurrence.inputs(case, lengths, heads, dims, dtype, device)
+        recurrence.assert_matches_recurrence(args, "auto", tolerance)
+
+
+@pytest.mark.parametrize("dims", [(64, 128), (128, 72), (16, 16), (256, 64)])
+def test_delta_rule_takes_other_head_sizes(device, dims):
+    args = recurrence.inputs("mild decay", (1, 65, 200), (1, 3), dims, torch.bfloat16, device)
+    recurrence.assert_matches_recurrence(args, "auto", BF16)
+
+
+def mixer_inputs(device, context, value_heads, a_log=-3.0, alike=0.0):
+    def random(*shape):
+        return torch.randn(shape, device=device, dtype=torch.bfloat16)
+
+    torch.manual_seed(0)
+    tokens, channels = (context.rows, context.length), (32 + value_heads) * 128
+    params = {"conv": random(channels, 4) / 2, "dt_bias": random(value_heads), "norm": random(128).float()}
+    params["a_log"] = torch.full((value_heads,), a_log, device=device)
+    projected = random(*tokens, channels + value_heads * 128).add_(alike * random(channels + value_heads * 128))
+    return projected, random(*tokens, 2 * value_heads), params, context, 128
+
+
+@pytest.mark.parametrize("value_heads", [16, 32, 48])
+def test_delta_net_at_the_released_sizes(device, value_heads):
+    context = F.pack(small.documents((1, 63, 64, 65, 1100)), 1150, device=device).context
+    for a_log, alike in (-3.0, 0.0), (-20.0, 0.0), (2.5, 0.0), (-3.0, 2.0):
+        assert_matches_reference((gated_delta_net, mixer_inputs(device, context, value_heads, a_log, alike)), BF16)
+
+
+def test_last_document_is_right_beyond_2_to_the_31_elements(device):
+    context = F.pack([[0] * 4099] * 128 + [[0] * 200], device=device).context  # 32 x 128 x 524,872 values
+    projected, gates, params, *_ = mixer_inputs(device, context, 32)
+
+    def last_document(projected, gates, context):
+        inputs = [x.requires_grad_() for x in (projected, gates)]
+        out = gated_delta_net(*inputs, params, context, 128)[:, -200:]
+        return [out.clone(), *(grad[:, -200:].clone() for grad in torch.autograd.grad(out.square().sum(), inputs))]
+
+    tail = [x[:, -200:].clone() for x in (projected, gates)]
+    alone = last_document(*tail, F.pack([[0] * 200], device=device).context)
+    F.testing.assert_close(last_document(projected, gates, context), alone, 1e-3)
+    del projected
+    torch.cuda.empty_cache()
+
+
+def test_losses_over_the_released_vocabulary_in_several_chunks(device):
+    torch.manual_seed(0)
+    rows, head = torch.randn(9000, 64, device=device).bfloat16(), torch.randn(248320, 64, device=device).bfloat16() / 4
+    labels, weights = torch.randint(248320, (9000,), device=device), torch.rand(9000, device=device)
+    assert_matches_reference((losses.linear_cross_entropy, (rows, head, labels, weights)), BF16)
+    assert_matches_reference((losses.linear_overlap, (rows[:2500], -rows[:2500] / 2, head / 2)), BF16)
+
+
+def test_all_tokens_on_one_expert(device):
+    function, (rows, params, weights, dispatch) = sample_calls(device, torch.bfloat16, 128)["routed_experts"]
+    crowded = experts.Dispatch.of(torch.full_like(dispatch.slots, 5), 8)
+    assert_matches_reference((function, (rows, params, weights, crowded)), BF16)
+
+
+def test_every_fp8_code_converts_exactly(device):
+    codes = torch.arange(256, dtype=torch.uint8).view(1, 256)
+    got = fp8.dequantize(codes.to(device), torch.ones(1, 2, device=device), torch.bfloat16).cpu()
+    torch.testing.assert_close(got, codes.view(torch.float8_e4m3fn).bfloat16(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [1024, 1100])
+def test_attention_on_whole_rows_and_both_ways(device, length):
+    torch.manual_seed(0)
+    context = F.pack([[0] * length] * 2, length, device=device).context
+    qkv = [torch.randn(2, length, heads, 256, device=device).bfloat16() for heads in (8, 2, 2)]
+    for both_ways in False, True:
+        assert_matches_reference((F.attention, (*qkv, dataclasses.replace(context, bidirectional=both_ways))), BF16)
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_model_gradients_under_every_transform(device, experts):
+    config = small.hybrid(experts, mtp_heads=1)
+    params, batch = small.lively(config, device=device), F.pack(small.documents((70, 9, 130)), 140, device=device)
+
+    def loss(params, tokens, run=F.Run()):
+        return models.loss(config, params, dataclasses.replace(batch, tokens=tokens), run=run)[0]
+
+    tokens = torch.stack([batch.tokens, batch.tokens.flip(1)])
+    expected = [F.value_and_grad(partial(loss, run=F.Run("reference")))(params, row)[1] for row in tokens]
+    F.testing.assert_close(F.value_and_grad(loss)(params, tokens[0], F.Run(remat=True))[1], expected[0])
+    F.testing.assert_close(torch.func.grad(loss)(params, tokens[0]), expected[0])
+    mapped = torch.func.vmap(torch.func.grad(loss), (None, 0))(params, tokens)
+    F.testing.assert_close(mapped, F.tree.map(lambda *leaves: torch.stack(leaves), *expected))
