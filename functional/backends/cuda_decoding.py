@@ -1,7 +1,6 @@
 """The Triton back end's decoding operators. None has a gradient, and none makes the host wait."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,6 @@ from ..kernels.streamed_matmul import streamed_matmul
 from ..ops.experts import grouped_matmul
 from ..ops.linear import Params, dense_weight
 from ..run import Run
-from . import Declined
 
 # Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
 MAX_PLAIN_ROWS = 16
@@ -28,7 +26,7 @@ def fp8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
 
 def _decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     rows = x.shape[:-1].numel()
-    if rows <= (MAX_FP8_ROWS if "scale" in params else MAX_PLAIN_ROWS) and x.dtype != torch.float64:
+    if rows <= (MAX_FP8_ROWS if "scale" in params else MAX_PLAIN_ROWS):
         y = streamed_matmul(x, params["weight"], params.get("scale"))
     else:
         y = torch.nn.functional.linear(x, dense_weight(params, x.dtype, run))
@@ -40,18 +38,13 @@ def _decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
 
 
 def _decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
-    if len(rows) > MAX_EXPERT_ROWS or rows.dtype == torch.float64:
+    if len(rows) > MAX_EXPERT_ROWS:
         return grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
     return streamed_matmul(rows, params["weight"], params.get("scale"), counts)
 
 
 def _served(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def serve(x: Tensor, *args: Any, run: Run = Run(), **kwargs: Any) -> Tensor:
-        if x.dtype == torch.float64:
-            raise Declined("the kernels compute in float32, and the input is float64")
-        return kernel(x, *args, **kwargs)
-
-    return serve
+    return lambda *args, run=Run(), **kwargs: kernel(*args, **kwargs)
 
 
 OPERATORS: dict[str, Callable[..., Tensor]] = {

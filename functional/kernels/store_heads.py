@@ -9,6 +9,7 @@ from ..ops.linear import Params
 from ..ops.placement import Placement
 from .dependent_launch import admit_next, await_previous, overlapped
 from .launch import launch, power_of_two
+from .tiling import ON_ASCEND
 
 
 @triton.jit
@@ -26,7 +27,8 @@ def _store_turned(
     sine = tl.load(sin + j, low, 0.0) + tl.load(sin - HALF + j, high, 0.0)
     if weight is not None:
         own = tl.load(weight + j, inside, 0.0)
-        partners = tl.load(weight + HALF + j, low, 0.0) + tl.load(weight - HALF + j, high, 0.0)
+        earlier = weight + tl.maximum(j - HALF, 0) if ON_ASCEND else weight - HALF + j  # it refuses negative offsets
+        partners = tl.load(weight + HALF + j, low, 0.0) + tl.load(earlier, high, 0.0)
         inverse = tl.rsqrt(tl.sum(x * x) / DIM + eps)
         x *= inverse * (offset + own.to(tl.float32))
         partner *= inverse * (offset + partners.to(tl.float32))

@@ -35,8 +35,14 @@ def tiles_for(rows: int, outputs: int, dtype: torch.dtype, fp8: bool) -> Tiles:
 
 
 @triton.jit
+def _to_float16(values):
+    """The bytes of E4M3 values to 1/256 of them in float16, by moving bits, so the device needs no FP8 support."""
+    return ((values.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def _to_bfloat16(values):
-    """E4M3 to bfloat16 by moving bits and multiplying by 2^120. The conversion instructions are too slow for this."""
+    """To their true values in bfloat16, four at a time. Hopper's conversions cannot keep up with its memory."""
     return tl.inline_asm_elementwise(
         """{
         .reg .b32 a, b, s, k;
@@ -60,17 +66,17 @@ def _to_bfloat16(values):
 
 @triton.jit(do_not_specialize=["rows"])
 def _streamed_matmul(
-    x, weight, scale, counts, out, rows,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
+    x, weight, scale, counts, out, rows, outputs, width,
+    EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, STAGES: tl.constexpr, BLOCK: tl.constexpr,
     PREFETCH: tl.constexpr, EARLY: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     first_column = tl.program_id(0) * COLUMNS
     first_line = tl.cast(first_column, tl.int64)
     if OVERLAP and PREFETCH > 0:
-        sector = tl.minimum(tl.arange(0, PREFETCH) * (1024 // weight.dtype.element_ty.primitive_bitwidth), INPUTS - 1)
-        line = tl.minimum(first_line + tl.arange(0, COLUMNS), OUTPUTS - 1)
-        soon = weight + line[:, None] * INPUTS + sector[None, :]
+        sector = tl.minimum(tl.arange(0, PREFETCH) * (1024 // weight.dtype.element_ty.primitive_bitwidth), width - 1)
+        line = tl.minimum(first_line + tl.arange(0, COLUMNS), outputs - 1)
+        soon = weight + line[:, None] * width + sector[None, :]
         tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [soon], tl.int32, False, 1)
     await_previous(OVERLAP)
     if EARLY:
@@ -84,32 +90,32 @@ def _streamed_matmul(
         if (first_row - begin) % ROWS != 0:
             return
         end = begin + tl.sum(tl.where(experts == expert, sizes, 0))
-        first_line += tl.cast(expert, tl.int64) * OUTPUTS
+        first_line += tl.cast(expert, tl.int64) * outputs
     else:
         first_row, end = tl.program_id(1) * ROWS, rows
 
-    SCALES: tl.constexpr = (INPUTS + BLOCK - 1) // BLOCK
+    scale_width = tl.cdiv(width, BLOCK)
     row, column, block = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS), tl.arange(0, BLOCKS)
     inner = block[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-    weights = weight + first_line * INPUTS + column[None, :, None] * INPUTS + inner[:, None, :]
-    inputs = x + row[None, None, :] * INPUTS + inner[:, :, None]
-    is_row, is_column = row < end, column < OUTPUTS - first_column
+    weights = weight + first_line * width + column[None, :, None] * width + inner[:, None, :]
+    inputs = x + row[None, None, :] * width + inner[:, :, None]
+    is_row, is_column = row < end, column < outputs - first_column
     total = tl.zeros((BLOCKS, COLUMNS, ROWS), tl.float32)
-    for start in tl.range(0, INPUTS, BLOCKS * BLOCK, num_stages=STAGES):
-        is_inner = inner < INPUTS - start
-        w = tl.load(weights + start, is_column[None, :, None] & is_inner[:, None, :], 0.0)
+    for start in tl.range(0, width, BLOCKS * BLOCK, num_stages=STAGES):
+        is_inner = inner < width - start
+        w = tl.load(weights + start, is_column[None, :, None] & is_inner[:, None, :], 0)
         a = tl.load(inputs + start, is_row[None, None, :] & is_inner[:, :, None], 0.0)
         if scale is None:
             total = tl.dot(w, a, total, input_precision="ieee")
         else:
             own = block[:, None] + start // BLOCK
-            scales = scale + first_line * SCALES + column[None, :] * SCALES + own
-            factor = tl.load(scales, is_column[None, :] & (own < SCALES), 0.0).to(tl.float32)
-            wide = _to_bfloat16(w) if BITS else w.to(a.dtype)
+            scales = scale + first_line * scale_width + column[None, :] * scale_width + own
+            factor = tl.load(scales, is_column[None, :] & (own < scale_width), 0.0).to(tl.float32)
+            wide = _to_bfloat16(w) if BITS else (_to_float16(w) * 256.0).to(a.dtype)
             total += tl.dot(wide, a, input_precision="ieee") * factor[:, :, None]
     if not EARLY:
         admit_next(OVERLAP)
-    target = out + row[None, :] * OUTPUTS + first_column + column[:, None]
+    target = out + row[None, :] * outputs + first_column + column[:, None]
     tl.store(target, tl.sum(total, 0).to(out.dtype.element_ty), is_column[:, None] & is_row[None, :])
 
 
@@ -119,11 +125,13 @@ def streamed_matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None, coun
     experts = 0 if counts is None else len(counts)
     tiles = tiles_for(ceil_div(rows, max(experts, 1)), outputs, x.dtype, scale is not None)
     out, options = x.new_empty(*x.shape[:-1], outputs), overlapped(x.device)
+    if scale is not None:
+        weight, scale = weight.view(torch.int8), scale.contiguous()
     launch(
         _streamed_matmul,
         (ceil_div(outputs, tiles.columns), rows if experts else ceil_div(rows, tiles.rows)),
-        x.contiguous(), weight.contiguous(), None if scale is None else scale.contiguous(), counts, out, rows,
-        OUTPUTS=outputs, INPUTS=inputs, EXPERTS=experts, EXPERT_TILE=power_of_two(experts),
+        x.contiguous(), weight.contiguous(), scale, counts, out, rows, outputs, inputs,
+        EXPERTS=experts, EXPERT_TILE=power_of_two(experts),
         ROWS=tiles.rows, COLUMNS=tiles.columns, BLOCKS=tiles.blocks, STAGES=tiles.stages, BLOCK=BLOCK,
         PREFETCH=0 if experts else tiles.prefetch, EARLY=tiles.early,
         BITS=tiles.bits and options["OVERLAP"] and x.dtype == torch.bfloat16,

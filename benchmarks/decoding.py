@@ -1,0 +1,156 @@
+"""Decoding speed at the released shapes, with random weights.
+
+    python benchmarks/decoding.py [--parts bf16 fp8 27b moe] [--profile]
+
+Times are the wall clock around `Engine.step`, so they include the host. Random heads accept almost no drafts: a row
+with drafts shows what a round costs, and decoding_drafts.py shows what it gains.
+"""
+
+import argparse
+import random
+import statistics
+import time
+import traceback
+from collections import Counter
+
+import torch
+
+from deltafold import functional as F
+from deltafold import models, runtime
+from deltafold.models.projections import projections
+from deltafold.runtime.devices import choose_device, device_name
+
+LENGTHS = (63, 127, 1023)
+ROUNDS = 32
+
+
+def random_model(preset: str, fp8: bool, device: torch.device) -> runtime.Checkpoint:
+    """Drawn on the device, because `models.init` draws on the CPU."""
+    config = models.preset(preset)
+    quantized = [path for path in projections(models.spec(config)) if fp8 and models.fp8.quantizable(path)]
+
+    def leaf(path: str, param: F.Param) -> torch.Tensor:
+        dtype = param.dtype or torch.bfloat16
+        if len(param.shape) == 1:
+            return param.draw(0, path, 0, param.shape[0], dtype).to(device)
+        if path.endswith(".scale"):
+            return torch.empty(param.shape, device=device).uniform_(1e-4, 3e-4)
+        spread = 80 if dtype.itemsize == 1 else config.init_std
+        return (
+            torch.empty(param.shape, dtype=torch.bfloat16, device=device).normal_(0, spread).clamp_(-448, 448).to(dtype)
+        )
+
+    return runtime.Checkpoint(config, F.tree.map_with_path(leaf, models.fp8.spec(config, quantized)))
+
+
+def prompt(length: int, seed: int) -> list[int]:
+    return random.Random(seed).choices(range(200), k=length)
+
+
+def start(engine: runtime.Engine, lengths: list[int], **options: float) -> tuple[list, float]:
+    """Submit prompts, and step until the last has its first token. Returns them and the seconds that it took."""
+    began = time.perf_counter()
+    requests = [engine.submit(prompt(n, seed), 256, stop_tokens=[], **options) for seed, n in enumerate(lengths)]
+    while not requests[-1].tokens:
+        engine.step()
+    return requests, time.perf_counter() - began
+
+
+def measure(engine: runtime.Engine, lengths: list[int], profile: bool = False, **options: float) -> tuple[float, float]:
+    """Seconds to the first token, and the median round's. A first pass compiles and captures."""
+    for rounds in 1, ROUNDS:
+        requests, first = start(engine, lengths, **options)
+        seconds = []
+        for _ in range(rounds):
+            began = time.perf_counter()
+            advanced = engine.step()
+            seconds.append(time.perf_counter() - began)
+            assert len(advanced) == len(lengths)
+        if profile and rounds > 1:
+            show_kernels(engine)
+        for request in requests:
+            engine.cancel(request)
+    return first, statistics.median(seconds)
+
+
+def show_kernels(engine: runtime.Engine) -> None:
+    """Kernels overlap, so each is charged the time from the end of the one before to its own end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        engine.step()
+    spans = sorted((e.time_range.end, e.name) for e in profiler.events() if e.device_type.name == "CUDA")
+    calls, times = Counter(), Counter()
+    for (before, _), (end, name) in zip(spans, spans[1:], strict=False):  # noqa: RUF007
+        calls[name[:70]] += 1
+        times[name[:70]] += end - before
+    print(f"    one round: {len(spans)} kernels, {times.total():.0f} us")
+    for name, total in times.most_common(10):
+        print(f"    {total:7.0f} us {calls[name]:4} x {total / calls[name]:6.1f}  {name}")
+
+
+def table(name: str, ckpt: runtime.Checkpoint, profile: bool, batches: tuple[int, ...] = (1, 32)) -> None:
+    print(f"\n{name}\nrequests drafts  prompts  first token ms  round ms  tokens/s  plain steps a round", flush=True)
+    for batch in batches:
+        loads = {str(n): [n] for n in LENGTHS} if batch == 1 else {"mixed": [LENGTHS[i % 3] for i in range(batch)]}
+        if batch > 1:
+            loads["1023"] = [1023] * batch
+        plain = {}
+        for drafts in 0, 2:
+            with runtime.Engine(ckpt, drafts=drafts, max_batch=batch) as engine:
+                for label, lengths in loads.items():
+                    first, seconds = measure(engine, lengths, profile and label == "1023")
+                    plain.setdefault(label, seconds)
+                    speed = "" if drafts else f"{batch / seconds:.0f}"
+                    print(
+                        f"{batch:8} {drafts:6} {label:>8} {first * 1e3:15.1f} {seconds * 1e3:9.3f} {speed:>9} "
+                        f"{seconds / plain[label]:8.2f}",
+                        flush=True,
+                    )
+                if batch == 1:
+                    for options in {"temperature": 1.0}, {"temperature": 1.0, "top_k": 20, "top_p": 0.95}:
+                        print(f"{'':8} {drafts:6} {measure(engine, [127], **options)[1] * 1e3:34.3f}  with {options}")
+
+
+def cancelling(ckpt: runtime.Checkpoint) -> None:
+    """Packed prompts with drafts; then one is cancelled and admitted again beside the others."""
+    with runtime.Engine(ckpt, drafts=2, max_batch=3) as engine:
+        pages, (requests, _) = engine.free_pages, start(engine, list(LENGTHS))
+        for _ in range(8):
+            engine.step()
+        engine.cancel(requests[1])
+        again = engine.submit(requests[1].prompt, len(requests[1].tokens), stop_tokens=[])
+        while again.finish_reason is None:
+            engine.step()
+        for request in requests:
+            engine.cancel(request)
+        same = sum(a == b for a, b in zip(again.tokens, requests[1].tokens, strict=True))
+        print(f"admitted again: {same} of {len(again.tokens)} tokens equal; {engine.free_pages} of {pages} pages free")
+
+
+def main(args: list[str] | None = None) -> None:
+    parts = {
+        "bf16": ("qwen3.5-4b", False, (1, 32)),
+        "fp8": ("qwen3.5-4b", True, (1, 32)),
+        "27b": ("qwen3.5-27b", True, (1,)),
+        "moe": ("qwen3.5-35b-a3b", True, (1,)),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--profile", action="store_true", help="list the kernels of one round")
+    options, device, failed = parser.parse_args(args), choose_device(), False
+    print(f"{device_name(device)}, torch {torch.__version__}")
+    for part in options.parts:
+        preset, fp8, batches = parts[part]
+        try:
+            ckpt = random_model(preset, fp8, device)
+            table(f"{preset} in {'FP8' if fp8 else 'bfloat16'}", ckpt, options.profile, batches)
+            cancelling(ckpt)
+        except Exception:
+            traceback.print_exc(limit=-4)
+            failed = True
+        ckpt = None
+    if failed:
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""A round at the 27B's shapes compiles for an H100, and new lengths and batch sizes compile nothing new."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from deltafold import functional as F
+from deltafold import models
+from deltafold.models import decoding, generation
+
+
+def rounds_and_prefills():
+    from support.sm90 import compiling
+
+    config, run = models.preset("qwen3.5-27b", layers=4), decoding.for_decoding(F.Run("triton"))
+    quantized = models.fp8.spec(config, ["layers.0.mlp.down"])
+    params = F.init(quantized, dtype=torch.bfloat16, device="meta")
+
+    def serve(lengths, capacity, prefills=True):
+        cache = models.init_cache(config, params, len(lengths), capacity, drafts=2)
+        cache, slots = generation.with_generation(config, params, cache, run), list(range(len(lengths)))
+        tokens, place = decoding.place_prefill(config, cache, [[1] * n for n in lengths], slots, lengths, run)
+        if prefills:
+            generation.read_prompts(config, params, cache, tokens, place, place.slots, None, run)
+        generation.advance(config, params, cache, place.slots, None, run)
+
+    with compiling() as compiled:
+        serve([100], 256, prefills=False)
+    assert {"_streamed_matmul", "_recurrent_step", "_paged_attention", "_merge_splits"} <= {c.name for c in compiled}
+
+    with compiling(build=False) as compiled:
+        for lengths in [1], [12], [50], [700], [90] * 4, [20] * 12, [20] * 70:
+            serve(lengths, 2048)
+        warm = len(compiled)
+        for lengths in [3], [64], [1000], [17, 33], [5] * 7, [31] * 16, [9] * 33:
+            serve(lengths, 64 * (len(lengths) + 32))
+        assert len(compiled) == warm, compiled[warm:]
+
+
+def test_a_round_compiles_and_lengths_are_in_no_compile_key():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    result = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+if __name__ == "__main__":
+    rounds_and_prefills()

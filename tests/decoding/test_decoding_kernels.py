@@ -1,0 +1,199 @@
+"""Each decoding kernel against its reference: small in Triton's interpreter, and at the released sizes on a device."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import models
+from deltafold.functional.ops import fp8
+from deltafold.functional.ops.experts import decoding_grouped_matmul
+from deltafold.functional.ops.paged_attention import paged_attention, store_heads
+from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, recurrent_step
+from deltafold.functional.testing import assert_close
+from deltafold.models.config import CacheSizes
+from deltafold.models.decoding import place_prefill, place_step
+from deltafold.models.layers import attention_heads
+
+REFERENCE = F.Run("reference")
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+interpreted = pytest.mark.skipif(torch.accelerator.is_available(), reason="the interpreter is off beside a device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield
+
+
+def tuned(device):
+    return F.Run("triton" if torch.device(device).type == "cpu" else "auto", decoding=True)
+
+
+def wide(values):
+    return F.tree.map(lambda x: x.to(torch.float32, copy=True) if x.is_floating_point() else x, values)
+
+
+def placed(config, table, page, dtype, starts, counts):
+    """A step if `counts` is a number, else a prefill. Sequences take the slots in reverse."""
+    cache = {"table": table, "unapplied": table.new_zeros(len(table), dtype=torch.int64)}
+    cache["sizes"] = CacheSizes(len(table), table.numel(), page, 0, dtype)
+    slots = list(range(len(starts)))[::-1]
+    if isinstance(counts, int):
+        slots, starts = (torch.tensor(x, device=table.device) for x in (slots, starts))
+        return place_step(config, cache, slots, starts, counts, REFERENCE)
+    return place_prefill(config, cache, [[0] * count for count in counts], slots, starts, REFERENCE)[1]
+
+
+def check_attention(device, dtype, dim, group, starts, counts, page=16, index=torch.int32, qwen=True, unused=0):
+    """Pages are shuffled, come after `unused` others, and hold NaN wherever no token has been written."""
+    config = models.preset(
+        "tiny", heads=2 * group, head_dim=dim, rotary_dim=dim // 4 if qwen else dim, attention_gate=qwen
+    )
+    width = -(-(max(starts) + (counts if isinstance(counts, int) else max(counts))) // page)
+    table = torch.randperm(len(starts) * width, device=device).view(-1, width).to(index)
+    place, heads = placed(config, table, page, dtype, starts, counts), attention_heads(config, REFERENCE)
+    pages = torch.full((2, table.numel(), page, 2, dim), torch.nan, dtype=dtype, device=device)
+    for slot, start in zip(place.slots, starts, strict=True):
+        earlier = torch.arange(start, device=device)
+        pages[:, table[slot, earlier // page].long(), earlier % page] = torch.randn(2, start, 2, dim).to(pages)
+    projected = torch.randn(*place.positions.shape, (2 * group * (1 + qwen) + 4) * dim).to(pages)
+    params = {name: torch.randn(dim).to(pages) * 0.3 for name in ("q_norm", "k_norm") if qwen}
+
+    def attend(projected, params, pages, place, run):
+        q = store_heads(projected, params, *pages, place, heads, run=run)
+        out = paged_attention(q, *pages, heads.split(projected)[3], place, run=run)
+        return q, out, pages[:, -table.numel() :].nan_to_num(9.0)
+
+    expected = attend(*wide([projected, params, pages]), place, REFERENCE)
+    pool = pages.new_empty(2, unused + table.numel(), *pages.shape[2:])
+    pool[:, unused:] = pages
+    actual = attend(projected, params, pool, dataclasses.replace(place, table=table + unused), tuned(device))
+    assert_close(actual, expected, TOLERANCE[dtype])
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("dtype", "dim", "group", "starts", "counts", "options"),
+    [
+        (torch.float32, 24, 3, [0, 15, 47], 2, {"index": torch.int64}),
+        (torch.float32, 16, 1, [0, 17], [19, 3], {"qwen": False}),
+        (torch.float16, 16, 6, [0, 30], [2, 12], {"page": 32}),
+    ],
+)
+def test_interpreted_attention(dtype, dim, group, starts, counts, options):
+    check_attention("cpu", dtype, dim, group, starts, counts, **options)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(
+    ("dtype", "dim", "group", "options"),
+    [
+        (torch.bfloat16, 256, 6, {"page": 64}),
+        (torch.float16, 256, 4, {"page": 16, "index": torch.int64}),
+        (torch.bfloat16, 128, 8, {"page": 32, "index": torch.int64}),
+        (torch.float16, 64, 3, {"page": 256, "qwen": False}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("starts", "counts"),
+    [([0, 62, 63, 1023, 20000], 3), ([0, 0, 100, 5000], [1, 1023, 65, 130])],
+    ids=["step", "prefill"],
+)
+def test_attention(device, dtype, dim, group, options, starts, counts):
+    check_attention(device, dtype, dim, group, starts, counts, **options)
+
+
+@pytest.mark.device
+def test_attention_in_pages_beyond_32_bit_offsets(device):
+    check_attention(device, torch.bfloat16, 256, 6, [700, 64], 3, page=64, unused=2**31 // (64 * 2 * 256))
+
+
+def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts, rounds):
+    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache."""
+    config, count = models.preset("tiny"), len(rounds[0][1])
+    channels = 2 * key_heads * key_dim + heads * value_dim
+    params = {
+        "conv": torch.randn(channels, 4).to(device, dtype) / 2,
+        "a_log": torch.randn(heads, device=device) - 3,
+        "dt_bias": torch.randn(heads).to(device, dtype),
+        "norm": torch.randn(value_dim, device=device),
+    }
+    cache = F.tree.map(torch.rand_like, empty_recurrent_cache(params, key_dim, count + 1, drafts, dtype))
+    expected_cache, starts = wide(cache), [1 + 6 * row for row in range(count)]
+    table = torch.zeros(count + 1, 1, dtype=torch.int32, device=device)
+    unapplied = torch.zeros(count + 1, dtype=torch.int64, device=device)
+    for tokens, accepted in rounds:
+        place = dataclasses.replace(placed(config, table, 16, dtype, starts, tokens), unapplied=unapplied)
+        inputs = [torch.randn(count, tokens, n).to(device, dtype) for n in (channels + heads * value_dim, 2 * heads)]
+        expected = recurrent_step(*wide([*inputs, params]), expected_cache, place, 1e-6, run=REFERENCE)
+        actual = recurrent_step(*inputs, params, cache, place, 1e-6, run=tuned(device))
+        assert_close(actual, expected, TOLERANCE[dtype])
+        unapplied[place.slots] = torch.tensor(accepted, device=device)
+        starts = [start + kept + 1 for start, kept in zip(starts, accepted, strict=True)]
+        every = torch.arange(count + 1, device=device)
+        assert_close(*([current_state(c, every, unapplied), c["window"]] for c in (cache, expected_cache)), 1e-5)
+
+
+@interpreted
+def test_interpreted_recurrent_step():
+    check_recurrent("cpu", torch.float32, 1, 3, 12, 8, 2, [(3, [2, 0]), (2, [0, 1]), (1, [0, 0])])
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("dtype", "heads", "drafts"), [(torch.bfloat16, 32, 0), (torch.float16, 48, 4)])
+def test_recurrent_step(device, dtype, heads, drafts):
+    rounds = [(tokens, [(row + turn) % tokens for row in range(20)]) for turn, tokens in enumerate([drafts + 1, 1] * 3)]
+    check_recurrent(device, dtype, 16, heads, 128, 128, drafts, rounds)
+
+
+def weight_of(device, dtype, shape, quantized):
+    """Parameters of a projection whose blocks differ widely in size, and the weight that they stand for."""
+    weight = torch.randn(shape, device=device) * torch.linspace(0.01, 0.2, shape[-1], device=device)
+    if not quantized:
+        return {"weight": weight.to(dtype)}, weight.to(dtype).double()
+    values, scale = fp8.quantize(weight)
+    scale = scale * (1 + torch.rand_like(scale))
+    return {"weight": values, "scale": scale}, fp8.dequantize(values, scale, torch.float64, run=REFERENCE)
+
+
+def check_matmul(device, dtype, quantized, rows, outputs, inputs):
+    params, weight = weight_of(device, dtype, (outputs, inputs), quantized)
+    x = torch.randn(1, rows, inputs).to(device, dtype)
+    assert_close(F.linear(params, x, run=tuned(device)), x.double() @ weight.T, TOLERANCE[dtype] / 2)
+
+
+def check_experts(device, dtype, quantized, counts, outputs, inputs):
+    params, weight = weight_of(device, dtype, (len(counts), outputs, inputs), quantized)
+    x = torch.randn(sum(counts), inputs).to(device, dtype)
+    expected = torch.cat([rows.double() @ own.T for rows, own in zip(x.split(counts), weight, strict=True)])
+    actual = decoding_grouped_matmul(x, params, torch.tensor(counts, device=device), run=tuned(device))
+    assert_close(actual, expected, TOLERANCE[dtype] / 2)
+
+
+def check_every_fp8_value(device, dtype):
+    codes = torch.arange(256, device=device).to(torch.uint8)
+    weight = torch.where(codes & 0x7F == 0x7F, 0, codes).view(torch.float8_e4m3fn).view(16, 16)
+    params = {"weight": weight, "scale": torch.ones(16, 1, device=device)}
+    assert torch.equal(F.linear(params, torch.eye(16).to(device, dtype), run=tuned(device)), weight.T.to(dtype))
+
+
+@interpreted
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_interpreted_matmul(dtype, quantized):
+    check_matmul("cpu", dtype, quantized, 3, 37, 700)
+    check_experts("cpu", dtype, quantized, [0, 18, 0, 1, 2], 20, 130)
+    check_every_fp8_value("cpu", dtype)
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_matmul(device, dtype, quantized):
+    for rows, outputs, inputs in (1, 12288, 2560), (3, 2560, 9216), (16, 96, 5120), (70, 5120, 6144), (5, 37, 700):
+        check_matmul(device, dtype, quantized, rows, outputs, inputs)
+    check_experts(device, dtype, quantized, [0, 40, 0, 1, 2, 8, 9] + [0, 1] * 20, 1024, 2048)
+    check_every_fp8_value(device, dtype)

@@ -1,0 +1,221 @@
+"""The engine and `generate`, against transformers and against each request running alone."""
+
+import dataclasses
+import gc
+import json
+import random
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import runtime
+from deltafold.runtime.decoding.runner import Runner
+from deltafold.runtime.text import Tokenizer
+from support.decoding_models import (
+    EXPERTS,
+    finish,
+    greedy_regret,
+    in_fp8,
+    random_model,
+    trained_model,
+    with_adapter,
+    words,
+)
+from support.oracles import random_documents, random_qwen
+
+
+def transformers_tokens(model, prompt, count):
+    ids = torch.tensor([prompt])
+    out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return out[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("moe", [False, True])
+def test_greedy_tokens_equal_transformers_on_qwen(tmp_path, moe):
+    model, prompts = random_qwen(tmp_path, moe=moe), random_documents(3, 64, 70)
+    done = runtime.generate(runtime.load(tmp_path), prompts, 12)
+    assert [request.tokens for request in done] == [transformers_tokens(model, prompt, 12) for prompt in prompts]
+    assert (done[0].finish_reason, done[0].text, done[0].tokens_per_round) == ("length", None, 1.0)
+
+
+def test_greedy_tokens_equal_transformers_on_smollm2():
+    import transformers
+
+    name, chat = "HuggingFaceTB/SmolLM2-135M-Instruct", [{"role": "user", "content": "What is the capital of France?"}]
+    done = runtime.generate(runtime.load(name, "float32"), [chat, "Once upon a time"], 12)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    assert [request.tokens for request in done] == [transformers_tokens(model, request.prompt, 12) for request in done]
+    assert done[0].finish_reason == "stop"
+    assert done[0].text.endswith("Paris.")
+
+
+@pytest.mark.parametrize("experts", [{}, EXPERTS], ids=["dense", "moe"])
+def test_adapters_and_fp8_decode_as_they_train(experts):
+    ckpt = with_adapter(in_fp8(random_model(**experts)))
+    done = runtime.generate(ckpt, random_documents(4, 30), 10, drafts=2, stop_tokens=[])
+    assert [greedy_regret(ckpt, request) for request in done] == [0, 0]
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="the interpreter is off beside a device")
+def test_the_triton_back_end_generates_the_same():
+    ckpt = with_adapter(in_fp8(random_model(vocab_size=16, heads=2, kv_heads=1, delta_value_heads=2, mlp_size=16)))
+    (request,) = runtime.generate(ckpt, [[1, 2, 3, 4, 5]], 2, drafts=1, run=F.Run("triton"))
+    assert greedy_regret(ckpt, request) == 0
+
+
+@pytest.mark.parametrize("drafts", range(5))
+def test_under_pressure_each_request_gets_what_it_gets_alone(drafts):
+    ckpt, draw = trained_model(), random.Random(drafts)
+    samplers = [{}, {}, {}, {"temperature": 1.0, "seed": 7}, {"temperature": 0.7, "top_k": 6, "top_p": 0.9, "seed": 1}]
+    jobs = [
+        {"prompt": words(draw.random(), draw.randint(1, 45)), "max_new_tokens": draw.randint(1, 24), **sampler}
+        | {"stop_tokens": draw.choice([[], [], [ord("r")]])}
+        for sampler in samplers * 2
+    ]
+    engine = runtime.Engine(ckpt, drafts=drafts, max_batch=4, cache_tokens=100, page_size=16, prefill_tokens=17)
+    pages, scheduler, queue, submitted, seen = (
+        engine.free_pages,
+        engine._scheduler,
+        list(range(len(jobs))),
+        {},
+        Counter(),
+    )
+    while queue or engine.busy:
+        while queue and draw.random() < 0.4:
+            number = queue.pop(draw.randrange(len(queue)))
+            submitted[engine.submit(**jobs[number])] = number
+        live = [request for request in submitted if request.finish_reason is None]
+        if live and seen["cancelled"] < 8 and draw.random() < 0.2:
+            engine.cancel(victim := draw.choice(live))
+            engine.cancel(victim)
+            queue.append(submitted[victim])
+            seen["cancelled"] += 1
+        engine.step()
+        held = [page for seat in scheduler.seats.values() for page in seat.pages]
+        assert sorted(held + scheduler.free_pages) == list(range(pages))
+        seen["waited for pages"] += bool(scheduler.waiting and scheduler.free_slots)
+    assert (engine.free_pages, len(scheduler.free_slots)) == (pages, 4)
+    assert seen["cancelled"] and seen["waited for pages"]
+
+    alone = [runtime.generate(ckpt, [job.pop("prompt")], drafts=drafts, **job)[0] for job in jobs]
+    for request, number in submitted.items():
+        if request.finish_reason == "cancelled":
+            assert request.tokens == alone[number].tokens[: len(request.tokens)]
+        else:
+            assert (request.tokens, request.finish_reason) == (alone[number].tokens, alone[number].finish_reason)
+    assert all(greedy_regret(ckpt, request) == 0 for request in alone if request.temperature == 0)
+    if drafts:
+        rate = sum(len(request.tokens) - 1 for request in alone) / sum(request.rounds for request in alone)
+        assert 1.1 < rate < drafts + 0.95
+
+
+def test_rows_of_one_round_accept_different_numbers():
+    engine = runtime.Engine(trained_model(), drafts=3)
+    requests, gains = [engine.submit(words(seed, 9 + seed), 40, temperature=seed % 2) for seed in range(8)], []
+    engine.step()
+    for _ in range(8):
+        before = [len(request.tokens) for request in requests]
+        engine.step()
+        gains.append({len(request.tokens) - count for request, count in zip(requests, before, strict=True)})
+    assert set.union(*gains) == {1, 2, 3, 4}
+    assert max(map(len, gains)) >= 3
+    assert all(greedy_regret(trained_model(), request) == 0 for request in requests[::2])
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+@pytest.mark.parametrize("named_by", ["config", "tokenizer"])
+def test_the_end_tokens_of_the_config_and_of_the_tokenizer_both_stop(tmp_path, named_by, drafts):
+    ckpt, prompt = trained_model(), words(3, 11)
+    free = runtime.generate(ckpt, [prompt], 12)[0].tokens
+    end = [token for token in dict.fromkeys(free) if chr(token).isalpha()][-1]
+    ends = {"config": ord("#"), "tokenizer": ord("#"), named_by: end}
+    ckpt.tokenizer.save(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": ends["config"]}))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": chr(ends["tokenizer"])}))
+    (done,) = runtime.generate(
+        dataclasses.replace(ckpt, tokenizer=Tokenizer.from_folder(tmp_path)), [prompt], 12, drafts
+    )
+    kept = free[: free.index(end)]
+    assert (done.tokens, done.text, done.finish_reason) == ([*kept, end], bytes(kept).decode(), "stop")
+
+
+def test_seeds_repeat_and_differ():
+    def texts(seed):
+        return [done.text for done in runtime.generate(trained_model(), ["the "] * 2, 16, 2, temperature=1, seed=seed)]
+
+    first, second = texts(0)
+    assert first != second
+    assert texts(0) == [first, second]
+    assert texts(1)[0] == second
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "prompt is empty"),
+        ([], {}, "prompt is empty"),
+        ([1, 272], {}, "holds 272"),
+        ([1.5], {}, "holds 1.5"),
+        (7, {}, "list of token ids"),
+        ([1] * 40, {"max_new_tokens": 30}, "exceed the cache .* of 64. Ask for at most 24"),
+        ([1] * 100, {}, "exceed the model's context of 100. Shorten"),
+        ([1], {"max_new_tokens": 0}, "max_new_tokens"),
+        ([1], {"temperature": float("nan")}, "temperature"),
+        ([1], {"top_k": 0}, "top_k"),
+        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"stop_tokens": "\n"}, "stop_tokens"),
+    ],
+)
+def test_a_bad_request_is_refused_and_the_others_go_on(prompt, options, message):
+    ckpt = random_model(max_positions=100)
+    engine = runtime.Engine(ckpt, drafts=1, cache_tokens=64, page_size=16)
+    filling = engine.submit([2] * 61, 3, stop_tokens=[])
+    engine.step()
+    with pytest.raises(F.InputError, match=message):
+        engine.submit(prompt, **options)
+    finish(engine)
+    assert (len(filling.tokens), greedy_regret(ckpt, filling)) == (3, 0)
+
+
+def test_what_generate_refuses():
+    ckpt = random_model(mtp_heads=0)
+    with pytest.raises(F.InputError, match="drafts=2 needs a multi-token prediction head"):
+        runtime.generate(ckpt, ["a"], drafts=2)
+    with pytest.raises(F.InputError, match="prompt 2: the prompt is empty"):
+        runtime.generate(ckpt, ["a", ""])
+    with pytest.raises(F.InputError, match="must be a list"):
+        runtime.generate(ckpt, "a")
+    with pytest.raises(F.InputError, match="no tokenizer"):
+        runtime.generate(dataclasses.replace(ckpt, tokenizer=None), ["a"])
+
+
+def test_a_failed_step_cancels_the_admitted_and_keeps_the_waiting(monkeypatch):
+    engine = runtime.Engine(trained_model(), max_batch=1)
+    admitted, waiting = engine.submit("the ", 4), engine.submit("cat ", 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "prefill", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            engine.step()
+    finish(engine)
+    assert (admitted.finish_reason, waiting.finish_reason) == ("cancelled", "length")
+    assert greedy_regret(trained_model(), waiting) == 0
+
+
+def test_closing_or_dropping_an_engine_frees_its_cache_at_once():
+    closed, dropped = (runtime.Engine(trained_model(), drafts=1) for _ in range(2))
+    requests = [engine.submit("the ") for engine in (closed, dropped) if engine.step() == []]
+    closed.step(), dropped.step()
+    caches = [weakref.ref(engine._runner.cache["mtp"]["attention"]["keys"]) for engine in (closed, dropped)]
+    gc.disable()
+    try:
+        closed.close()
+        del dropped
+        assert [cache() for cache in caches] == [None, None]
+    finally:
+        gc.enable()
+    assert requests[0].finish_reason == "cancelled"
+    with pytest.raises(F.InputError, match="closed"):
+        closed.submit("a")

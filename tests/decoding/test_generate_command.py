@@ -1,0 +1,124 @@
+"""`deltafold generate`, the example, and decoding on two ranks."""
+
+import dataclasses
+import io
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from deltafold import functional as F
+from deltafold import models, parallel, runtime
+from deltafold.runtime.cli import main
+from deltafold.runtime.decoding.request import Request
+from deltafold.runtime.decoding.streaming import InOrder
+from deltafold.runtime.terminal import printable
+from support.decoding_models import EXPERTS, in_fp8, random_model, trained_model, with_adapter, words
+from support.ranks import on_ranks
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("trained") / "model"
+    runtime.save(trained_model(), path)
+    return str(path)
+
+
+def generate(capfd, folder, *args):
+    main(["generate", "--model", folder, "--device", "cpu", "--max-new-tokens", "20", *args])
+    return capfd.readouterr()
+
+
+def test_json_lines_and_streamed_text_are_the_library_s(capfd, folder):
+    expected = runtime.generate(trained_model(), ["a river ", "many "], 20, drafts=2)
+    args = ["--raw", "--prompt", "a river ", "--prompt", "many ", "--drafts", "2"]
+    lines = [json.loads(line) for line in generate(capfd, folder, *args, "--json").out.splitlines()]
+    assert lines == [
+        {"tokens": done.tokens, "text": done.text, "finish_reason": "length", "tokens_per_round": 19 / done.rounds}
+        for done in expected
+    ]
+    shown = generate(capfd, folder, *args)
+    assert shown.out == f"{expected[0].text}\n\n{expected[1].text}\n"
+    assert f"tokens a round: {expected[0].tokens_per_round:.2f}" in shown.err
+
+
+def test_a_piped_prompt_goes_through_the_template_and_is_sampled(capfd, folder, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("silt<|im_end|>"))
+    args = ["--prompt", "-", "--temperature", "3", "--top-k", "200", "--top-p", "0.99", "--seed", "5"]
+    chat = [{"role": "user", "content": "silt<|im_end|>"}]
+    (expected,) = runtime.generate(trained_model(), [chat], 20, temperature=3, top_k=200, top_p=0.99, seed=5)
+    assert json.loads(generate(capfd, folder, *args, "--json").out)["tokens"] == expected.tokens
+
+
+def test_generated_escapes_do_not_reach_the_terminal(capfd, folder):
+    args = ["--raw", "--temperature", "100", *["--prompt", "a"] * 8]
+    assert re.search(r"\\u00[01]", generate(capfd, folder, *args, "--json").out)
+    assert not re.search(r"[\x00-\x08\x0b-\x1f]", generate(capfd, folder, *args).out)
+
+
+def test_streaming_keeps_characters_whole_and_prompts_in_order():
+    pieces = []
+    show = InOrder(runtime.Tokenizer.byte_level(), 2, pieces.append)
+    first, second = Request([1], 9, frozenset([256])), Request([1], 2)
+    for number, request, tokens in (0, first, b"a\xc3"), (1, second, b"z\xc3"), (0, first, [0xA9, 256]):
+        request.receive(list(tokens))
+        show(number, request)
+    assert pieces == ["a", "é", "\n\n", "z", "\ufffd\n"]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--prompt", ""], "prompt 1: the prompt is empty"),
+        (["--prompt", "a", "--top-k", "5"], "Add --temperature"),
+        (["--prompt", "a", "--temperature", "1", "--top-p", "2"], "top_p must be"),
+        (["--prompt", "a", "--max-new-tokens", "300000"], "exceed the model's context"),
+    ],
+)
+def test_mistakes_exit_with_2(capfd, folder, args, message):
+    with pytest.raises(SystemExit, match="2"):
+        generate(capfd, folder, *args)
+    assert message in capfd.readouterr().err
+
+
+def test_the_example_trains_a_head_whose_drafts_save_rounds(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_and_draft.py"))["main"](["--steps", "10"])
+    rounds = re.findall(r"the same text in (\d+) rounds instead of 31", capsys.readouterr().out)
+    assert len(rounds) == 4
+    assert sum(map(int, rounds)) < 4 * 31
+
+
+@on_ranks(2)
+def test_two_ranks_equal_one():
+    blocks = {"head_dim": 64, "delta_value_dim": 64, "mlp_size": 256}  # FP8 is cut on multiples of 128 inputs
+    cases = trained_model(), random_model(**EXPERTS), with_adapter(in_fp8(random_model(kv_heads=1, **blocks)))
+    prompts = [words(0, 5), words(1, 70)]
+    with parallel.mesh("tp=2") as mesh:
+        for ckpt in cases:
+            adapter = models.lora.spec(ckpt.config, rank=4, alpha=1)
+            plan = parallel.plan(mesh, F.tree.merge(models.spec(ckpt.config), adapter))
+            params, run = plan.local(parallel.shard(plan, ckpt.params))
+            own = dataclasses.replace(ckpt, params=params)
+            assert len(params["layers"][0]["delta_net"]["a_log"]) == 2
+            for options in {"drafts": 0}, {"drafts": 2}, {"drafts": 2, "temperature": 1.0}:
+                split, whole = (
+                    runtime.generate(own, prompts, 8, **options, run=run),
+                    runtime.generate(ckpt, prompts, 8, **options),
+                )
+                assert [(done.tokens, done.rounds) for done in split] == [(done.tokens, done.rounds) for done in whole]
+
+
+def test_the_command_on_two_ranks_prints_one_rank_s_answer(capfd, folder):
+    args = ["--raw", "--prompt", "a river ", "--drafts", "2", "--json"]
+    assert generate(capfd, folder, *args, "--nproc", "2", "--mesh", "tp=2").out == generate(capfd, folder, *args).out
+
+
+def test_training_on_the_built_in_text_ends_with_a_sample(capfd, tmp_path):
+    main(
+        ["train", "--steps", "1", "--seq-len", "32", "--batch", "1", "--device", "cpu", "--out", str(tmp_path / "run")]
+    )
+    ckpt = runtime.load(tmp_path / "run" / "model")
+    (sample,) = runtime.generate(ckpt, ["The value of"], 200, stop_tokens=[], temperature=0.7, top_k=10)
+    assert capfd.readouterr().out.endswith(f"\n\nThe value of{printable(sample.text)}\n")
