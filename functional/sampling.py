@@ -5,7 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .backends import operator
 from .numerics import scramble, widen
+from .run import Run
 
 TOKEN, DRAFT, VERDICT = range(3)  # the independent random keys of each position
 
@@ -18,10 +20,9 @@ class Sampling(NamedTuple):
     top_k: Tensor | None = None  # at most the vocabulary. None, for both, skips the sort
     top_p: Tensor | None = None
 
-    def keys(self, positions: Tensor) -> Tensor:
+    def keys(self, positions: Tensor, run: Run = Run()) -> Tensor:
         """[n, T, 3] int32, for the tokens that follow `positions` [n, T]."""
-        uses = torch.arange(3, dtype=torch.int32, device=positions.device)
-        return scramble(self.seed[:, None, None] ^ scramble(3 * positions.int()[..., None] + uses))
+        return position_keys(self.seed, positions, 3, run=run)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """[n, T, V] after temperature, then top-k, then top-p. Tokens that tie with the last one kept are kept."""
@@ -36,11 +37,19 @@ class Sampling(NamedTuple):
         return torch.where(temperature > 0, scores.softmax(-1), torch.zeros_like(scores).scatter(-1, choice, 1.0))
 
 
+@operator()
+def position_keys(seeds: Tensor, positions: Tensor, uses: int, *, run: Run = Run()) -> Tensor:
+    """[n, T, uses] independent random keys, from int32 `seeds` [n] and `positions` [n, T]."""
+    use = torch.arange(uses, dtype=torch.int32, device=positions.device)
+    return scramble(seeds[:, None, None] ^ scramble(uses * positions.int()[..., None] + use))
+
+
 def _uniform(bits: Tensor) -> Tensor:
     return (((bits & 0x7FFFFFFF).float() + 0.5) / 2**31).clamp(max=1 - 2**-24)
 
 
-def draw(weights: Tensor, keys: Tensor) -> Tensor:
+@operator()
+def draw(weights: Tensor, keys: Tensor, *, run: Run = Run()) -> Tensor:
     """One index in proportion to `weights` [..., V] for each of `keys` [...]: the winner of an exponential race."""
     runners = torch.arange(weights.shape[-1], dtype=torch.int32, device=weights.device)
     return (weights / -torch.log1p(-_uniform(scramble(keys[..., None] + runners)))).argmax(-1)
@@ -51,7 +60,7 @@ def count_leading(accepted: Tensor) -> Tensor:
     return ((~accepted).cumsum(1) == 0).sum(1)
 
 
-def reject_drafts(p: Tensor, q: Tensor, drafts: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
+def reject_drafts(p: Tensor, q: Tensor, drafts: Tensor, keys: Tensor, run: Run = Run()) -> tuple[Tensor, Tensor]:
     """Rejection sampling: tokens that follow `p` [n, K + 1, V], from `drafts` [n, K] that were drawn from `q`.
 
     Returns tokens [n, K + 1] and the number a [n] of accepted drafts. A row's first a + 1 tokens count.
@@ -61,5 +70,5 @@ def reject_drafts(p: Tensor, q: Tensor, drafts: Tensor, keys: Tensor) -> tuple[T
     at = torch.arange(len(p), device=p.device), accepted
     rest = (p[at] - torch.nn.functional.pad(q, (0, 0, 0, 1))[at]).clamp(min=0)
     rest = torch.where(rest.amax(-1, keepdim=True) > 0, rest, p[at])  # rounding can reject a draft although p = q
-    last = draw(rest, keys[..., TOKEN][at])
+    last = draw(rest, keys[..., TOKEN][at], run=run)
     return torch.nn.functional.pad(drafts, (0, 1)).scatter(1, accepted[:, None], last[:, None]), accepted

@@ -19,6 +19,8 @@ from .config import Config
 from .decoder import head
 from .decoding import block_cache, commit, extend, place_step, run_blocks
 
+NO_TOKEN, NOT_A_NUMBER = -1, -2  # what stands in a result where there is no choice, or where its logits were NaN
+
 
 def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -> Params:
     sizes = cache["sizes"]
@@ -38,10 +40,14 @@ def _predict_ahead(
     return run_blocks(config, [own["block"]], [cache["mtp"]], own["norm"], x, place, run)
 
 
-def _choose(logits: Tensor, sampling: Sampling | None, positions: Tensor) -> Tensor:
+def _choose(logits: Tensor, sampling: Sampling | None, positions: Tensor, run: F.Run) -> Tensor:
     if sampling is None:
         return logits.argmax(-1)
-    return draw(sampling.probabilities(logits), sampling.keys(positions)[..., TOKEN])
+    return draw(sampling.probabilities(logits), sampling.keys(positions, run)[..., TOKEN], run=run)
+
+
+def _flagged(chosen: Tensor, logits: Tensor) -> Tensor:
+    return torch.where(logits[..., 0].isnan(), NOT_A_NUMBER, chosen)  # one NaN in a hidden state reaches every logit
 
 
 def read_prompts(
@@ -54,17 +60,18 @@ def read_prompts(
     sampling: Sampling | None,
     run: F.Run,
 ) -> Tensor:
-    """Prefill pieces of n prompts, and return the token [n] after each: `following`, or a choice where that is -1."""
+    """Prefill pieces of n prompts, and return the token [n] after each: `following`, or a choice for NO_TOKEN."""
     hidden, last = extend(config, params, cache, tokens, place, run), place.bounds[1:].long() - 1
     logits = F.linear(head(config, params), hidden[0, last, None], run=run)
-    chosen = torch.where(following < 0, _choose(logits, sampling, place.positions[0, last, None])[:, 0], following)
+    chosen = _choose(logits, sampling, place.positions[0, last, None], run)[:, 0]
+    chosen = torch.where(following == NO_TOKEN, chosen, following)
     if "mtp" in cache:
         shifted = tokens.roll(-1, 1).index_copy(1, last, chosen[None])
         ahead = _predict_ahead(config, params, cache, hidden, shifted, place, run)
         cache["draft_state"].index_copy_(0, place.slots, ahead[0, last])
     commit(cache, place)
     cache["next"].index_copy_(0, place.slots, chosen)
-    return chosen
+    return _flagged(chosen, logits[:, 0])
 
 
 def _draft(
@@ -72,7 +79,7 @@ def _draft(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """K drafts [n, 1] and, when sampling, the distributions [n, 1, V] that they came from."""
     state = cache["draft_state"].index_select(0, place.slots)[:, None]
-    keys = None if sampling is None else sampling.keys(place.positions)[..., DRAFT]
+    keys = None if sampling is None else sampling.keys(place.positions, run)[..., DRAFT]
     drafts: list[Tensor] = []
     proposals: list[Tensor] = []
     for depth in range(cache["sizes"].drafts):
@@ -84,22 +91,22 @@ def _draft(
             drafts.append(logits.argmax(-1))
         else:
             proposals.append(sampling.probabilities(logits))
-            drafts.append(draw(proposals[-1], keys[:, depth, None]))
+            drafts.append(draw(proposals[-1], keys[:, depth, None], run=run))
     return drafts, proposals
 
 
 def advance(
     config: Config, params: Params, cache: Params, slots: Tensor, sampling: Sampling | None, run: F.Run
 ) -> Tensor:
-    """One round for `slots` [n]: draft, verify and commit. Returns [n, K + 1]: each row's new tokens, then -1."""
+    """One round for `slots` [n]: draft, verify and commit. Returns [n, K + 1]: new tokens, then NO_TOKEN."""
     place = place_step(config, cache, slots, cache["lengths"].index_select(0, slots), cache["sizes"].drafts + 1, run)
     tokens = cache["next"].index_select(0, slots)[:, None]
     if "mtp" not in cache:
         logits = F.linear(head(config, params), extend(config, params, cache, tokens, place, run), run=run)
-        chosen = _choose(logits, sampling, place.positions)
+        chosen = _choose(logits, sampling, place.positions, run)
         commit(cache, place)
         cache["next"].index_copy_(0, slots, chosen[:, 0])
-        return chosen
+        return _flagged(chosen, logits)
 
     drafts, proposals = _draft(config, params, cache, place, sampling, run)
     tokens = torch.cat([tokens, *drafts], 1)
@@ -109,12 +116,12 @@ def advance(
         chosen = logits.argmax(-1)
         accepted = count_leading(chosen[:, :-1] == tokens[:, 1:])
     else:
-        targets, keys = sampling.probabilities(logits), sampling.keys(place.positions)
-        chosen, accepted = reject_drafts(targets, torch.cat(proposals, 1), tokens[:, 1:], keys)
+        targets, keys = sampling.probabilities(logits), sampling.keys(place.positions, run)
+        chosen, accepted = reject_drafts(targets, torch.cat(proposals, 1), tokens[:, 1:], keys, run)
 
     # The head's speculative pairs came from its own states. Pairs of the model's true states replace them.
     ahead, last = _predict_ahead(config, params, cache, hidden, chosen, place, run), accepted[:, None]
     cache["draft_state"].index_copy_(0, slots, ahead.gather(1, last[..., None].expand(-1, 1, ahead.shape[2]))[:, 0])
     commit(cache, place, accepted)
     cache["next"].index_copy_(0, slots, chosen.gather(1, last)[:, 0])
-    return chosen.masked_fill(torch.arange(chosen.shape[1], device=slots.device) > last, -1)
+    return torch.where(torch.arange(chosen.shape[1], device=slots.device) > last, NO_TOKEN, _flagged(chosen, logits))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..kernels.paged_attention import paged_attention
 from ..kernels.recurrent_step import recurrent_step
+from ..kernels.sampling import draw, position_keys
 from ..kernels.store_heads import store_heads
 from ..kernels.streamed_matmul import streamed_matmul
 from ..ops.experts import grouped_matmul
@@ -50,6 +51,8 @@ def _served(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 OPERATORS: dict[str, Callable[..., Tensor]] = {
     "decoding_matmul": _decoding_matmul,
     "decoding_grouped_matmul": _decoding_grouped_matmul,
+    "draw": _served(draw),
+    "position_keys": _served(position_keys),
     "paged_attention": _served(paged_attention),
     "recurrent_step": _served(recurrent_step),
     "store_heads": _served(store_heads),

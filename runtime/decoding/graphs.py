@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,7 @@ class RoundGraph:
     """`advance(slots)` for up to `size` slots. The rows that are left over run on the `spare` slot."""
 
     def __init__(
-        self, advance: Callable[[Tensor], Tensor], size: int, spare: int, device: torch.device, pool: tuple[int, int]
+        self, advance: Callable[[Tensor], Tensor], size: int, spare: int, device: torch.device, pool: Any
     ) -> None:
         self._spare, self._chosen = spare, [spare] * size
         self._slots = torch.tensor(self._chosen, device=device)

@@ -12,6 +12,7 @@ from ...functional.numerics import fold
 from ...functional.ops.linear import Params
 from ...functional.sampling import Sampling
 from ...models import Config, decoding, generation
+from ...models.generation import NO_TOKEN, NOT_A_NUMBER
 from .graphs import RoundGraph, padded_size
 from .scheduler import Piece, Seat
 
@@ -22,6 +23,12 @@ GREEDY, SAMPLED, TRUNCATED = range(3)
 def _mode(seats: list[Seat]) -> int:
     sampled = [seat.request for seat in seats if seat.request.temperature > 0]
     return max((TRUNCATED if r.top_k is not None or r.top_p < 1 else SAMPLED for r in sampled), default=GREEDY)
+
+
+def _checked(tokens: list[int]) -> list[int]:
+    if NOT_A_NUMBER in tokens:
+        raise FloatingPointError("the model's logits are NaN. In float16, use bfloat16; otherwise check its weights.")
+    return [token for token in tokens if token != NO_TOKEN]
 
 
 class Runner:
@@ -77,11 +84,12 @@ class Runner:
         """The token after each piece, which for a prompt's last piece is the first new one."""
         seats, starts = [piece.seat for piece in pieces], [piece.start for piece in pieces]
         documents = [seat.request.prompt[start:stop] for seat, start, stop in pieces]
-        following = self._sent([-1 if piece.is_last else piece.seat.request.prompt[piece.stop] for piece in pieces])
+        following = self._sent([NO_TOKEN if p.is_last else p.seat.request.prompt[p.stop] for p in pieces])
         config, cache, run = self.config, self.cache, self.run
         tokens, place = decoding.place_prefill(config, cache, documents, [seat.slot for seat in seats], starts, run)
         sampling = self._sampling(place.slots, _mode(seats))
-        return generation.read_prompts(config, self.params, cache, tokens, place, following, sampling, run).tolist()
+        chosen = generation.read_prompts(config, self.params, cache, tokens, place, following, sampling, run)
+        return _checked(chosen.tolist())
 
     def _advance(self, mode: int, slots: Tensor) -> Tensor:
         return generation.advance(self.config, self.params, self.cache, slots, self._sampling(slots, mode), self.run)
@@ -102,4 +110,4 @@ class Runner:
                 advance = partial(self._advance_padded, mode)
                 self.graphs[size, mode] = RoundGraph(advance, size, self.spare, self.device, self.pool)
             tokens = self.graphs[size, mode](slots)
-        return [[token for token in row if token >= 0] for row in tokens.tolist()]
+        return [_checked(row) for row in tokens.tolist()]

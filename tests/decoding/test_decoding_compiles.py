@@ -9,6 +9,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
+from deltafold.functional.sampling import Sampling
 from deltafold.models import decoding, generation
 
 
@@ -23,9 +24,10 @@ def rounds_and_prefills():
         cache = models.init_cache(config, params, len(lengths), capacity, drafts=2)
         cache, slots = generation.with_generation(config, params, cache, run), list(range(len(lengths)))
         tokens, place = decoding.place_prefill(config, cache, [[1] * n for n in lengths], slots, lengths, run)
+        sampling = Sampling(place.slots.int(), place.slots.float())
         if prefills:
             generation.read_prompts(config, params, cache, tokens, place, place.slots, None, run)
-        generation.advance(config, params, cache, place.slots, None, run)
+        generation.advance(config, params, cache, place.slots, sampling, run)
 
     with compiling() as compiled:
         serve([100], 256, prefills=False)

@@ -11,6 +11,7 @@ from deltafold.functional.ops import fp8
 from deltafold.functional.ops.experts import decoding_grouped_matmul
 from deltafold.functional.ops.paged_attention import paged_attention, store_heads
 from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, recurrent_step
+from deltafold.functional.sampling import draw, position_keys
 from deltafold.functional.testing import assert_close
 from deltafold.models.config import CacheSizes
 from deltafold.models.decoding import place_prefill, place_step
@@ -197,3 +198,23 @@ def test_matmul(device, dtype, quantized):
         check_matmul(device, dtype, quantized, rows, outputs, inputs)
     check_experts(device, dtype, quantized, [0, 40, 0, 1, 2, 8, 9] + [0, 1] * 20, 1024, 2048)
     check_every_fp8_value(device, dtype)
+
+
+def check_draws(device, rows, vocabulary):
+    seeds = torch.randint(2**31, (rows,), dtype=torch.int32, device=device)
+    positions = torch.randint(262144, (rows, 2), device=device)
+    keys = position_keys(seeds, positions, 3, run=tuned(device))
+    assert torch.equal(keys.cpu(), position_keys(seeds.cpu(), positions.cpu(), 3))
+    spread = torch.linspace(0, 12, rows, device=device)[:, None, None]
+    weights = (spread * torch.randn(rows, 2, vocabulary, device=device)).softmax(-1)
+    assert torch.equal(draw(weights, keys[..., 1], run=tuned(device)).cpu(), draw(weights.cpu(), keys[..., 1].cpu()))
+
+
+@interpreted
+def test_interpreted_draws():
+    check_draws("cpu", 5, 2500)
+
+
+@pytest.mark.device
+def test_draws(device):
+    check_draws(device, 30, 248320)

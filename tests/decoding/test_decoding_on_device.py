@@ -24,7 +24,7 @@ REFERENCE = F.Run("reference")
 
 
 def mixed_load(ckpt, **options):
-    """Five requests that join and leave a batch of three at different times. Two of them sample."""
+    """Five requests that join and leave the batch at different times. Two of them sample."""
     with runtime.Engine(ckpt, max_batch=5, cache_tokens=400, page_size=16, prefill_tokens=70, **options) as engine:
         settings = [{}, {"temperature": 1.0, "seed": 3}, {}, {"temperature": 0.8, "top_k": 9, "top_p": 0.9}, {}]
         requests = [

@@ -204,9 +204,22 @@ def test_a_failed_step_cancels_the_admitted_and_keeps_the_waiting(monkeypatch):
     assert greedy_regret(trained_model(), waiting) == 0
 
 
+@pytest.mark.parametrize(("drafts", "steps"), [(0, 0), (0, 1), (2, 1)])
+def test_nan_logits_are_an_error_and_not_a_token(drafts, steps):
+    ckpt = random_model()
+    engine = runtime.Engine(ckpt, drafts=drafts)
+    request = engine.submit("a", temperature=1.0, top_k=3)
+    for _ in range(steps):
+        engine.step()
+    ckpt.params["norm"][5] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        engine.step()
+    assert len(request.tokens) == steps
+
+
 def test_closing_or_dropping_an_engine_frees_its_cache_at_once():
     closed, dropped = (runtime.Engine(trained_model(), drafts=1) for _ in range(2))
-    requests = [engine.submit("the ") for engine in (closed, dropped) if engine.step() == []]
+    requests = [engine.submit("the ") for engine in (closed, dropped)]
     closed.step(), dropped.step()
     caches = [weakref.ref(engine._runner.cache["mtp"]["attention"]["keys"]) for engine in (closed, dropped)]
     gc.disable()
