@@ -94,7 +94,7 @@ def _yaml_entries(path: Path) -> list[tuple[Any, Any]]:
         _refuse(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
     except RecursionError:
         _refuse(f"{path} is nested too deeply. Write one `option: value` a line.")
-    if root is not None and root.id != "mapping":
+    if root is not None and not isinstance(root, yaml.MappingNode):
         _refuse(f"{path} must hold one `option: value` a line, such as `lr: 1e-5`.")
     return [] if root is None else root.value
 

@@ -10,6 +10,7 @@ import typer
 
 from ..training.settings import RULES, Settings, flag
 
+_PARSED_AS: dict[Any, Any] = {list: list[str], tuple: list[str], os.PathLike: str}
 _METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH", tuple: "NAMES"}
 
 
@@ -36,7 +37,7 @@ def takes_settings(
 
 def _parameter(name: str, reworded: str | None) -> inspect.Parameter:
     rule, default = RULES[name], getattr(Settings, name)
-    kind: Any = {list: list[str], tuple: list[str], os.PathLike: str}.get(rule.kind, rule.kind)
+    kind = _PARSED_AS.get(rule.kind, rule.kind)
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),
         help=reworded or rule.help,
@@ -44,5 +45,5 @@ def _parameter(name: str, reworded: str | None) -> inspect.Parameter:
         show_default=(not reworded and rule.usually) or default not in (None, False),
         rich_help_panel=rule.section,
     )
-    annotation = Annotated[kind | None if default is None else kind, option]
+    annotation: Any = Annotated[kind | None if default is None else kind, option]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)

@@ -82,6 +82,8 @@ class RunFolder:
     def begin(self, record: Record, done: int) -> None:
         """Write down the run, and forget the steps after `done`, which will be taken again."""
         with writing(self.path):
+            for damaged in (checkpoint_path(self.path, step) for step in checkpoint_steps(self.path) if step > done):
+                damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
             _replace(self.path / RECORD, record.to_json())
             _replace(self.path / _SETTINGS, record.settings_yaml())
             _replace(self.path / _METRICS, "".join(json.dumps(row) + "\n" for row in self.rows(done)))

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,19 @@ import yaml
 from ...functional.errors import InputError
 from ...models.qwen import PRESETS
 from ..checkpoint.state import read_versioned
-from .settings import RULES, Settings, flag
+from .settings import RULES, SHARDING, Settings, flag
 
 RECORD = "run.json"
 _FORMAT, _VERSION = "deltafold-run", 1
+_CONTENTS = {"model": "weights or config", "adapter": "weights or config", "data": "tokens", "eval_data": "tokens"}
+_OF_THE_MACHINE = ("device", "backend", "nproc", "mesh", "affinity", "peak_tflops", *SHARDING)
 
 
 @dataclass(frozen=True)
 class Record:
     settings: Settings  # with every default filled in
     rows: int  # in a step, over all ranks and micro-steps
-    contents: dict[str, str | None]  # a fingerprint of what each of `model`, `adapter`, `data` and `eval_data` held
+    contents: dict[str, str | None]  # fingerprints of `model`, `adapter`, `data` and `eval_data`; the `loss`'s name
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
@@ -42,7 +44,7 @@ class Record:
 
     def _portable(self) -> dict[str, Any]:
         """The settings with absolute paths, so that they hold in any working directory."""
-        values = asdict(self.settings) | {"resume": False}
+        values: dict[str, Any] = asdict(self.settings) | {"resume": False}
         for name, value in values.items():
             if value is not None and RULES[name].kind is list:
                 values[name] = [os.path.abspath(path) for path in value]
@@ -62,20 +64,25 @@ class Record:
         ]
         if self.rows != new.rows:
             differences.append(f"--batch x --accumulate x data ranks was {self.rows} and is now {new.rows}")
-        reasons = {
-            "model": "weights or config",
-            "adapter": "weights or config",
-            "data": "tokens",
-            "eval_data": "tokens",
-        }
         differences += [
             f"{flag(name)} gives other {what} than before (it was {_shown(getattr(old, name))})"
-            for name, what in reasons.items()
+            for name, what in _CONTENTS.items()
             if self.contents.get(name) != new.contents.get(name)
         ]
+        if (was := self.contents.get("loss")) != (is_now := new.contents.get("loss")):
+            differences.append(f"the `loss` given in Python was {_shown(was)} and is now {_shown(is_now)}")
         if differences:
             cure = f"Continue with `deltafold train {out / 'settings.yaml'} --resume`, or start anew in another --out."
             raise InputError("\n  ".join([f"--resume: this is not the run in {out}:", *differences]) + f"\n{cure}")
+
+
+def recalled(settings: Settings) -> Settings:
+    """A bare `--resume --out X` means X's own settings, apart from those that are given and those of the machine."""
+    defining = [name for name, rule in RULES.items() if not rule.may_change or name in _CONTENTS]
+    if not settings.resume or settings.given(*defining) or not os.path.isfile(Path(str(settings.out), RECORD)):
+        return settings
+    own = [name for name in RULES if settings.given(name) or name in _OF_THE_MACHINE]
+    return replace(Record.read(Path(str(settings.out))).settings, **{name: getattr(settings, name) for name in own})
 
 
 def portable_name(name: str) -> str:

@@ -231,7 +231,8 @@ def _path(said: str, value: Any) -> str:
 
 
 def _number(said: str, rule: Rule, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | rule.kind) or not -math.inf < value < math.inf:
+    is_number = isinstance(value, int | rule.kind) and not isinstance(value, bool)
+    if not is_number or not -math.inf < value < math.inf:
         _refuse(f"{said} must be a {'whole' if rule.kind is int else 'finite'} number.")
     if rule.least is not None and value < rule.least:
         _refuse(f"{said} must be at least {rule.least}.")

@@ -57,14 +57,15 @@ class Stepper:
         self.objective = objective_class(settings.objective)(settings, dataclasses.replace(source, config=config))
         self._loss, self._held_out_loss = self.objective.loss, self.objective.held_out_loss
         if loss is not None:
-            self._loss = self._held_out_loss = _own_loss(loss, config, settings, self.layout)  # type: ignore[assignment]
+            self._loss = self._held_out_loss = _own_loss(loss, config, settings, self.layout)
 
         self.weights = load_weights(source, settings, self.layout, held)
         self.objective.audit(self.weights.shapes, self.weights.frozen)
         self.optimizer, self.state = self._optimizer(schedule)
         self.done = 0
         self._run = F.Run(settings.backend, settings.remat)
-        self._cost, self._peak = Cost.of(config, settings), peak_flops(self.layout.device)
+        self._cost = Cost.of(config, settings)
+        self._peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_flops(self.layout.device)
         self._last: Moment | None = None
 
     @property

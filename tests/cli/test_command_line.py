@@ -136,7 +136,9 @@ def test_train_eval_and_the_saved_settings(deltafold, tmp_path, monkeypatch):
     assert deltafold("train", "../run/settings.yaml", "--out", "../again")[0] == 0
     assert logged(tmp_path / "again", "loss") == logged(tmp_path / "run", "loss")
     assert deltafold("train", "../run/settings.yaml")[0] == 2
-    assert "resuming after step 3" in deltafold("train", "../run/settings.yaml", "--resume")[2]
+    for args in ["../run/settings.yaml"], ["--out", "../run", "--device", "cpu"]:
+        assert "resuming after step 3" in deltafold("train", *args, "--resume")[2]
+    assert "--lr was 0.01 and is now 0.02" in deltafold("train", "../run/settings.yaml", "--resume", "--lr", 0.02)[2]
 
 
 def test_bare_train_learns_the_built_in_sample_and_shows_a_bar(deltafold, monkeypatch):

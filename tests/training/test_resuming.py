@@ -145,6 +145,8 @@ def test_changes_are_refused_by_name_or_allowed(settings, dense, texts, tmp_path
     ]:
         with pytest.raises(F.InputError, match=message):
             resumed(run, **changes)
+    with pytest.raises(F.InputError, match="was unset and is now loss"):
+        runtime.train(dataclasses.replace(run, resume=True), models.loss)
     assert {path: path.read_bytes() for path in before} == before
 
     moved = {"data": shutil.copy(texts, tmp_path / "moved.jsonl"), "model": shutil.copytree(dense, tmp_path / "moved")}
@@ -157,12 +159,13 @@ def test_a_damaged_checkpoint_is_passed_over(settings, caplog):
     first = runtime.train(run)
     rows, weights = logged(first.out, *EXACT), read_tensors(first.folder)
     os.truncate(next(first.out.glob("checkpoints/step-3/*.distcp")), 1000)
+    (first.out / "checkpoints/step-2/state.json").unlink()
     with (first.out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "lo')
-    for _ in "after step 2", "when it is finished":
+    for _ in "after step 1", "when it is finished":
         assert_same_bytes(read_tensors(resumed(run).folder), weights)
         assert logged(first.out, *EXACT) == rows
-    assert caplog.text.count("Passing over") == 1
+    assert caplog.text.count("Passing over") == 2
 
 
 @pytest.mark.parametrize("target", ["torch.save", "os.fsync", "pathlib.Path.write_text"])
@@ -171,7 +174,7 @@ def test_a_full_disk_loses_nothing(settings, monkeypatch, target):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     run = settings(save_every=1, keep=1)
-    with pytest.raises(F.InputError, match="No space left on device. What was saved before is unharmed"):
+    with pytest.raises(F.InputError, match=r"No space left on device\. What was saved before is unharmed"):
         runtime.train(run, on_step=lambda metrics: monkeypatch.setattr(target, full) if metrics["step"] == 2 else None)
     monkeypatch.undo()
     assert checkpoints(run.out) == ["step-1"]

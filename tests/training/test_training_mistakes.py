@@ -56,7 +56,7 @@ def test_bad_settings(settings, changes, message):
 def test_a_missing_head_is_never_invented(settings, tmp_path):
     headless = small_model(tmp_path / "headless", mtp_heads=0)
     for changes in {"mtp_only": True}, {"mtp_depth": 1}:
-        with pytest.raises(F.InputError, match="has no prediction head. Add --mtp-heads 1"):
+        with pytest.raises(F.InputError, match=r"has no prediction head\. Add --mtp-heads 1"):
             runtime.train(settings(model=headless, **changes))
 
 
@@ -77,7 +77,7 @@ def test_truncation_that_leaves_no_target(settings, tmp_path, caplog):
     assert "1 record skipped" in caplog.text and "data.jsonl, line 1" in caplog.text
     assert all(loss > 1 for loss in logged(result.out, "loss"))
     assert all(tensor.isfinite().all() for tensor in read_tensors(result.folder).values())
-    with pytest.raises(F.InputError, match="nothing to learn.*Raise --seq-len"):
+    with pytest.raises(F.InputError, match=r"nothing to learn.*Raise --seq-len"):
         runtime.train(settings(data=jsonl(tmp_path, [long, long]), seq_len=64))
 
 

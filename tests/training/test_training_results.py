@@ -180,7 +180,7 @@ def test_a_step_reads_no_device_value(settings, dense, options, monkeypatch):
 
 def test_own_loss_and_callback(settings):
     def doubled(config, params, batch, **keywords):
-        loss, metrics = models.loss(config, params, batch, **keywords)
+        loss, _ = models.loss(config, params, batch, **keywords)
         return 2 * loss, {"plain": loss}
 
     seen = []
@@ -207,7 +207,8 @@ def test_flops_agree_with_torchs_counter():
 
 def test_tensorboard_gets_the_metrics(settings):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    result = runtime.train(settings(tensorboard=True))
+    result = runtime.train(settings(tensorboard=True, peak_tflops=2))
+    assert result.metrics["mfu"] == pytest.approx(result.metrics["tflops"] / 2)
     board = events.EventAccumulator(str(result.out / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == logged(result.out, "loss")
     assert [event.step for event in board.Scalars("mtp_ce/1")] == [1, 2, 3]
