@@ -5,15 +5,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import ascend_layers, cuda_losses, cuda_pointwise
+from ..kernel import Kernel
+from ..kernels import adamw, random_bits
+from ..run import Run
+from . import Declined, ascend_layers, cuda_losses
+from .ascend_vendor import require_dtype
+
+
+def dropout(x: Tensor, rate: float, key: int, first_row: int, *, run: Run = Run()) -> Tensor:
+    def drop(x: Tensor) -> Tensor:
+        return random_bits.dropout(x, rate, key, first_row)
+
+    require_dtype(x)
+    return Kernel(lambda x: (drop(x), ()), lambda saved, needs, d_y: (drop(d_y),))(x)
 
 
 def adamw_update(
-    param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, master: Tensor | None, *args: Any, **kwargs: Any
+    param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, master: Tensor | None, *settings: Any, run: Run = Run()
 ) -> None:
-    """torch_npu's operator cannot round stochastically, which 16-bit moments and weights need."""
-    all_wide = all(x.dtype == torch.float32 for x in (mu, nu, param if master is None else master))
-    (ascend_layers if all_wide else cuda_pointwise).adamw_update(param, grad, mu, nu, master, *args, **kwargs)
+    """torch_npu's operator where all state is float32; it cannot round stochastically, as 16-bit state needs."""
+    state = mu, nu, param if master is None else master
+    if all(x.dtype == torch.float32 for x in state):
+        ascend_layers.adamw_update(param, grad, mu, nu, master, *settings)
+    elif all(x.is_contiguous() for x in (param, *state)):
+        adamw.update(param, grad.contiguous(), mu, nu, master, *settings)
+    else:
+        raise Declined("a leaf is not contiguous")
 
 
-OPERATORS = cuda_losses.OPERATORS | {"dropout": cuda_pointwise.dropout, "adamw_update": adamw_update}
+OPERATORS = cuda_losses.OPERATORS | {"dropout": dropout, "adamw_update": adamw_update}

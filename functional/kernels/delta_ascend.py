@@ -120,7 +120,7 @@ class DeltaRule:
         key_heads, value_heads, key_dim, value_dim = self.heads
         launch_tasks(
             kernel, count, *tensors, **scalars, scale=key_dim**-0.5,
-            HV=value_heads, GROUP=value_heads // key_heads, DK=key_dim, DV=value_dim, PK=padded(key_dim),
+            heads=value_heads, group=value_heads // key_heads, DK=key_dim, DV=value_dim, PK=padded(key_dim),
             PV=padded(value_dim), BK=min(KEY_TILE, padded(key_dim)), BV=min(VALUE_TILE, padded(value_dim)),
             C=CHUNK, LEVELS=CHUNK.bit_length() - 1,
         )  # fmt: skip

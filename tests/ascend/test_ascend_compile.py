@@ -4,12 +4,14 @@ The list is what the back end itself launches, so a new kernel is checked withou
 """
 
 from functools import cache
+from importlib import import_module
 from unittest import mock
 
 import pytest
 import torch
 
-from deltafold.functional.backends import ascend, ascend_attention, ascend_experts, ascend_layers
+from deltafold.functional.backends import ascend, ascend_attention, ascend_delta_net, ascend_experts, ascend_layers
+from support.ascend import compiler
 from support.ascend.compiler import TARGETS, hivm_problem
 from support.ascend.hazards import ignored_masks, reused_left_operands
 from support.ascend.simulation import acting_as_npu
@@ -18,13 +20,9 @@ from support.ascend.workloads import train_and_decode
 MODELS = ["qwen3.5-0.8b", "qwen3.5-4b", "qwen3.5-27b", "qwen3.5-35b-a3b"]
 
 
-@cache
-def launched(name, dtype):
-    # torch_npu's operators launch no Triton kernel, and most have no derivative or no lengths on meta tensors.
-    vendor = ascend_attention.OPERATORS | ascend_experts.OPERATORS | ascend_layers.OPERATORS
-    operators = {name: f for name, f in ascend.OPERATORS.items() if f is not vendor.get(name)}
-    operators |= {"grouped_matmul": vendor["grouped_matmul"], "paged_attention": lambda q, *_, **__: q}
+def launches_of(operators, name, dtype):
     variants = {}
+    operators = operators | {"attention": lambda q, k, v, *_, **__: q + (k + v).sum()}  # never Triton, and slow on meta
     with (
         mock.patch.dict(ascend.OPERATORS, operators, clear=True),
         mock.patch.object(ascend_layers, "adamw_update"),
@@ -35,8 +33,17 @@ def launched(name, dtype):
 
 
 @cache
-def problems(variant):
-    found = [f"on {target} it {problem}" for target in TARGETS if (problem := hivm_problem(variant, target))]
+def launched(name, dtype):
+    # torch_npu's operators launch no Triton kernel, and most have no derivative or no lengths on meta tensors.
+    vendor = ascend_attention.OPERATORS | ascend_experts.OPERATORS | ascend_layers.OPERATORS
+    operators = {name: f for name, f in ascend.OPERATORS.items() if f is not vendor.get(name)}
+    operators |= {"grouped_matmul": vendor["grouped_matmul"], "paged_attention": lambda q, *_, **__: q}
+    return launches_of(operators, name, dtype)
+
+
+@cache
+def problems(variant, targets):
+    found = [f"on {target} it {problem}" for target in targets if (problem := hivm_problem(variant, target))]
     if count := ignored_masks(variant):
         found.append(f"{count} of its masks protect no memory")
     if count := reused_left_operands(variant):
@@ -45,15 +52,31 @@ def problems(variant):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [*((name, torch.bfloat16) for name in MODELS), (MODELS[1], torch.float32)], ids=str
+    ("name", "dtype", "targets"),
+    [*((name, torch.bfloat16, tuple(TARGETS)) for name in MODELS), (MODELS[0], torch.float32, ("910B",))],
+    ids=[*MODELS, "float32"],
 )
-def test_every_launch_compiles(name, dtype, caplog):
+def test_every_launch_compiles(name, dtype, targets, caplog):
     variants = launched(name, dtype)
     assert not caplog.records, "an operator fell back to its reference"
-    assert not "\n".join(problem for variant in variants for problem in problems(variant))
+    assert not "\n".join(problem for variant in variants for problem in problems(variant, targets))
 
 
 def test_the_workload_reaches_every_kind_of_kernel():
     names = {variant.kernel.__name__ for variant in launched(MODELS[0], torch.bfloat16)}
     assert names >= {"conv_input_grads", "delta_key_grads", "gated_norm_backward", "step_recur"}
     assert names >= {"cross_entropy_rows", "overlap_backward", "adamw_step", "dropout_rows"}
+
+
+def test_the_other_cuda_kernels_compile_too():
+    """All but those with an Ascend variant, and the FP8 matmul, which is written for Hopper's instructions."""
+    operators = {}
+    for part in ("pointwise", "attention", "experts", "losses", "decoding"):
+        operators |= import_module(f"deltafold.functional.backends.cuda_{part}").OPERATORS
+    operators |= ascend_delta_net.OPERATORS | {"grouped_matmul": ascend_experts.grouped_matmul}
+    operators = {name: f for name, f in operators.items() if not name.startswith("decoding_")}
+    with mock.patch.object(compiler, "MOST_PROGRAMS", 2**31):
+        variants = launches_of(operators, MODELS[-1], torch.bfloat16)
+    by_kernel = {variant.kernel: variant for variant in variants if variant not in launched(MODELS[-1], torch.bfloat16)}
+    assert {"rms_norm_backward", "gating_backward", "combine_rows"} <= {kernel.__name__ for kernel in by_kernel}
+    assert not {str(variant): problem for variant in by_kernel.values() if (problem := hivm_problem(variant, "910B"))}

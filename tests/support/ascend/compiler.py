@@ -92,7 +92,8 @@ def lower(variant):
     try:
         return Lowered(str(module), stages["ttadapter"](module, metadata))
     except subprocess.CalledProcessError as error:
-        raise AssertionError(f"Ascend's front end rejects {variant}:\n{error.stderr.decode()[:2000]}") from None
+        said = [line for line in error.stderr.decode().splitlines() if not re.search("warning:|note:", line)]
+        raise AssertionError(f"Ascend's front end rejects {variant}: {' '.join(said)[:1000]}") from None
 
 
 def hivm_problem(variant, target):

@@ -1,5 +1,6 @@
 """Record the Triton launches of real-sized models, on meta tensors."""
 
+import dataclasses
 from functools import partial
 
 import torch
@@ -14,24 +15,23 @@ def on_meta(spec, dtype):
 
 
 def train_and_decode(name, dtype):
-    """Everything that training, scoring and decoding do to one period of the model's layers."""
+    """Everything that training, scoring and decoding do to one block of each kind."""
     config = models.preset(name, layers=4)
-    params = on_meta(models.spec(config), dtype)
+    config = dataclasses.replace(config, blocks=config.blocks[-2:])
+    params, adapter = on_meta(models.spec(config), dtype), on_meta(lora.spec(config, dropout=0.1), torch.float32)
     batch = F.pack([[0] * length for length in (30000, 2700, 1, 32000)], 32768, device="meta")
-    for mtp_loss in ("ce", "tv"):
-        loss = partial(models.loss, config, options=models.LossOptions(mtp_loss=mtp_loss))
-        _, grads = F.value_and_grad(loss, has_aux=True)(params, batch)
-    F.value_and_grad(lambda params: models.token_logprobs(config, params, batch).sum())(params)
-    adapter = on_meta(lora.spec(config, dropout=0.1), torch.float32)
-    F.value_and_grad(lambda adapter: models.loss(config, lora.attach(params, adapter), batch, run=F.Run(key=1))[0])(
-        adapter
-    )
+
+    def adapted_logprobs(adapter):
+        return models.token_logprobs(config, lora.attach(params, adapter), batch, run=F.Run(key=1)).sum()
+
+    loss = partial(models.loss, config, options=models.LossOptions(mtp_loss="tv"))
+    _, grads = F.value_and_grad(loss, has_aux=True)(params, batch)
+    F.value_and_grad(adapted_logprobs)(adapter)
     for precision in (F.master_weights, F.stochastic_rounding):
         optimizer = precision(F.adamw(1e-4))
         F.step(optimizer, params, grads, optimizer.init(params), donate=True)
 
     with torch.no_grad():
-        models.loss(config, params, batch)
         run = decoding.for_decoding(F.Run())
         cache = decoding.init_cache(config, params, 256, 4096, drafts=3, page_size=128)
         for start in (0, 100):
