@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 ASCEND_VENV ?= .venv-ascend
+OLDEST_VENV ?= .venv-oldest
 WORKERS ?= 2
 ARGS ?=
 
@@ -9,12 +10,13 @@ RECIPE := pyproject.toml .ci/env $(wildcard requirements/*.txt)
 # Hidden accelerators put Triton in its interpreter, so that every machine runs the same tests.
 ON_ONE_CORE := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: help train test test-cpu test-ascend test-device ascend-env lint format types
+.PHONY: help train test test-cpu test-ascend test-device test-oldest ascend-env lint format types
 
 help:
 	@echo "make train        train a tiny model; ARGS='--steps 20' passes options"
 	@echo "make test         every test that needs no accelerator: test-cpu and test-ascend"
 	@echo "make test-device  the tests that need a GPU or an NPU"
+	@echo "make test-oldest  training, resuming and decoding on the oldest torch that deltafold allows"
 	@echo "make lint types   ruff and mypy; make format applies ruff's fixes"
 
 train: $(VENV)/can-run
@@ -33,6 +35,13 @@ test-ascend: ascend-env
 
 test-device: $(VENV)/can-test
 	"$(BIN)/python" -m pytest -q -m device $(ARGS)
+
+# Ascend's stacks run on torch 2.7. PyPI has only its CUDA build for Linux, several GB, so `make test` leaves this out.
+test-oldest:
+	@[ -x "$(OLDEST_VENV)/bin/pip" ] || "$(PYTHON)" -m venv "$(OLDEST_VENV)"
+	"$(OLDEST_VENV)/bin/python" -m pip install --quiet torch==2.7.0 pytest --editable .
+	$(ON_ONE_CORE) "$(OLDEST_VENV)/bin/python" -m pytest -q $(ARGS) tests/functional/test_transforms.py \
+		tests/training/test_resuming.py tests/training/test_saved_states.py tests/decoding/test_decoding_cache.py
 
 lint: $(VENV)/can-test
 	"$(BIN)/ruff" check .
