@@ -88,7 +88,11 @@ class _Packet:
             self.storage.resize_(self.bytes)
             return self.group.all_gather(sources[0], self.targets[0])
         by_rank = sources[0].new_empty(self.group.size, sum(self.sizes))
-        return self.group.all_gather(torch.cat(sources, out=by_rank[self.group.index]), by_rank)
+        own = by_rank[self.group.index]
+        # Copy kernels move words much faster than single bytes.
+        word = torch.uint8 if any((len(x) | x.storage_offset()) % 4 for x in sources) else torch.int32
+        torch.cat([source.view(word) for source in sources], out=own.view(word))
+        return self.group.all_gather(own, by_rank)
 
     def unpack(self, by_rank: Tensor) -> None:
         if len(self.sources) > 1:

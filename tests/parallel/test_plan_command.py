@@ -1,0 +1,77 @@
+"""`deltafold plan`, against what real ranks hold and send."""
+
+import json
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import runtime
+from deltafold.runtime.checkpoint import describe
+from deltafold.runtime.cli import main
+from deltafold.runtime.estimates import Estimator
+from deltafold.runtime.training.layout import open_layout
+from deltafold.runtime.training.stepper import Stepper
+from support.ranks import on_ranks
+from support.traffic import watching
+
+
+def planned(options, capsys):
+    main(["plan", *options.split(), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mesh": "dp=2", "dtype": "bfloat16"},
+        {"mesh": "sp=2", "model": "tiny-moe", "precision": "lean", "remat": True},
+        {"mesh": "tp=2", "lora_rank": 4, "dtype": "float8"},
+        {"mesh": "ep=2", "model": "tiny-moe", "accumulate": 2, "sync": "micro-step"},
+    ],
+    ids=lambda options: options["mesh"],
+)
+@on_ranks(2)
+def test_estimates_match_a_real_step(options):
+    settings = runtime.Settings(**options, batch=1, seq_len=128, steps=1, device="cpu")
+    source = describe(settings.model)
+    with open_layout(settings) as layout:
+        stepper = Stepper(source, settings, layout=layout)
+        rows = layout.data_ranks * stepper.settings.accumulate
+        with watching() as events:
+            stepper.step(F.pack(list(torch.randint(256, (rows, 128), generator=torch.manual_seed(0))), 128))
+    estimate = Estimator(source, stepper.settings).estimate(layout.plan.mesh.layout)
+    for name, tree in ("weights", stepper.params), ("optimizer", stepper.state):
+        assert estimate.memory[name] == pytest.approx(sum(x.nbytes for x in F.tree.leaves(tree)), rel=0.01)
+    assert sum(estimate.traffic.values()) == pytest.approx(sum(event.sent for event in events), rel=0.15)
+
+
+def test_full_training_takes_sixteen_bytes_a_parameter_spread_over_the_ranks(capsys):
+    report = planned("--model qwen3.5-9b --devices 8 --mtp-depth 0 --remat", capsys)
+    assert report["trainable_parameters"] == 8_953_803_264
+    held = report["memory_gib"]["weights"] + report["memory_gib"]["optimizer"]
+    assert held * 2**30 == pytest.approx(14 * 8_953_803_264 / 8, rel=0.001)
+    assert report["peak_gib"] * 2**30 > 16 * 8_953_803_264 / 8
+
+
+def test_the_suggestion_fits_and_its_options_reproduce_it(capsys):
+    common = "--model intern-s2-preview --devices 16 --device-memory 64 --seq-len 32768 --accumulate 2"
+    report = planned(common, capsys)
+    assert not report["fits"] and report["suggestion"]["fits"]
+    again = planned(f"{common} {report['suggestion']['options']}", capsys)
+    assert again["peak_gib"] == report["suggestion"]["peak_gib"] < 64
+
+
+def test_it_says_when_nothing_fits(capsys):
+    main(["plan", "--model", "qwen3.5-27b", "--devices", "2", "--device-memory", "24GB"])
+    assert "No mesh fits" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--device-memory lots", "not a size"), ("--devices 4 --mesh fsdp=8", "needs 8"), ("--mesh tp=3", "[1, 2, 4]")],
+)
+def test_mistakes(options, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["plan", *options.split()])
+    assert message in capsys.readouterr().err
