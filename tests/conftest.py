@@ -17,9 +17,27 @@ def device():
     return torch.device(ACCELERATOR.type, torch.accelerator.current_device_index())
 
 
+@pytest.fixture
+def fp8_on_device(device):
+    if device.type == "npu":
+        pytest.skip("an NPU holds no FP8 tensors: such weights are expanded on load")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Keeps the tests' tokenised data out of the user's cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DELTAFOLD_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(params=["reference", "triton"])
+def backend(request, caplog):
+    """Each back end that runs on the CPU. Falling back to the reference fails the test, unless the call needs a GPU."""
+    from deltafold.functional.backends import say_once
+
+    if request.param == "triton" and not (os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton")):
+        pytest.skip("needs Triton's interpreter: hide the accelerator, as `make test` does")
+    say_once.cache_clear()
+    yield request.param
+    assert not [note for note in caplog.get_records("call") if "declined" in note.message and "GPU" not in note.message]

@@ -61,6 +61,7 @@ def test_every_code_converts_exactly(backend):
 
 
 @pytest.mark.device
+@pytest.mark.usefixtures("fp8_on_device")
 def test_every_code_converts_exactly_on_the_device(device):
     for backend in ("reference", "auto"):
         assert_codes_convert_exactly(device, backend)

@@ -193,6 +193,7 @@ def test_interpreted_matmul(dtype, quantized):
 @pytest.mark.device
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("fp8_on_device")
 def test_matmul(device, dtype, quantized):
     for rows, outputs, inputs in (1, 12288, 2560), (3, 2560, 9216), (16, 96, 5120), (70, 5120, 6144), (5, 37, 700):
         check_matmul(device, dtype, quantized, rows, outputs, inputs)

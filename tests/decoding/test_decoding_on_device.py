@@ -45,12 +45,14 @@ def test_graph_replay_equals_eager_and_the_training_forward(device, drafts):
     assert not drafts or 1 < replayed[-1].tokens_per_round < drafts + 1
 
 
+@pytest.mark.usefixtures("fp8_on_device")
 def test_experts_with_an_adapter_in_fp8(device):
     host = with_adapter(in_fp8(random_model(**EXPERTS)))
     requests = mixed_load(moved(host, device), drafts=3)
     assert all(greedy_regret(host, request) == 0 for request in requests[::2])
 
 
+@pytest.mark.usefixtures("fp8_on_device")
 def test_27b_heads_in_fp8_packed_with_drafts_and_cancelling(device):
     sizes = {"heads": 24, "kv_heads": 4, "head_dim": 256, "rotary_dim": 64, "hidden_size": 512, "mlp_size": 1024}
     deltas = {"delta_key_heads": 16, "delta_value_heads": 48, "delta_key_dim": 128, "delta_value_dim": 128}

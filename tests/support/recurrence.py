@@ -51,6 +51,7 @@ def assert_matches_recurrence(args, backend, tolerance):
         out, state = F.gated_delta_rule(*args, run=run)
         return out * real.view(*out.shape[:2], 1, 1).to(out.dtype), state
 
-    exact = tuple(x.double() if isinstance(x, torch.Tensor) else x for x in args)
+    place = "cpu" if args[0].device.type == "npu" else args[0].device  # an NPU has no float64
+    exact = tuple(x.to(place).double() if isinstance(x, torch.Tensor) else x for x in args)
     expected = values_and_grads(recurrence, exact, None)
     F.testing.assert_close(values_and_grads(rule, args, F.Run(backend)), expected, tolerance)
