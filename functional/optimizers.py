@@ -39,7 +39,10 @@ def global_norm(grads: Tree) -> Tensor:
     if transforming():
         norms = [torch.linalg.vector_norm(leaf, dtype=dtype) for leaf in leaves]
     else:
-        norms = list(torch._foreach_norm(leaves, 2, dtype=dtype))
+        # Only contiguous leaves of one dtype share a launch.
+        kinds = dict.fromkeys(leaf.dtype for leaf in leaves)
+        groups = [[leaf.contiguous() for leaf in leaves if leaf.dtype == kind] for kind in kinds]
+        norms = [norm for group in groups for norm in torch._foreach_norm(group, 2, dtype=dtype)]
     return torch.linalg.vector_norm(torch.stack(norms))
 
 

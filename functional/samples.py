@@ -10,7 +10,7 @@ from . import tree
 from .node import pull_back
 from .numerics import widen
 from .ops import attention, experts, fp8, losses, norms
-from .ops.adamw import AdamStep, adamw_update
+from .ops.adamw import AdamLeaf, AdamStep, adamw_update, adamw_update_all
 from .ops.convolution import causal_conv
 from .ops.delta_net import gated_delta_net
 from .ops.delta_rule import gated_delta_rule
@@ -76,9 +76,18 @@ def samples(
     def dequantized(*, run: Run) -> Tensor:
         return fp8.dequantize(codes.view(torch.uint8).to(device), block_scales.to(device), dtype, run=run)
 
+    adam, moments = AdamStep(scalars, labels[0].int(), 0.9, 0.95, 1e-8), (random(count, width), rows.square() + 0.1)
+
     def stepped(*tensors: Tensor, run: Run) -> list[Tensor]:
         param, grad, mu, nu = (tensor.detach().clone() for tensor in tensors)
-        adamw_update(param, grad, mu, nu, None, AdamStep(scalars, labels[0].int(), 0.9, 0.95, 1e-8), 0.1, 7, run=run)
+        adamw_update(param, grad, mu, nu, None, adam, 0.1, 7, run=run)
+        return [param, mu, nu]
+
+    def all_stepped(*tensors: Tensor, run: Run) -> list[Tensor]:
+        param, grad, mu, nu = (tensor.detach().clone() for tensor in tensors)
+        parts = zip((slice(0, 1), slice(1, None)), (0.0, 2.0), strict=True)
+        leaves = [AdamLeaf(param[own], grad[own], mu[own], nu[own], None, decay, 7) for own, decay in parts]
+        adamw_update_all(scalars, leaves, adam, run=run)
         return [param, mu, nu]
 
     return {
@@ -115,7 +124,8 @@ def samples(
             (random(2 * count, dim), stacked["down"]["weight"], dispatch.counts),
         ),
         "routed_experts": (experts.routed_experts, (rows, stacked, random(count, 2, kind=single).abs(), dispatch)),
-        "adamw_update": (stepped, (rows, random(count, width), random(count, width), random(count, width).square())),
+        "adamw_update": (stepped, (rows, random(count, width), *moments)),
+        "adamw_update_all": (all_stepped, (rows, random(count, width), *moments)),
     }
 
 

@@ -11,7 +11,7 @@ from . import tree
 from .errors import InputError
 from .node import transforming
 from .numerics import fold, scramble
-from .ops.adamw import AdamStep, adamw_update
+from .ops.adamw import AdamLeaf, AdamStep, adamw_update_all
 from .optimizers import (
     SGD,
     AdamW,
@@ -73,6 +73,7 @@ def step(
     that the optimizer clips by.
     """
     _, update = optimizer
+    _check_leaves(params, grads, donate)
     recipe = _Recipe().add(update, state)
     first = recipe.stages[0][0]
     clip = first if isinstance(first, Clip) else None
@@ -102,20 +103,36 @@ def step(
     return params, state, stats
 
 
+def _check_leaves(params: Tree, grads: Tree, donate: bool) -> None:
+    leaves, structure = tree.flatten(params)
+    firsts: dict[int, int] = {}
+    for index, (param, grad) in enumerate(zip(leaves, tree.leaves_like(structure, grads), strict=True)):
+        if grad.shape != param.shape:
+            path = list(tree.paths(params))[index]
+            raise InputError(f"the gradient of {path!r} is {tuple(grad.shape)}, but the leaf is {tuple(param.shape)}")
+        if donate and (first := firsts.setdefault(id(param), index)) != index:
+            paths = list(tree.paths(params))
+            raise InputError(
+                f"{paths[first]!r} and {paths[index]!r} are one tensor, which a donating step would update twice. "
+                "Keep a tied weight as one leaf, or clone it."
+            )
+
+
 def _fused_adamw(
     recipe: _Recipe, params: Tree, grads: Tree, scale: Tensor, rate: Tensor, live: Tensor, run: Run
 ) -> None:
     adam, state = recipe.stages[-1]
     by_path, structure = tree.paths(params), tree.flatten(params)[1]
     columns = [tree.leaves_like(structure, other) for other in (grads, state["mu"], state["nu"], adam.decays(params))]
-    for (path, param), grad in zip(by_path.items(), columns[0], strict=True):  # before anything is overwritten
+    for path, param in by_path.items():  # before anything is overwritten
         if path not in recipe.master and not (recipe.rounding_counts and param.dtype == torch.bfloat16):
             refuse_rounding_away(path, param)
-        if grad.shape != param.shape:
-            raise InputError(f"the gradient of {path!r} is {tuple(grad.shape)}, but the leaf is {tuple(param.shape)}")
     scalars = torch.stack([scale, rate, *adam.corrections(state["count"], scale.dtype), live.to(scale.dtype)])
     shared = AdamStep(scalars, scramble(state["count"]), adam.b1, adam.b2, adam.eps)
-    for (path, param), grad, mu, nu, decay in zip(by_path.items(), *columns, strict=True):
-        adamw_update(param, grad, mu, nu, recipe.master.get(path), shared, decay, fold(path), run=run)
+    leaves = [
+        AdamLeaf(param, grad, mu, nu, recipe.master.get(path), decay, fold(path))
+        for (path, param), grad, mu, nu, decay in zip(by_path.items(), *columns, strict=True)
+    ]
+    adamw_update_all(scalars, leaves, shared, run=run)
     for count in (state["count"], *recipe.rounding_counts):
         count.add_(live)

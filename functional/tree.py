@@ -1,7 +1,9 @@
 """Nested dicts and lists of tensors. The only module that touches torch's private pytree API."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 from typing import Any, TypeVar
 
 from torch.utils import _pytree
@@ -11,29 +13,95 @@ from .errors import InputError
 __all__ = ["flatten", "leaves", "map", "map_with_path", "merge", "partition", "paths", "static", "unflatten"]
 
 Tree = Any
-Structure = _pytree.TreeSpec
+Structure = tuple[type, Any, tuple[Any, ...]] | None  # a node's type, its keys or fixed data, its children; or a leaf
 T = TypeVar("T")
+
+# A step walks a thousand leaves a dozen times. torch's own walk would take long enough to leave the GPU idle, so only
+# its registry of node types is used, which keeps these trees and those of `torch.func` the same.
+_NODES = _pytree.SUPPORTED_NODES
+
+
+def _open(node: Tree) -> tuple[Any, Iterable[Tree]] | None:
+    """A node's keys or fixed data, and its children. None for a leaf."""
+    kind = type(node)
+    if kind is dict:
+        return tuple(node), node.values()
+    if kind is list or kind is tuple or (isinstance(node, tuple) and hasattr(node, "_fields")):
+        return None, node
+    if kind not in _NODES:
+        return None
+    children, fixed = _NODES[kind].flatten_fn(node)
+    return fixed, children
+
+
+def _collect(node: Tree, found: list[Any]) -> Structure:
+    if (opened := _open(node)) is None:
+        found.append(node)
+        return None
+    return type(node), opened[0], tuple([_collect(child, found) for child in opened[1]])
+
+
+def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
+    if structure is None:
+        return next(supply)
+    kind, fixed, parts = structure
+    children = [next(supply) if part is None else _build(part, supply) for part in parts]
+    if kind is dict:
+        return dict(zip(fixed, children, strict=True))
+    if kind is list:
+        return children
+    return _NODES[kind].unflatten_fn(children, fixed) if kind in _NODES else kind(*children)
+
+
+def _match(structure: Structure, node: Tree, found: list[Any]) -> None:
+    if structure is None:
+        found.append(node)
+        return
+    (kind, fixed, parts), opened = structure, _open(node)
+    if opened is None or type(node) is not kind:
+        raise InputError(f"{_MISMATCH}: one has a {kind.__name__} where the other has a {type(node).__name__}")
+    children = list(opened[1])
+    if opened[0] != fixed:
+        if not isinstance(node, dict) or kind not in (dict, OrderedDict) or set(node) != set(fixed):
+            raise InputError(f"{_MISMATCH}: a {kind.__name__} has {fixed} in one and {opened[0]} in the other")
+        children = [node[key] for key in fixed]
+    if len(children) != len(parts):
+        raise InputError(
+            f"{_MISMATCH}: a {kind.__name__} has {len(parts)} items in one and {len(children)} in the other"
+        )
+    for part, child in zip(parts, children, strict=True):
+        _match(part, child, found)
+
+
+_MISMATCH = "two trees that must match have different structures"
 
 
 def flatten(tree: Tree) -> tuple[list[Any], Structure]:
     """The leaves in order, and the structure that `unflatten` puts them back into."""
-    return _pytree.tree_flatten(tree)
+    found: list[Any] = []
+    return found, _collect(tree, found)
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Tree:
-    return _pytree.tree_unflatten(leaves, structure)
+    supply = iter(list(leaves))
+    try:
+        tree = _build(structure, supply)
+    except StopIteration:
+        raise InputError("there are fewer leaves than this structure holds") from None
+    if list(supply):
+        raise InputError("there are more leaves than this structure holds")
+    return tree
 
 
 def leaves(tree: Tree) -> list[Any]:
-    return _pytree.tree_leaves(tree)
+    return flatten(tree)[0]
 
 
 def leaves_like(structure: Structure, tree: Tree) -> list[Any]:
     """The leaves of `tree` in the order of `structure`, whatever the order of its keys."""
-    try:
-        return structure.flatten_up_to(tree)
-    except ValueError as error:
-        raise InputError(f"two trees that must match have different structures: {error}") from None
+    found: list[Any] = []
+    _match(structure, tree, found)
+    return found
 
 
 def map(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
@@ -45,16 +113,25 @@ def map(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 def paths(tree: Tree) -> dict[str, Any]:
     """Every leaf under its dotted path, such as `layers.0.mlp.down.weight`."""
+    return dict(_named(tree, "", []))
 
-    def word(key: Any) -> str:
-        return str(next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)))
 
-    return {".".join(word(key) for key in keys): leaf for keys, leaf in _pytree.tree_flatten_with_path(tree)[0]}
+def _named(node: Tree, prefix: str, found: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    if (opened := _open(node)) is None:
+        found.append((prefix[:-1], node))
+        return found
+    names: Iterable[Any] = node if isinstance(node, dict) else getattr(node, "_fields", count())
+    if not isinstance(node, dict | list | tuple) and (with_keys := _NODES[type(node)].flatten_with_keys_fn):
+        names = [getattr(key, "name", index) for index, (key, _) in enumerate(with_keys(node)[0])]
+    for name, child in zip(names, opened[1], strict=False):
+        _named(child, f"{prefix}{name}.", found)
+    return found
 
 
 def map_with_path(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Like `map`, with each leaf's dotted path as the first argument."""
-    return map(f, unflatten(flatten(tree)[1], paths(tree)), tree, *others)
+    names = iter(_named(tree, "", []))
+    return map(lambda *row: f(next(names)[0], *row), tree, *others)
 
 
 def partition(predicate: Callable[[str, Any], bool], tree: Tree) -> tuple[Tree, Tree]:
@@ -68,9 +145,9 @@ def partition(predicate: Callable[[str, Any], bool], tree: Tree) -> tuple[Tree, 
         if isinstance(node, dict):
             kept = {key: keep(child, f"{prefix}{key}.", wanted) for key, child in node.items()}
             return {key: child for key, child in kept.items() if not _is_absent(child)}
-        if isinstance(node, list):
+        if type(node) in (list, tuple):
             items = [keep(child, f"{prefix}{index}.", wanted) for index, child in enumerate(node)]
-            return {} if all(_is_absent(item) for item in items) else items
+            return {} if all(_is_absent(item) for item in items) else type(node)(items)
         if not leaves(node):
             return {} if wanted else node
         return node if bool(predicate(prefix[:-1], node)) == wanted else {}
@@ -86,8 +163,8 @@ def merge(first: Tree, second: Tree) -> Tree:
             return b if _is_absent(a) else a
         if isinstance(a, dict) and isinstance(b, dict):
             return {key: join(a.get(key, {}), b.get(key, {}), f"{prefix}{key}.") for key in {**a, **b}}
-        if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
-            return [join(x, y, f"{prefix}{index}.") for index, (x, y) in enumerate(zip(a, b, strict=True))]
+        if type(a) in (list, tuple) and type(b) is type(a) and len(a) == len(b):
+            return type(a)(join(x, y, f"{prefix}{index}.") for index, (x, y) in enumerate(zip(a, b, strict=True)))
         raise InputError(f"cannot merge two trees that both have something at {prefix[:-1]!r}")
 
     return join(first, second, "")

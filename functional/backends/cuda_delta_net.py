@@ -73,7 +73,7 @@ def _rule_forward(
     q, k, v = _aligned(q), _aligned(k), _aligned(v)
     chunks = delta_rule.prepare(q, k, v, g.contiguous(), beta.contiguous(), context, half_inverse=False)
     final = g.new_empty((len(context.boundaries) - 1, v.shape[1], k.shape[2], v.shape[2]))
-    out = delta_rule.scan(q, k, v, chunks, context, initial, final)
+    out = delta_rule.scan(q, k, v, chunks, context, v.new_empty(v.shape), initial, final)
     return (out.view(shape), final.index_select(0, context.document_index)), (q, k, v, initial, context, *chunks)
 
 
@@ -135,7 +135,7 @@ def _net_forward(
     projected, taps, norm = by_token(projected), taps.contiguous(), norm.contiguous()
     q, k, v = _convolved(projected, taps, context, heads)
     chunks = delta_rule.prepare(q, k, v, g.contiguous(), beta.contiguous(), context, half_inverse=True)
-    out = delta_rule.scan(q, k, v, chunks, context)
+    out = delta_rule.scan(q, k, v, chunks, context, v.new_empty(v.shape))
     y = gated_norm.forward(out, _runs(projected, heads)[2], norm, eps)
     return y.flatten(1), (projected, taps, norm, out, chunks.mixing, chunks.scalars, context, heads, eps)
 

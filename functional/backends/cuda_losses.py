@@ -1,4 +1,4 @@
-"""Vocabulary losses: a chunk of logits from cuBLAS, one Triton pass that turns it into its gradient, and two matmuls."""
+"""Vocabulary losses: a chunk of logits from a matmul, a Triton pass that makes it its gradient, and two matmuls."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import cross_entropy, total_variation
-from ..kernels.launch import ceil_div
+from ..kernels.launch import ASCEND, ceil_div
+from ..kernels.sums import scaled
 from ..node import on_plain_tensors
 from ..run import Run
 
@@ -33,12 +34,15 @@ class _HeadGradients:
         self.dx = x.new_empty(x.shape) if needs[0] else None
         self.d_head = torch.zeros_like(head) if needs[1] and not len(x) else None
 
-    def add(self, rows: slice, d_logits: Tensor) -> None:
+    def add(self, rows: slice, d_logits: Tensor, row_scale: Tensor | None = None) -> None:
+        """`row_scale` [n, 1] multiplies `d_logits`. It is applied to the narrow side of each matmul."""
         if self.dx is not None:
-            torch.mm(d_logits, self.head, out=self.dx[rows])
+            dx = torch.mm(d_logits, self.head, out=self.dx[rows])
+            if row_scale is not None:
+                dx.mul_(row_scale)
         if not self.trains_head:
             return
-        x = self.x[rows]
+        x = self.x[rows] if row_scale is None else (self.x[rows] * row_scale).to(self.x.dtype)
         if len(x) == len(self.x):
             self.d_head = d_logits.T @ x
         elif not (_MIXED_MATMUL and x.is_cuda and x.element_size() == 2):
@@ -55,12 +59,17 @@ def _scored(
     """Each label's log-probability, and the gradients of `-sum(weights * logprobs)` that `needs` asks for."""
     grads, logprobs = _HeadGradients(x, head, needs), [x.new_empty(0, dtype=torch.float32)]
     weights = weights.contiguous() if weights is not None and any(needs[:2]) else None
+    one_pass = weights is not None and not ASCEND and x.dtype != torch.float16  # which lacks the range
     for rows in _chunks(x, head):
-        logits = x[rows] @ head.T
-        logprobs.append(
-            cross_entropy.score(logits, labels[rows].contiguous(), None if weights is None else weights[rows])
-        )
-        grads.add(rows, logits)
+        logits, own_labels = x[rows] @ head.T, labels[rows].contiguous()
+        own_weights, row_scale = None if weights is None else weights[rows], None
+        if one_pass:
+            scores, totals = cross_entropy.score_in_one_pass(logits, own_labels)
+            row_scale = (own_weights / totals)[:, None]  # type: ignore[operator]
+        else:
+            scores = cross_entropy.score(logits, own_labels, own_weights)
+        logprobs.append(scores)
+        grads.add(rows, logits, row_scale)
         del logits  # before the next chunk's are made
     return torch.cat(logprobs), grads
 
@@ -72,11 +81,8 @@ def _entropy_forward(x: Tensor, head: Tensor, weights: Tensor, labels: Tensor, n
 
 def _entropy_backward(saved: Saved, needs: Needs, d_loss: Tensor) -> Grads:
     dx, d_head, logprobs, dtype = saved
-    scaled = (
-        grad if grad is None else torch.mul(grad, d_loss, out=torch.empty_like(grad, dtype=dtype))
-        for grad in (dx, d_head)
-    )
-    return *scaled, -logprobs * d_loss if needs[2] else None
+    dx, d_head = (None if grad is None else scaled(grad, d_loss, dtype) for grad in (dx, d_head))
+    return dx, d_head, -logprobs * d_loss if needs[2] else None
 
 
 _entropy = Kernel(_entropy_forward, _entropy_backward)

@@ -1,5 +1,6 @@
 """Norms, SwiGLU, dropout and AdamW on their Triton kernels."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -9,14 +10,17 @@ from torch import Tensor
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import adamw, gated_norm, gating, random_bits
 from ..kernels import rms_norm as norm
+from ..kernels.sums import sum_rows
 from ..kernels.tiling import by_token
-from ..ops.adamw import AdamStep
+from ..ops.adamw import AdamLeaf, AdamStep
 from ..ops.linear import Params
 from ..run import Run
-from . import Declined
+from . import REFERENCES, Declined
 from .cuda_projection import Replaying
 
 WIDEST_NORM = 16384
+SMALL_LEAF = 1 << 20  # below this many values, launching a kernel takes longer than running it
+MOST_LEAVES = 65535  # a grid's second axis
 
 
 def _norm_forward(x: Tensor, update: Any, weight: Tensor, eps: float, offset: float) -> tuple[Any, Saved]:
@@ -33,7 +37,7 @@ def _norm_backward(saved: Saved, needs: Needs, d_stream: Tensor | None, dy: Tens
         return d_stream, d_stream, None
     d_stream = None if d_stream is None else d_stream.contiguous()
     dx, partial_sums = norm.backward(stream, weight, dy.contiguous(), d_stream, eps, offset)
-    return dx, dx, partial_sums.sum(0).to(weight.dtype) if needs[2] else None
+    return dx, dx, sum_rows(partial_sums, weight.dtype) if needs[2] else None
 
 
 _norm = Kernel(_norm_forward, _norm_backward)
@@ -126,6 +130,20 @@ def adamw_update(
     adamw.update(param, grad.contiguous(), mu, nu, master, step, decay, salt)
 
 
+def adamw_update_all(scalars: Tensor, leaves: list[AdamLeaf], step: AdamStep, *, run: Run = Run()) -> None:
+    alone, together = [], defaultdict(list)
+    for leaf in leaves:
+        tensors = [tensor for tensor in leaf[:5] if isinstance(tensor, Tensor)]
+        if leaf.param.numel() < SMALL_LEAF and all(tensor.is_contiguous() for tensor in tensors):
+            together[tuple(tensor.dtype for tensor in tensors)].append(leaf)
+        else:
+            alone.append(leaf)
+    REFERENCES["adamw_update_all"](scalars, alone, step, run=run)
+    for alike in together.values():
+        for first in range(0, len(alike), MOST_LEAVES):
+            adamw.update_together(alike[first : first + MOST_LEAVES], step)
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
@@ -133,4 +151,5 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "swiglu": swiglu,
     "dropout": dropout,
     "adamw_update": adamw_update,
+    "adamw_update_all": adamw_update_all,
 }

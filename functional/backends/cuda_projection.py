@@ -1,9 +1,9 @@
 """LoRA and FP8 projections with no full-width temporaries, and kernels fused with the projection after them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
 from ..kernels.tiling import by_token
-from ..ops.linear import Params, add_low_rank, then_linear
+from ..ops.linear import LowRank, Params, add_low_rank, then_linear
 from ..run import Run
 
 
@@ -20,61 +20,77 @@ def expanded(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor
     return weight if scale is None else fp8.dequantize(weight, scale, dtype)
 
 
-class _Projection(NamedTuple):
-    """`x @ weight.T + x @ a.T @ b.T` on rows [N, in], with its gradients in two steps."""
+class _Projection:
+    """`x @ weight.T` plus its low-rank updates, on rows [N, in], with its gradients in two steps.
 
-    weight: Tensor
-    scale: Tensor | None
-    a: Tensor | None  # [ranks, in]: every adapter of a joined projection shares one thin matmul
-    b: Tensor | None  # [out, ranks]
+    It passes through a kernel as the flat arguments `specs, weight, scale, a, b, a, b, ...`. The updates are written
+    first, and the large matmul adds them as it writes, so nothing as wide as the result is read or added apart.
+    """
 
-    @classmethod
-    def of(cls, params: Params, dtype: torch.dtype) -> "_Projection":
-        weight, pairs = params["weight"], list(params.get("lora", {}).values())
-        if not pairs:
-            return cls(weight, params.get("scale"), None, None)
-        a, b = [pair["a"] for pair in pairs], []
-        for pair in pairs:
-            margins = (0, 0, pair["spec"].start, len(weight) - pair["spec"].start - len(pair["b"]))
-            scaled = pair["b"] * pair["spec"].scale
-            b.append(torch.nn.functional.pad(scaled, margins) if any(margins) else scaled)
-        joined = (a[0], b[0]) if len(pairs) == 1 else (torch.cat(a), torch.cat(b, 1))
-        return cls(weight, params.get("scale"), *(factor.to(dtype) for factor in joined))
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.specs: tuple[LowRank, ...] = args[0]
+        self.count = 3 + 2 * len(self.specs)
+        self.args, self.rest = tuple(args[: self.count]), tuple(args[self.count :])
+        self.weight, self.scale, self.a, self.b = args[1], args[2], self.args[3::2], self.args[4::2]
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+    @staticmethod
+    def arguments(params: Params, dtype: torch.dtype) -> list[Any]:
+        pairs = params.get("lora", {}).values()
+        factors = [pair[name].to(dtype) for pair in pairs for name in "ab"]
+        return [tuple(pair["spec"] for pair in pairs), params["weight"], params.get("scale"), *factors]
+
+    def _pairs(self, wide: Tensor, thin: Tensor) -> Iterator[tuple[float, Tensor, Tensor, Tensor]]:
+        """Each update's scale, its `b`, and its columns of an [N, out] and of an [N, ranks] tensor."""
+        if len(self.b) == 1 and self.b[0].shape[0] == wide.shape[1]:
+            yield self.specs[0].scale, self.b[0], wide, thin
+            return
+        for spec, b, columns in zip(self.specs, self.b, thin.split([b.shape[1] for b in self.b], 1), strict=True):
+            yield spec.scale, b, wide.narrow(1, spec.start, b.shape[0]), columns
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Saved]:
+        """The result, and two tensors for the backward."""
         weight = expanded(self.weight, self.scale, x.dtype)
-        if self.a is None or self.b is None:
-            return x @ weight.T, None
-        thin = x @ self.a.T
-        return (thin @ self.b.T).addmm_(x, weight.T), thin  # the large matmul adds the update as it writes
+        if not self.specs:
+            return x @ weight.T, (None, None)
+        a = self.a[0] if len(self.a) == 1 else torch.cat(self.a)  # all updates share one thin matmul
+        covered = sum(b.shape[0] for b in self.b) == weight.shape[0]
+        thin, y = x @ a.T, (x.new_empty if covered else x.new_zeros)((x.shape[0], weight.shape[0]))
+        for scale, b, y_part, thin_part in self._pairs(y, thin):
+            y_part.addmm_(thin_part, b.T, beta=0, alpha=scale)
+        return y.addmm_(x, weight.T), (a, thin)
 
-    def input_grad(self, dy: Tensor, needed: bool = True) -> tuple[Tensor | None, Tensor | None]:
-        d_thin = None if self.b is None else dy @ self.b
-        if not needed:
-            return None, d_thin
-        weight = expanded(self.weight, self.scale, dy.dtype)
-        return (dy @ weight if d_thin is None or self.a is None else (d_thin @ self.a).addmm_(dy, weight)), d_thin
+    def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
+        """The gradients of `x` and of `thin`."""
+        weight = expanded(self.weight, self.scale, dy.dtype) if needed else None
+        if not self.specs:
+            return None if weight is None else dy @ weight, None
+        d_thin = torch.empty_like(thin)
+        for scale, b, dy_part, d_thin_part in self._pairs(dy, d_thin):
+            d_thin_part.addmm_(dy_part, b, beta=0, alpha=scale)
+        return None if weight is None else (d_thin @ a).addmm_(dy, weight), d_thin
+
+    def reads_input(self, needs: Needs) -> bool:
+        return needs[1] or any(needs[3 : self.count])
 
     def own_grads(self, needs: Needs, dy: Tensor, x: Any, thin: Any, d_thin: Any) -> Grads:
-        return (
-            dy.T @ x if needs[0] else None,
-            None,
-            d_thin.T @ x if needs[2] else None,
-            dy.T @ thin if needs[3] else None,
-        )
+        grads: list[Tensor | None] = [None, dy.T @ x if needs[1] else None, None]
+        if not any(needs[3 : self.count]):
+            return grads + [None] * (self.count - 3)
+        d_a = (d_thin.T @ x).split([b.shape[1] for b in self.b])
+        for own_d_a, (scale, b, dy_part, thin_part) in zip(d_a, self._pairs(dy, thin), strict=True):
+            grads += [own_d_a, b.new_empty(b.shape).addmm_(dy_part.T, thin_part, beta=0, alpha=scale)]
+        return grads
 
 
-_FIELDS = len(_Projection._fields)
-
-
-def _project_forward(weight: Tensor, scale: Any, a: Any, b: Any, x: Tensor) -> tuple[Tensor, Saved]:
-    y, thin = _Projection(weight, scale, a, b).forward(x)
-    return y, (weight, scale, a, b, x, thin)
+def _project_forward(*args: Any) -> tuple[Tensor, Saved]:
+    y, kept = _Projection(args).forward(args[-1])
+    return y, (*args, *kept)
 
 
 def _project_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
-    projection, (x, thin) = _Projection(*saved[:_FIELDS]), saved[_FIELDS:]
-    dx, d_thin = projection.input_grad(dy, needs[_FIELDS])
+    projection = _Projection(saved)
+    x, a, thin = projection.rest
+    dx, d_thin = projection.input_grad(dy, a, thin, needs[-1])
     return *projection.own_grads(needs, dy, x, thin, d_thin), dx
 
 
@@ -89,7 +105,7 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     if _drops_out(params, run):  # each adapter then reads an input of its own
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)
-    return _project(*_Projection.of(params, x.dtype), by_token(x)).unflatten(0, x.shape[:-1])
+    return _project(*_Projection.arguments(params, x.dtype), by_token(x)).unflatten(0, x.shape[:-1])
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,7 @@ class Replaying:
         fused = then is not None and then.keys() <= {"weight", "scale", "lora"}
         if then is None or not fused or _drops_out(then, run) or run.decoding:
             return then_linear(self._alone(*args).unflatten(0, like.shape[:-1]), then, run)
-        return self._projected(*_Projection.of(then, like.dtype), *args).unflatten(0, like.shape[:-1])
+        return self._projected(*_Projection.arguments(then, like.dtype), *args).unflatten(0, like.shape[:-1])
 
     @cached_property
     def _alone(self) -> Kernel:
@@ -116,15 +132,16 @@ class Replaying:
     @cached_property
     def _projected(self) -> Kernel:
         def forward(*args: Any) -> tuple[Tensor, Saved]:
-            x, saved = self.forward(*args[_FIELDS:])
-            y, thin = _Projection(*args[:_FIELDS]).forward(x)
-            return y, (*args[:_FIELDS], thin, *saved)
+            projection = _Projection(args)
+            x, saved = self.forward(*projection.rest)
+            y, kept = projection.forward(x)
+            return y, (*projection.args, *kept, *saved)
 
         def backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
-            projection, thin = _Projection(*saved[:_FIELDS]), saved[_FIELDS]
-            dx, d_thin = projection.input_grad(dy)
-            assert dx is not None
-            grads, x = self.backward(saved[_FIELDS + 1 :], needs[_FIELDS:], dx, needs[0] or needs[2])
+            projection = _Projection(saved)
+            a, thin, *own = projection.rest
+            dx, d_thin = projection.input_grad(dy, a, thin)
+            grads, x = self.backward(tuple(own), needs[projection.count :], dx, projection.reads_input(needs))
             return *projection.own_grads(needs, dy, x, thin, d_thin), *grads
 
         return Kernel(forward, backward)

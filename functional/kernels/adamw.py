@@ -1,15 +1,19 @@
-"""AdamW for one leaf in one pass: clipping's factor, both moments, decay, and master weights or stochastic rounding."""
+"""AdamW in one pass: clipping's factor, both moments, decay, and master weights or stochastic rounding."""
 
+import numpy as np
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.adamw import MU_KEY, NU_KEY, AdamStep
-from .launch import launch
+from ..context import send
+from ..ops.adamw import MU_KEY, NU_KEY, AdamLeaf, AdamStep
+from .launch import INTERPRETED, launch
 from .random_bits import scramble
 from .tiling import programs, wide
 
 BLOCK = 1024
+PROGRAMS_A_SMALL_LEAF = 1 if INTERPRETED else 32
 MU, NU = tl.constexpr(MU_KEY), tl.constexpr(NU_KEY)
 
 
@@ -23,7 +27,7 @@ def _store_rounded(Target, at, live, value, key):
 
 @triton.jit(do_not_specialize=["salt"])
 def adamw_step(
-    Param, Grad, Mu, Nu, Master, Scalars, Key, count, salt, b1, b2, new1, new2, eps, decay,
+    Param, Grad, Mu, Nu, Master, Scalars, Key, count, salt, decay, b1, b2, new1, new2, eps,
     MASTER: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     scale, rate, key = tl.load(Scalars), tl.load(Scalars + 1), tl.load(Key) ^ salt
@@ -44,6 +48,28 @@ def adamw_step(
             tl.store(Param + at, new.to(Param.dtype.element_ty), mask=live)
 
 
+@triton.jit
+def _pointer(Row, column: tl.constexpr, Like):
+    return tl.load(Row + column).to(Like.dtype)
+
+
+@triton.jit
+def adamw_step_table(
+    Param, Grad, Mu, Nu, Master, Scalars, Key, Table, b1, b2, new1, new2, eps, MASTER: tl.constexpr, BLOCK: tl.constexpr
+):
+    """`adamw_step` for the leaf in each row of `Table`. The first five arguments only lend their types."""
+    Row = Table + tl.program_id(1) * 8
+    adamw_step(
+        _pointer(Row, 0, Param), _pointer(Row, 1, Grad), _pointer(Row, 2, Mu), _pointer(Row, 3, Nu),
+        _pointer(Row, 4, Master), Scalars, Key, tl.load(Row + 5).to(tl.int32), tl.load(Row + 6).to(tl.int32),
+        tl.load(Row + 7).to(tl.float64, bitcast=True).to(tl.float32), b1, b2, new1, new2, eps, MASTER, BLOCK,
+    )  # fmt: skip
+
+
+def _betas(step: AdamStep) -> list[float]:
+    return [float(value) for value in (step.b1, step.b2, 1 - step.b1, 1 - step.b2, step.eps)]
+
+
 def update(
     param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, master: Tensor | None, step: AdamStep, decay: float, salt: int
 ) -> None:
@@ -51,6 +77,20 @@ def update(
     launch(
         adamw_step, (programs(param.numel(), BLOCK),),
         param, grad, mu, nu, param if master is None else master, step.scalars, step.key, param.numel(), salt,
-        *(float(value) for value in (step.b1, step.b2, 1 - step.b1, 1 - step.b2, step.eps, decay)),
-        MASTER=master is not None, BLOCK=BLOCK,
+        float(decay), *_betas(step), MASTER=master is not None, BLOCK=BLOCK,
+    )  # fmt: skip
+
+
+def update_together(leaves: list[AdamLeaf], step: AdamStep) -> None:
+    """One launch for small, contiguous leaves that are alike in their dtypes."""
+    tensors = [(*leaf[:4], leaf.param if leaf.master is None else leaf.master) for leaf in leaves]
+    decays = np.array([leaf.decay for leaf in leaves], dtype=np.float64).view(np.int64)
+    rows = [
+        [*(tensor.data_ptr() for tensor in own), leaf.param.numel(), leaf.salt, decay]  # type: ignore[union-attr]
+        for own, leaf, decay in zip(tensors, leaves, decays, strict=True)
+    ]
+    table = send(torch.from_numpy(np.array(rows, dtype=np.int64)), step.key.device)
+    launch(
+        adamw_step_table, (PROGRAMS_A_SMALL_LEAF, len(leaves)),
+        *tensors[0], step.scalars, step.key, table, *_betas(step), MASTER=leaves[0].master is not None, BLOCK=BLOCK,
     )  # fmt: skip

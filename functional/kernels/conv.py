@@ -1,7 +1,7 @@
 """The causal convolution with SiLU, and optionally the l2 norm of each head after it. For CUDA.
 
-A tile's rows are separate stretches of tokens. They are walked in step, with the last three inputs in registers, and
-the next two on their way, so each input is read once. Inputs and their gradients stay inside the joined projection, addressed by stride.
+A tile's rows are separate stretches of tokens. They are walked in step, with the last three inputs in registers and
+the next two on their way, so each is read once. Inputs and their gradients stay inside the joined projection.
 """
 
 import torch
@@ -10,11 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import INTERPRETED, ceil_div, launch, power_of_two
+from .sums import sum_rows
 from .tiling import sigmoid, silu_slope, wide
 
 WIDEST = 4
-FORWARD = {"ROWS": 8, "STEPS": 16, "num_warps": 4}
-BACKWARD = {"ROWS": 4, "STEPS": 32, "num_warps": 4}
+FORWARD = {"ROWS": 4, "STEPS": 16, "num_warps": 4}
+BACKWARD = {"ROWS": 2, "STEPS": 32, "num_warps": 2}
 
 
 @triton.jit
@@ -159,4 +160,4 @@ def backward(
         x, weight, positions, dy, dx, d_weight, len(x), x.stride(0), dy.stride(0), dx.stride(0),
         COPIES=dy.shape[1] // x.shape[1], **constants,
     )  # fmt: skip
-    return d_weight.sum(0)[WIDEST - weight.shape[1] :].T.to(weight.dtype)
+    return sum_rows(d_weight.flatten(1), weight.dtype).view(WIDEST, -1)[WIDEST - weight.shape[1] :].T

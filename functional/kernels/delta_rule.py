@@ -26,7 +26,7 @@ from .launch import ceil_div, launch, power_of_two
 from .tiling import wide
 
 LARGEST_KEY_BYTES = 512
-PREPARE = {"num_warps": 4}
+PREPARE = {"num_warps": 4, "maxnreg": 168}  # three programs to a multiprocessor
 SCAN = {"BV": 64, "STAGES": 3, "num_warps": 4}
 
 C = tl.constexpr(CHUNK)
@@ -255,14 +255,14 @@ def _launch_prepare(
 
 
 def scan(
-    q: Tensor, k: Tensor, v: Tensor, chunks: Chunks, context: Context,
+    q: Tensor, k: Tensor, v: Tensor, chunks: Chunks, context: Context, out: Tensor,
     initial: Tensor | None = None, final: Tensor | None = None, states: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """O [N, Hv, Dv]; or, when it is to fill `states` [chunks, Hv, Dv, Dk], U.
+    """Fill and return `out` [N, Hv, Dv] with O; or, when it is to fill `states` [chunks, Hv, Dv, Dk] too, with U.
 
     `initial` is read and `final` is filled; both are float32 [segments, Hv, Dk, Dv].
     """
-    out, tiles, replay = v.new_empty(v.shape), constants(SCAN, k, v), states is not None
+    tiles, replay = constants(SCAN, k, v), states is not None
     keys, values = tiles["BK"], tiles["BV"]
     launch(
         delta_scan, scan_grid(context, tiles),

@@ -13,6 +13,9 @@ With r = exp(G[-1] - G), and dS' the gradient of the state that leaves a chunk:
 dg sums, term by term, whatever each token's decay multiplies. The shorter sum(dO * O) - sum(dV * V) cancels badly.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -45,10 +48,10 @@ from .delta_rule import (
     store_slot,
 )
 from .launch import launch
-from .tiling import wide
+from .tiling import NATIVE_CUDA, wide
 
 REVERSE_SCAN = {"BV": 64, "STAGES": 3, "num_warps": 4}
-GRADIENTS = {"BV": 32, "STAGES": 3, "num_warps": 4}
+GRADIENTS = {"BV": 128, "STAGES": 1, "PREFETCH": 1, "num_warps": 4}
 
 
 @triton.jit
@@ -85,6 +88,11 @@ def delta_reverse_scan(
 
 
 @triton.jit
+def _prefetch(pointers):
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+
+
+@triton.jit
 def _diagonal(square):
     return tl.sum(tl.where(tl.arange(0, C)[:, None] == tl.arange(0, C)[None, :], square, 0.0), 1)
 
@@ -98,7 +106,7 @@ def _row_products(result, loaded, PRECISION: tl.constexpr):
 @triton.jit
 def delta_gradients(
     Scalars, Q, K, DOut, Update, DValue, States, DStates, DQK, DG, DBeta, ChunkBounds, scale,
-    BV: tl.constexpr, STAGES: tl.constexpr,
+    RawOut, RawUpdate, RawValue, RawStates, RawDStates, PREFETCH: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One chunk of one value head, in three passes over its value channels so that the sums fit the registers."""
@@ -106,6 +114,15 @@ def delta_gradients(
     chunk, head, i, j = slot // HV, slot % HV, t[:, None], t[None, :]
     start = tl.load(ChunkBounds + chunk)
     size = tl.load(ChunkBounds + chunk + 1) - start
+    if PREFETCH and NATIVE_CUDA:  # each tile is awaited as soon as it is asked for, so bring them all into L2 now
+        line = tl.arange(0, 128)
+        at = (wide(start) + tl.minimum(line // 2, size - 1)) * (HV * DV) + head * DV + line % 2 * (DV // 2)
+        _prefetch(RawOut + at)
+        _prefetch(RawUpdate + at)
+        _prefetch(RawValue + at)
+        at = wide(slot) * (DV * DK) + tl.arange(0, 256) * (DV * DK // 256)
+        _prefetch(RawStates + at)
+        _prefetch(RawDStates + at)
     beta, total = tl.load(scalars(Scalars, slot, BETA)), tl.load(scalars(Scalars, slot, TOTAL))
     from_start, to_end = tl.load(scalars(Scalars, slot, FROM_START)), tl.load(scalars(Scalars, slot, TO_END))
     q, k = load_rows(Q, start, size, head // (HV // HK), 0, 0), load_rows(K, start, size, head // (HV // HK), 0, 0)
@@ -164,6 +181,26 @@ class Gradients(NamedTuple):
     initial: Tensor | None
 
 
+@cache
+def _second_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _beside(device: torch.device, programs: int, other: Callable[[], object]) -> Iterator[None]:
+    """Run `other` too: at the same time, if two scans of `programs` programs fit the chip, as a long document's do."""
+    if device.type != "cuda" or 2 * programs > torch.cuda.get_device_properties(device).multi_processor_count:
+        other()
+        yield
+        return
+    first, second = torch.cuda.current_stream(device), _second_stream(device)
+    second.wait_stream(first)
+    with torch.cuda.stream(second):
+        other()
+    yield
+    first.wait_stream(second)
+
+
 def backward(
     q: Tensor, k: Tensor, v: Tensor, chunks: Chunks, context: Context, d_out: Tensor,
     initial: Tensor | None = None, d_final: Tensor | None = None,
@@ -171,8 +208,7 @@ def backward(
     """`d_out` is contiguous [N, Hv, Dv]; `initial` and `d_final` are float32 [segments, Hv, Dk, Dv]."""
     (count, heads, value_dim), key_dim = v.shape, k.shape[2]
     states = v.new_empty((*chunks.mixing.shape[:2], value_dim, key_dim))
-    update = scan(q, k, v, chunks, context, initial, states=states)
-    d_states, d_out = torch.empty_like(states), d_out.view(v.shape)
+    update, d_states, d_out = v.new_empty(v.shape), torch.empty_like(states), d_out.view(v.shape)
     grads = Gradients(
         v.new_empty((count, 2, heads, key_dim)),
         torch.empty_like(update),
@@ -183,18 +219,20 @@ def backward(
     tiles = constants(REVERSE_SCAN, k, v)
     keys, values = tiles["BK"], tiles["BV"]
     queries_and_keys = by_head(q, keys), by_head(k, keys)
-    launch(
-        delta_reverse_scan, scan_grid(context, tiles),
-        chunks.scalars, by_row(chunks.scalars), *queries_and_keys, by_slot(chunks.mixing), by_slot(chunks.scores),
-        by_head(d_out, values), by_head(grads.v, values), by_slot(d_states, values, keys), d_final, grads.initial,
-        context.cu_seqlens, context.first_chunks, key_dim**-0.5,
-        INITIAL=initial is not None, FINAL=d_final is not None, **tiles,
-    )  # fmt: skip
+    grid = scan_grid(context, tiles)
+    with _beside(v.device, grid[0], lambda: scan(q, k, v, chunks, context, update, initial, states=states)):
+        launch(
+            delta_reverse_scan, grid,
+            chunks.scalars, by_row(chunks.scalars), *queries_and_keys, by_slot(chunks.mixing), by_slot(chunks.scores),
+            by_head(d_out, values), by_head(grads.v, values), by_slot(d_states, values, keys), d_final, grads.initial,
+            context.cu_seqlens, context.first_chunks, key_dim**-0.5,
+            INITIAL=initial is not None, FINAL=d_final is not None, **tiles,
+        )  # fmt: skip
     tiles = constants(GRADIENTS, k, v)
     launch(
         delta_gradients, (states.shape[:2].numel(),),
         chunks.scalars, *queries_and_keys, *(by_head(x, tiles["BV"]) for x in (d_out, update, grads.v)),
         *(by_slot(x, tiles["BV"], keys) for x in (states, d_states)), by_head(grads.qk.flatten(1, 2), keys),
-        grads.g, grads.beta, context.chunk_bounds, key_dim**-0.5, **tiles,
+        grads.g, grads.beta, context.chunk_bounds, key_dim**-0.5, d_out, update, grads.v, states, d_states, **tiles,
     )  # fmt: skip
     return grads

@@ -1,4 +1,4 @@
-"""Gated RMSNorm for each head. The gate and its gradient are read and written by stride, inside the joined projection."""
+"""Gated RMSNorm for each head. The gate and its gradient stay inside the joined projection."""
 
 import torch
 import triton
@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import launch, power_of_two
+from .sums import sum_rows
 from .tiling import MOST_PROGRAMS, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, sigmoid, silu_slope, wide
 
 
@@ -85,4 +86,4 @@ def backward(
         x, gate, weight, dy, dx, d_gate, d_weight, dx if y is None else y,
         len(x), gate.stride(0), d_gate.stride(0), float(eps), REPLAY=replay, **tiles,
     )  # fmt: skip
-    return dx, d_weight.sum(0).to(weight.dtype), y
+    return dx, sum_rows(d_weight, weight.dtype), y

@@ -1,4 +1,4 @@
-"""One AdamW step for one leaf, in place."""
+"""One AdamW step, in place."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,16 @@ class AdamStep(NamedTuple):
     b1: float
     b2: float
     eps: float
+
+
+class AdamLeaf(NamedTuple):
+    param: Tensor
+    grad: Tensor
+    mu: Tensor
+    nu: Tensor
+    master: Tensor | None
+    decay: float
+    salt: int
 
 
 def stored(value: Tensor, dtype: torch.dtype, key: Tensor) -> Tensor:
@@ -60,3 +70,10 @@ def adamw_update(
     )
     for target, value in writes:
         torch.where(live, value, target, out=target)
+
+
+@operator()
+def adamw_update_all(scalars: Tensor, leaves: list[AdamLeaf], step: AdamStep, *, run: Run = Run()) -> None:
+    """`adamw_update` for every leaf, so that a back end can take many small ones at once. `scalars` are the step's."""
+    for *tensors, decay, salt in leaves:
+        adamw_update(*tensors, step, decay, salt, run=run)  # type: ignore[call-arg]

@@ -50,16 +50,16 @@ def test_delta_rule_takes_other_head_sizes(device, dims):
     recurrence.assert_matches_recurrence(args, "auto", BF16)
 
 
-def mixer_inputs(device, context, value_heads, a_log=-3.0, alike=0.0):
+def mixer_inputs(device, context, value_heads, a_log=-3.0, alike=0.0, key_heads=16, key_dim=128):
     def random(*shape):
         return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
     torch.manual_seed(0)
-    tokens, channels = (context.rows, context.length), (32 + value_heads) * 128
+    tokens, channels = (context.rows, context.length), 2 * key_heads * key_dim + value_heads * 128
     params = {"conv": random(channels, 4) / 2, "dt_bias": random(value_heads), "norm": random(128).float()}
     params["a_log"] = torch.full((value_heads,), a_log, device=device)
     projected = random(*tokens, channels + value_heads * 128).add_(alike * random(channels + value_heads * 128))
-    return projected, random(*tokens, 2 * value_heads), params, context, 128
+    return projected, random(*tokens, 2 * value_heads), params, context, key_dim
 
 
 @pytest.mark.parametrize("value_heads", [16, 32, 48])
@@ -71,11 +71,11 @@ def test_delta_net_at_the_released_sizes(device, value_heads):
 
 def test_last_document_is_right_beyond_2_to_the_31_elements(device):
     context = F.pack([[0] * 4099] * 128 + [[0] * 200], device=device).context  # 32 x 128 x 524,872 values
-    projected, gates, params, *_ = mixer_inputs(device, context, 32)
+    projected, gates, params, *_ = mixer_inputs(device, context, 32, key_heads=4, key_dim=64)
 
     def last_document(projected, gates, context):
         inputs = [x.requires_grad_() for x in (projected, gates)]
-        out = gated_delta_net(*inputs, params, context, 128)[:, -200:]
+        out = gated_delta_net(*inputs, params, context, 64)[:, -200:]
         return [out.clone(), *(grad[:, -200:].clone() for grad in torch.autograd.grad(out.square().sum(), inputs))]
 
     tail = [x[:, -200:].clone() for x in (projected, gates)]
@@ -128,3 +128,11 @@ def test_model_gradients_under_every_transform(device, experts):
     F.testing.assert_close(torch.func.grad(loss)(params, tokens[0]), expected[0])
     mapped = torch.func.vmap(torch.func.grad(loss), (None, 0))(params, tokens)
     F.testing.assert_close(mapped, F.tree.map(lambda *leaves: torch.stack(leaves), *expected))
+
+
+def test_cross_entropy_when_labels_are_very_unlikely(device):
+    torch.manual_seed(0)
+    rows = torch.eye(64, device=device).bfloat16()  # so that the logits are exact
+    head = (torch.randn(30000, 64, device=device) * torch.logspace(0, 2.5, 64, device=device)).bfloat16()
+    labels = torch.randint(30000, (64,), device=device)
+    assert_matches_reference((losses.linear_cross_entropy, (rows, head, labels, torch.rand(64, device=device))), BF16)

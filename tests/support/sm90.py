@@ -5,11 +5,14 @@ with compiling() as compiled:
 compiled[0].name, .shared, .resources()
 """
 
+import os
 import re
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import triton
@@ -27,6 +30,8 @@ SHARED_MEMORY = 227 * 1024
 class Compiled:
     name: str
     constants: dict
+    grid: tuple
+    arguments: dict
     binary: object = None
 
     @property
@@ -42,6 +47,15 @@ class Compiled:
         return tuple(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
 
 
+def call_without_interpreter(function):
+    """Call a test module's function in a process of its own, because Triton chooses its mode once."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    code = "import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path(sys.argv[2])[sys.argv[3]]()"
+    command = [sys.executable, "-c", code, Path(__file__).parents[1], function.__code__.co_filename, function.__name__]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 @contextmanager
 def compiling(build=True):
     """Yields a list that gains an entry for each launch that a GPU would have to compile anew."""
@@ -55,7 +69,7 @@ def compiling(build=True):
         if key in seen:
             return
         seen.add(key)
-        compiled.append(Compiled(kernel.__name__, constants))
+        compiled.append(Compiled(kernel.__name__, constants, grid, bound))
         if build:
             options, signature, folded, attributes = kernel._pack_args(
                 backend, constants, bound, specialization, options
