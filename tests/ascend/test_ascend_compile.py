@@ -9,7 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from deltafold import functional as F
 from deltafold.functional.backends import ascend, ascend_attention, ascend_delta_net, ascend_experts, ascend_layers
 from support.ascend import compiler
 from support.ascend.compiler import TARGETS, hivm_problem
@@ -66,6 +68,25 @@ def test_the_workload_reaches_every_kind_of_kernel():
     names = {variant.kernel.__name__ for variant in launched(MODELS[0], torch.bfloat16)}
     assert names >= {"conv_input_grads", "delta_key_grads", "gated_norm_backward", "step_recur"}
     assert names >= {"cross_entropy_rows", "overlap_backward", "adamw_step", "dropout_rows"}
+
+
+class Dtypes(TorchDispatchMode):
+    """The types of all results on the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.seen |= {x.dtype for x in F.tree.leaves(result) if isinstance(x, torch.Tensor) and x.is_meta}
+        return result
+
+
+def test_nothing_on_the_device_is_float64():
+    with Dtypes() as dtypes:
+        launched("tiny-moe", torch.bfloat16)
+    assert torch.float32 in dtypes.seen and torch.float64 not in dtypes.seen
 
 
 def test_the_other_cuda_kernels_compile_too():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import models
+from deltafold import models, runtime
 from deltafold.models import decoding
 from support.ascend.stand_ins import CALLS
 
@@ -87,3 +87,15 @@ def test_prefill_decode_and_rollback(dtype, tolerance, caplog):
         caplog.clear()
     else:
         assert CALLS["npu_fused_infer_attention_score"] == 7
+
+
+def test_the_engine_generates_with_drafts():
+    config = dataclasses.replace(TWO_BLOCKS, experts_per_token=CONFIG.experts)
+    params = F.tree.map(torch.Tensor.bfloat16, lively(config))
+    prompts = [prompt.tolist() for prompt in documents(11, 3)]
+    done = runtime.generate(runtime.Checkpoint(config, params), prompts, 5, drafts=2, stop_tokens=[])
+
+    # In bfloat16 a near tie may go either way, so each token is held to the best logit of the reference.
+    for prompt, result in zip(prompts, done, strict=True):
+        logits = models.logits(config, params, F.pack([prompt + result.tokens]), run=REFERENCE)[0, -6:-1].float()
+        assert (logits.amax(1) - logits[range(5), result.tokens]).max() < 0.1 * logits.std()
