@@ -1,12 +1,13 @@
 import os
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 ACCELERATOR = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-if ACCELERATOR is None and not (find_spec("triton") and find_spec("triton.backends.ascend")):
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when a kernel is defined
+if ACCELERATOR is None and not any(distributions(name="triton_ascend")):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported, since its own functions read it too
 
 
 @pytest.fixture(scope="session")
