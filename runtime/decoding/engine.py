@@ -40,7 +40,7 @@ class Engine:
         graphs: bool = True,
         run: F.Run = F.Run(),
     ) -> None:
-        page_size = default_page_size(ckpt) if page_size is None else page_size
+        page_size = default_page_size(ckpt, run) if page_size is None else page_size
         for name, value in ("max_batch", max_batch), ("page_size", page_size), ("prefill_tokens", prefill_tokens):
             check_whole(name, value, 1)
         cache_tokens = max_batch * TOKENS_A_REQUEST if cache_tokens is None else cache_tokens
@@ -146,9 +146,9 @@ class Engine:
         return request
 
 
-def default_page_size(ckpt: "Checkpoint") -> int:
+def default_page_size(ckpt: "Checkpoint", run: F.Run) -> int:
     """Ascend's paged attention takes several tokens at once only from pages of 128."""
-    return 128 if resolve("auto", ckpt.params["norm"].device.type) == "ascend" else 64
+    return 128 if resolve(run.backend, ckpt.params["norm"].device.type) == "ascend" else 64
 
 
 def check_drafts(drafts: int, heads: int) -> None:

@@ -43,7 +43,7 @@ def generate(
     encoded = encode_prompts(ckpt.config, ckpt.tokenizer, prompts, max_new_tokens)
     if not encoded:
         return []
-    page = default_page_size(ckpt)
+    page = default_page_size(ckpt, run)
     needs = sorted(page * pages_for(len(ids) + max_new_tokens, drafts, page) for ids in encoded)[-max_batch:]
     cache_tokens = max(needs[-1], min(sum(needs), AMPLE_CACHE_TOKENS))
     with Engine(ckpt, drafts=drafts, max_batch=len(needs), cache_tokens=cache_tokens, run=run) as engine:
