@@ -3,7 +3,7 @@
     python examples/clinc150.py oos-eval/data runs/clinc150
 
 The first path is your copy of the data, with `data_small.json` and `domains.json`: github.com/clinc/oos-eval.
-Further options go to `deltafold train`.
+Further options go to `deltafold train`, in place of those below.
 
 CLINC150 is by Stefan Larson and colleagues ("An Evaluation Dataset for Intent Classification and Out-of-Scope
 Prediction", EMNLP-IJCNLP 2019) and the crowd workers who wrote its requests, under CC BY 3.0. The files made here are
@@ -59,7 +59,8 @@ def main(args: list[str] | None = None) -> None:
         parser.error(f"{out} already exists: name a new folder")
     make_records(given.data, out)
 
-    settings = [f"--{name}={value}" for name, value in TRAINING.items()]
+    replaced = {option.partition("=")[0] for option in further}
+    settings = [f"--{name}={value}" for name, value in TRAINING.items() if f"--{name}" not in replaced]
     wall, cpu = time.perf_counter(), time.process_time()
     deltafold(["train", model, f"--data={out}/train.jsonl", f"--out={out}/run", *settings, *further])
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu

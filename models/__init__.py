@@ -1,6 +1,7 @@
 """Configs, parameters and the model functions. No I/O, and no device names."""
 
 from . import fp8, lora
+from .candidates import candidate_logits, candidate_loss
 from .config import Config, Layer
 from .decoder import hidden, init, logits, spec
 from .decoding import decode, init_cache, prefill, rollback
@@ -19,6 +20,8 @@ __all__ = [
     "Layer",
     "LossOptions",
     "add_mtp",
+    "candidate_logits",
+    "candidate_loss",
     "decode",
     "fp8",
     "hidden",

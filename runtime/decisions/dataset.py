@@ -58,6 +58,7 @@ class QuestionSet:
 
     questions: Sequence[Question]
     prompts: Sequence[np.ndarray]
+    letters: Sequence[int]
     bidirectional: bool
 
     def __len__(self) -> int:
@@ -98,9 +99,9 @@ class QuestionSet:
         is_held = np.array([question.case.state_id in held for question in self.questions])
         return self.take(np.flatnonzero(~is_held).tolist()), self.take(np.flatnonzero(is_held).tolist())
 
-    def micro_batches(self, parts: int, letters: Sequence[int]) -> list[Packed]:
+    def micro_batches(self, parts: int) -> list[Packed]:
         targets, batches = torch.from_numpy(target_table(self.questions, UNUSED)).float(), []
         for own, batch in pack_prompts(self.prompts, parts, self.bidirectional):
             rows, weight = (targets[own], 1 / len(self)) if self.prompts[own] else (targets[:1], 0.0)
-            batches.append(Packed(batch, torch.tensor(letters), rows, torch.full((len(rows),), weight)))
+            batches.append(Packed(batch, torch.tensor(self.letters), rows, torch.full((len(rows),), weight)))
         return batches

@@ -27,6 +27,7 @@ from . import readout
 from .calibration import fit
 from .comparison import comparison
 from .model import DecisionModel
+from .overlap import FILE as CASES_FILE
 from .overlap import TrainingCases
 from .records import Question, read_questions, require_gold, supervised
 from .report import render_report
@@ -42,9 +43,8 @@ def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str
     with _opened(settings, calibration) as (model, layout):
         if out is not None:
             layout.on_writer(lambda: require_new(out))
-        inherited = model.adapter and not calibration and model.readout_path != model.adapter / readout.FILE
-        if inherited and model.readout.temperatures:
-            logger.warning("The temperatures were fitted without this adapter. Refit them: deltafold calibrate.")
+        if model.has_stale_temperatures:
+            logger.warning("The temperatures were fitted before this training. Refit them with `deltafold calibrate`.")
         questions = read_questions(settings.data or (), allow_repeats=True)
         probabilities = model.readout.probabilities(_logits(model, questions, layout), questions)
         answers = [readout.answer(*pair) for pair in zip(questions, probabilities, strict=True)]
@@ -128,11 +128,11 @@ def _logits(model: DecisionModel, questions: Sequence[Question], layout: Layout)
 
 def _check_overlap(model: DecisionModel, questions: Sequence[Question], train_data: Paths) -> dict[str, Any]:
     named = TrainingCases.of(read_questions(train_data, allow_repeats=True) if train_data else [])
-    if trained := model.training_cases() | named:
-        return {"checked": True, "same_evidence": trained.check(questions)}
-    if model.adapter:
+    same_evidence = (model.training_cases() | named).check(questions)
+    unknown = model.adapter is not None and not train_data and not (model.adapter / CASES_FILE).exists()
+    if unknown:
         logger.warning("The adapter does not list its training cases. Give --train-data to rule out an overlap.")
-    return {"checked": False, "same_evidence": None}
+    return {"checked": not unknown, "same_evidence": same_evidence}
 
 
 def _sha256(paths: Iterable[Path]) -> str:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from pathlib import Path
 
@@ -21,8 +21,10 @@ from ..text import Tokenizer
 from ..training.layout import Layout
 from ..training.objective import Loss
 from ..training.settings import Settings
-from . import overlap, prompt, readout
+from . import overlap, prompt
 from .dataset import pack_prompts
+from .readout import FILE as READOUT_FILE
+from .readout import Readout
 from .records import Question
 
 logger = logging.getLogger("deltafold")
@@ -39,7 +41,6 @@ class DecisionModel:
     source: Source
     tokenizer: Tokenizer
     adapter: Path | None
-    readout: readout.Readout
     readout_path: Path | None
 
     @classmethod
@@ -48,10 +49,21 @@ class DecisionModel:
         if source.tokenizer is None:
             raise F.InputError(f"--model {settings.model} has no tokenizer.json, and decisions need one.")
         adapter = read_adapter(settings.adapter, source.config)[0] if settings.adapter else source.adapter_folder
-        path = calibration or _first_file(readout.FILE, adapter, source.folder)
-        path = path / readout.FILE if path and path.is_dir() else path
-        found = readout.Readout.of(source.tokenizer, source.config.bidirectional_prompt, path)
-        return cls(settings, source, source.tokenizer, adapter, found, path)
+        path = calibration or _first_file(READOUT_FILE, adapter, source.folder)
+        path = path / READOUT_FILE if path and path.is_dir() else path
+        return cls(settings, source, source.tokenizer, adapter, path)
+
+    @cached_property
+    def readout(self) -> Readout:
+        return Readout.of(self.tokenizer, self.source.config.bidirectional_prompt, self.readout_path)
+
+    @property
+    def has_stale_temperatures(self) -> bool:
+        """Whether they came with the base model, and there has been training since."""
+        if not self.readout.temperatures or self.readout_path is None or self.readout_path.parent != self.source.folder:
+            return False
+        was_merged = (self.readout_path.parent / overlap.FILE).exists()
+        return self.adapter is not None or (was_merged and "deltafold" not in self.readout.settings)
 
     def training_cases(self) -> overlap.TrainingCases:
         """What the adapter, or the model that it was merged into, was trained on here; empty if unknown."""
@@ -59,9 +71,9 @@ class DecisionModel:
         return reduce(or_, map(overlap.TrainingCases.read, paths), overlap.TrainingCases.of([]))
 
     def prompts(self, questions: Sequence[Question]) -> list[np.ndarray]:
-        config = self.source.config
+        config, letters = self.source.config, self.readout.letters
         prompts = prompt.encode(self.tokenizer, questions, self.settings.seq_len or prompt.MAX_TOKENS)
-        if (largest := max(*self.readout.letters, *(ids.max() for ids in prompts))) >= config.vocab_size:
+        if (largest := max(*letters, *(ids.max() for ids in prompts))) >= config.vocab_size:
             raise F.InputError(
                 f"the tokenizer of {self.settings.model} gives the id {largest}, but the model has only "
                 f"{config.vocab_size} tokens. Use the tokenizer that came with it."

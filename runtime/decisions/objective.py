@@ -68,13 +68,14 @@ class Decision(Objective):
 
     def _read(self, paths: Paths) -> QuestionSet:
         questions = supervised(read_questions(paths))
-        return QuestionSet(questions, self._decider.prompts(questions), self.model.config.bidirectional_prompt)
+        prompts, letters = self._decider.prompts(questions), self._decider.readout.letters
+        return QuestionSet(questions, prompts, letters, self.model.config.bidirectional_prompt)
 
     def _trained_on(self, data: QuestionSet) -> overlap.TrainingCases:
         return self._decider.training_cases() | overlap.TrainingCases.of(data.questions)
 
     def split(self, batch: QuestionSet, parts: int) -> list[Packed]:
-        return batch.micro_batches(parts, self._decider.readout.letters)
+        return batch.micro_batches(parts)
 
     def loss(self, params: Tree, batch: Packed, *, run: F.Run) -> Loss:
         return candidate_loss(

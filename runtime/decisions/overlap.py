@@ -43,9 +43,6 @@ class TrainingCases:
     def __or__(self, other: "TrainingCases") -> "TrainingCases":
         return TrainingCases(self.cases | other.cases, self.states | other.states)
 
-    def __bool__(self) -> bool:
-        return bool(self.cases)
-
     def to_json(self) -> str:
         return json.dumps({"version": VERSION, "cases": sorted(self.cases), "states": sorted(self.states)}) + "\n"
 

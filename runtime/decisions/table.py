@@ -60,6 +60,8 @@ def records_from_table(
             record["gold"] = {KEY: next(iter(counts))}
         parse_case(record, text.first.where, {})
         records.append(record)
+    if counts := Counter(label for text in texts for label, _ in text.labels):  # a stray label shows here
+        logger.info("Rows by label: %s.", ", ".join(f"{shown(label)} {n:,}" for label, n in counts.most_common()))
     disputed = [text for text, record in zip(texts, records, strict=True) if text.labels and "gold" not in record]
     if disputed:
         logger.warning(
@@ -161,19 +163,21 @@ def _criteria(kind: str, described: dict[str, str | None], texts: Sequence[_Text
 
 
 def _labels_in(texts: Sequence[_Text], kind: str) -> list[str]:
-    spellings: dict[str, str] = {}
+    spellings: dict[str | float, str] = {}
     for label, where in (pair for text in texts for pair in text.labels):
-        if (earlier := spellings.setdefault(_folded(label), label)) != label:
+        meaning = float(label) if in_numeric_order([label]) else _folded(label).rstrip(".")
+        if kind == "score" and isinstance(meaning, str):
+            raise InputError(
+                f"{where}: the label {shown(label)} is no number, so its place on the scale is unknown. "
+                "Correct it, or give each level with --option, lowest first"
+            )
+        if (earlier := spellings.setdefault(meaning, label)) != label:
             raise InputError(
                 f"{where}: the label {shown(label)} is also spelled {shown(earlier)}. "
                 "Spell it one way, or list the labels with --option, which ignores case"
             )
-    numeric = in_numeric_order(list(spellings.values()))
-    if kind == "score" and numeric is None:
-        raise InputError(
-            "a score's labels are not numbers, so their order is unknown. Give each --option, lowest first"
-        )
-    return numeric or [spellings[name] for name in sorted(spellings)]
+    labels = list(spellings.values())
+    return in_numeric_order(labels) or sorted(labels, key=_folded)
 
 
 def _option_of(label: str, where: str, ids: dict[str, str]) -> str:

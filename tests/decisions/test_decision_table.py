@@ -49,7 +49,7 @@ def test_types_and_written_options(convert, labels, options, expected, gold):
 def test_repeated_texts_are_merged_and_disputes_get_no_gold(convert, caplog):
     agreed, disputed = questions_of(*convert("text,label\ns,a\nt,a\ns,a\nt,b\nt,b\nt,b\n"))
     assert (agreed.target, agreed.gold, disputed.target, disputed.gold) == ((1, 0), 0, (0.25, 0.75), None)
-    assert "first record: 4" in caplog.text and "no gold label: 1" in caplog.text
+    assert "'a' 3, 'b' 3" in caplog.text and "first record: 4" in caplog.text and "no gold label: 1" in caplog.text
 
 
 def test_texts_without_labels_can_be_asked_about(convert):
@@ -71,9 +71,11 @@ def test_json_lines_with_numbers_and_structured_text(tmp_path):
         ("text,label\na,x\nb,X\n", [], "line 3: the label 'X' is also spelled 'x'"),
         ("text,label\na,x\nb,z\n", ["--option", "x", "--option", "y"], "line 3: the label 'z' is no option"),
         ("text,label\na,maybe\n", ["--type", "noul"], "line 2: the label 'maybe' is no option"),
+        ("text,label\na,x\nb,x.\n", [], "line 3: the label 'x.' is also spelled 'x'"),
+        ("text,label\na,1\nb,1.0\n", [], "line 3: the label '1.0' is also spelled '1'"),
         ("text,label\na,x\n", [], "1 in all"),
         ("text,label\n" + "".join(f"t{n},{n}\n" for n in range(27)), [], "27 in all"),
-        ("text,label\na,x\nb,y\n", ["--type", "score"], "lowest first"),
+        ("text,label\na,1\nb,nan\n", ["--type", "score"], "line 3: the label 'nan' is no number"),
         ("text,label\na,x\nb,y\n", ["--held-out", "0.5"], "--out"),
         ("text,kind\na,x\n", [], "--label-column"),
         ("text,message,label\na,b,x\n", [], "--text-column"),
