@@ -111,19 +111,18 @@ def table(name: str, ckpt: runtime.Checkpoint, profile: bool, batches: tuple[int
 
 
 def cancelling(ckpt: runtime.Checkpoint) -> None:
-    """Packed prompts with drafts; then one is cancelled and admitted again beside the others."""
+    """Packed prompts with drafts, cancelled one by one; then the same again, in other slots and pages."""
     with runtime.Engine(ckpt, drafts=2, max_batch=3) as engine:
-        pages, (requests, _) = engine.free_pages, start(engine, list(LENGTHS))
-        for _ in range(8):
-            engine.step()
-        engine.cancel(requests[1])
-        again = engine.submit(requests[1].prompt, len(requests[1].tokens), stop_tokens=[])
-        while again.finish_reason is None:
-            engine.step()
-        for request in requests:
-            engine.cancel(request)
-        same = sum(a == b for a, b in zip(again.tokens, requests[1].tokens, strict=True))
-        print(f"admitted again: {same} of {len(again.tokens)} tokens equal; {engine.free_pages} of {pages} pages free")
+        pages, texts = engine.free_pages, []
+        for _ in range(2):
+            requests, _ = start(engine, list(LENGTHS))
+            for request in requests:
+                for _ in range(4):
+                    engine.step()
+                engine.cancel(request)
+            texts.append([request.tokens for request in requests])
+        print(f"cancelled and admitted again: the {'same' if texts[0] == texts[1] else 'WRONG'} tokens; ", end="")
+        print(f"{engine.free_pages} of {pages} pages free")
 
 
 def main(args: list[str] | None = None) -> None:

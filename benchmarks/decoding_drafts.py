@@ -60,7 +60,7 @@ def compare(ckpt: runtime.Checkpoint, prompts: list, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", default="qwen3.5-0.8b", help="its vocabulary is replaced by bytes")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--rows", type=int, default=16)
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--prompts", type=int, default=8)

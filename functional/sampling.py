@@ -19,6 +19,7 @@ class Sampling(NamedTuple):
     temperature: Tensor  # 0 is greedy
     top_k: Tensor | None = None  # at most the vocabulary. None, for both, skips the sort
     top_p: Tensor | None = None
+    candidates: int | None = None  # rank only this many tokens. A sequence whose top_k is larger is not cut at all
 
     def keys(self, positions: Tensor, run: Run = Run()) -> Tensor:
         """[n, T, 3] int32, for the tokens that follow `positions` [n, T]."""
@@ -29,12 +30,15 @@ class Sampling(NamedTuple):
         temperature, (best, choice) = self.temperature[:, None, None], widen(logits).max(-1, keepdim=True)
         scores = (logits - best) / temperature.clamp(min=1e-30)
         if self.top_k is not None and self.top_p is not None:
-            ranked, top_p = scores.sort(descending=True).values, self.top_p[:, None, None]
-            kth = ranked.gather(-1, (self.top_k - 1)[:, None, None].expand_as(best))
+            count = min(self.candidates or scores.shape[-1], scores.shape[-1])
+            ranked = (scores.topk(count) if self.candidates else scores.sort(descending=True)).values
+            top_k, top_p = self.top_k[:, None, None], self.top_p[:, None, None]
+            kth = ranked.gather(-1, (top_k.clamp(max=count) - 1).expand_as(best))
             shares = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1)
             kept = (ranked >= kth) & ((shares.cumsum(-1) - shares < top_p) | (top_p >= 1))
-            scores = scores.masked_fill(scores < ranked.masked_fill(~kept, 0).amin(-1, keepdim=True), -torch.inf)
-        return torch.where(temperature > 0, scores.softmax(-1), torch.zeros_like(scores).scatter(-1, choice, 1.0))
+            lowest = torch.where(kept, ranked, 0).amin(-1, keepdim=True)
+            scores = torch.where(scores < torch.where(top_k > count, -torch.inf, lowest), -torch.inf, scores)
+        return torch.where(temperature > 0, scores.softmax(-1), torch.zeros_like(scores).scatter_(-1, choice, 1.0))
 
 
 @operator()

@@ -1,11 +1,13 @@
 """The Triton back end's decoding operators. None has a gradient, and none makes the host wait."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.paged_attention import paged_attention
+from ..kernels.recurrent_inputs import recurrent_inputs
 from ..kernels.recurrent_step import recurrent_step
 from ..kernels.sampling import draw, position_keys
 from ..kernels.store_heads import store_heads
@@ -44,16 +46,17 @@ def _decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, ru
     return streamed_matmul(rows, params["weight"], params.get("scale"), counts)
 
 
-def _served(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _served(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, run=Run(), **kwargs: kernel(*args, **kwargs)
 
 
-OPERATORS: dict[str, Callable[..., Tensor]] = {
+OPERATORS: dict[str, Callable[..., Any]] = {
     "decoding_matmul": _decoding_matmul,
     "decoding_grouped_matmul": _decoding_grouped_matmul,
     "draw": _served(draw),
     "position_keys": _served(position_keys),
     "paged_attention": _served(paged_attention),
+    "prefill_inputs": _served(recurrent_inputs),
     "recurrent_step": _served(recurrent_step),
     "store_heads": _served(store_heads),
 }

@@ -37,3 +37,10 @@ def admit_next(OVERLAP: tl.constexpr):
     """Once every program has come here, the next kernel may start and wait."""
     if OVERLAP:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch(pointers, OVERLAP: tl.constexpr):
+    """Ask for these addresses in the L2 cache. It reads no value, so it may come before `await_previous`."""
+    if OVERLAP:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

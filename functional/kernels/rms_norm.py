@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .dependent_launch import admit_next, await_previous, overlapped
+from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 from .launch import launch, power_of_two
 from .tiling import SUMMING_PROGRAMS, programs, rows_per_tile, wide
 
@@ -15,9 +15,10 @@ def rms_norm_forward(
     X, Update, Weight, Stream, Y, count, eps, offset,
     D: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    cols = tl.arange(0, BLOCK)
+    prefetch(Weight + tl.minimum(tl.arange(0, (BLOCK + 31) // 32) * 32, D - 1), OVERLAP)
     await_previous(OVERLAP)
     admit_next(OVERLAP)
-    cols = tl.arange(0, BLOCK)
     weight = tl.load(Weight + cols, mask=cols < D, other=0.0).to(tl.float32) + offset
     for start in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
         rows = tl.arange(0, ROWS)

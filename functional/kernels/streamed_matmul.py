@@ -12,37 +12,31 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ops.fp8 import BLOCK
-from .dependent_launch import admit_next, await_previous, overlapped
+from .dependent_launch import admit_next, await_previous, is_hopper, overlapped, prefetch
 from .launch import ceil_div, launch, power_of_two
 
 
 class Tiles(NamedTuple):
     rows: int
     columns: int
-    blocks: int
+    blocks: int  # 0 for the kernel that takes one block at a time, with all its warps
     stages: int
-    prefetch: int = 0
-    early: bool = False
-    bits: bool = True
+    ahead: int = 8  # lines of 128 bytes of each weight row that are fetched while the previous kernel ends
 
 
 def tiles_for(rows: int, outputs: int, dtype: torch.dtype, fp8: bool) -> Tiles:
     if dtype == torch.float32:
         return Tiles(16, 16, 2, 2)
+    if rows <= 8:
+        return Tiles(8, 16, 2, 4) if outputs > 8192 and not fp8 else Tiles(8, 16, 4, 3)
     if rows <= 16:
-        return Tiles(8 if rows <= 8 else 16, 16, 4, 3)
-    return Tiles(32, 32, 4, 3)
-
-
-@triton.jit
-def _to_float16(values):
-    """The bytes of E4M3 values to 1/256 of them in float16, by moving bits, so the device needs no FP8 support."""
-    return ((values.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True)
+        return Tiles(16, 32, 4, 3)
+    return Tiles(32, 64, 0, 4) if fp8 else Tiles(32, 32, 4, 3)
 
 
 @triton.jit
 def _to_bfloat16(values):
-    """To their true values in bfloat16, four at a time. Hopper's conversions cannot keep up with its memory."""
+    """Move the bits, and multiply by 2^120, four at a time: Hopper's conversions cannot keep up with its memory."""
     return tl.inline_asm_elementwise(
         """{
         .reg .b32 a, b, s, k;
@@ -64,23 +58,35 @@ def _to_bfloat16(values):
     )
 
 
+@triton.jit
+def _widen(values, DTYPE: tl.constexpr, BITS: tl.constexpr):
+    """E4M3 values from their bytes. The device needs no FP8 support: shifted, they are 1/256 of a float16."""
+    if BITS:
+        return _to_bfloat16(values)
+    else:
+        return (((values.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True) * 256.0).to(DTYPE)
+
+
+@triton.jit
+def _begin(weight, first_column, outputs, width, COLUMNS: tl.constexpr, AHEAD: tl.constexpr, OVERLAP: tl.constexpr):
+    if AHEAD > 0:
+        inner = tl.minimum(tl.arange(0, AHEAD) * (1024 // weight.dtype.element_ty.primitive_bitwidth), width - 1)
+        line = tl.minimum(first_column + tl.arange(0, COLUMNS), outputs - 1).to(tl.int64)
+        prefetch(weight + line[:, None] * width + inner[None, :], OVERLAP)
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _streamed_matmul(
     x, weight, scale, counts, out, rows, outputs, width,
     EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr, STAGES: tl.constexpr, BLOCK: tl.constexpr,
-    PREFETCH: tl.constexpr, EARLY: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
+    AHEAD: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     first_column = tl.program_id(0) * COLUMNS
     first_line = tl.cast(first_column, tl.int64)
-    if OVERLAP and PREFETCH > 0:
-        sector = tl.minimum(tl.arange(0, PREFETCH) * (1024 // weight.dtype.element_ty.primitive_bitwidth), width - 1)
-        line = tl.minimum(first_line + tl.arange(0, COLUMNS), outputs - 1)
-        soon = weight + line[:, None] * width + sector[None, :]
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [soon], tl.int32, False, 1)
-    await_previous(OVERLAP)
-    if EARLY:
-        admit_next(OVERLAP)
+    _begin(weight, first_column, outputs, width, COLUMNS, AHEAD, OVERLAP)
     if EXPERTS > 0:
         # There is a program for each row. The one at the start of a tile of its expert's rows does the whole tile.
         first_row, experts = tl.program_id(1), tl.arange(0, EXPERT_TILE)
@@ -111,30 +117,54 @@ def _streamed_matmul(
             own = block[:, None] + start // BLOCK
             scales = scale + first_line * scale_width + column[None, :] * scale_width + own
             factor = tl.load(scales, is_column[None, :] & (own < scale_width), 0.0).to(tl.float32)
-            wide = _to_bfloat16(w) if BITS else (_to_float16(w) * 256.0).to(a.dtype)
-            total += tl.dot(wide, a, input_precision="ieee") * factor[:, :, None]
-    if not EARLY:
-        admit_next(OVERLAP)
+            total += tl.dot(_widen(w, a.dtype, BITS), a, input_precision="ieee") * factor[:, :, None]
     target = out + row[None, :] * outputs + first_column + column[:, None]
     tl.store(target, tl.sum(total, 0).to(out.dtype.element_ty), is_column[:, None] & is_row[None, :])
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _tiled_fp8_matmul(
+    x, weight, scale, out, rows, outputs, width,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, BLOCK: tl.constexpr,
+    AHEAD: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    """For dozens of rows, where arithmetic begins to count. Programs that share a weight tile are neighbours."""
+    first_column = tl.program_id(1) * COLUMNS
+    _begin(weight, first_column, outputs, width, COLUMNS, AHEAD, OVERLAP)
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    inner, line, is_row, is_column = tl.arange(0, BLOCK), column.to(tl.int64), row < rows, column < outputs
+    weights, inputs = weight + line[:, None] * width + inner[None, :], x + row[None, :] * width + inner[:, None]
+    scales, total = scale + line * tl.cdiv(width, BLOCK), tl.zeros((COLUMNS, ROWS), tl.float32)
+    for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+        is_inner = inner < width - start
+        w = tl.load(weights + start, is_column[:, None] & is_inner[None, :], 0)
+        a = tl.load(inputs + start, is_row[None, :] & is_inner[:, None], 0.0)
+        factor = tl.load(scales + start // BLOCK, is_column, 0.0).to(tl.float32)
+        total += tl.dot(_widen(w, a.dtype, BITS), a) * factor[:, None]
+    target = out + row[None, :] * outputs + column[:, None]
+    tl.store(target, total.to(out.dtype.element_ty), is_column[:, None] & is_row[None, :])
 
 
 def streamed_matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None, counts: Tensor | None = None) -> Tensor:
     """[..., in] -> [..., out]. With `counts`, `weight` is [E, out, in], and expert e has the next `counts[e]` rows."""
     (outputs, inputs), rows = weight.shape[-2:], x.shape[:-1].numel()
     experts = 0 if counts is None else len(counts)
-    tiles = tiles_for(ceil_div(rows, max(experts, 1)), outputs, x.dtype, scale is not None)
-    out, options = x.new_empty(*x.shape[:-1], outputs), overlapped(x.device)
+    tiles = tiles_for(min(ceil_div(rows, experts), 16) if experts else rows, outputs, x.dtype, scale is not None)
+    x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(*x.shape[:-1], outputs)
     if scale is not None:
         weight, scale = weight.view(torch.int8), scale.contiguous()
-    launch(
-        _streamed_matmul,
-        (ceil_div(outputs, tiles.columns), rows if experts else ceil_div(rows, tiles.rows)),
-        x.contiguous(), weight.contiguous(), scale, counts, out, rows, outputs, inputs,
-        EXPERTS=experts, EXPERT_TILE=power_of_two(experts),
-        ROWS=tiles.rows, COLUMNS=tiles.columns, BLOCKS=tiles.blocks, STAGES=tiles.stages, BLOCK=BLOCK,
-        PREFETCH=0 if experts else tiles.prefetch, EARLY=tiles.early,
-        BITS=tiles.bits and options["OVERLAP"] and x.dtype == torch.bfloat16,
-        num_warps=tiles.blocks, **options,
-    )  # fmt: skip
+    column_tiles, row_tiles = ceil_div(outputs, tiles.columns), ceil_div(rows, tiles.rows)
+    shared = {
+        "ROWS": tiles.rows, "COLUMNS": tiles.columns, "STAGES": tiles.stages, "BLOCK": BLOCK,
+        "AHEAD": 0 if experts else tiles.ahead, "BITS": is_hopper(x.device) and x.dtype == torch.bfloat16,
+        "num_warps": tiles.blocks or tiles.columns // 16, **overlapped(x.device),
+    }  # fmt: skip
+    if tiles.blocks:
+        launch(
+            _streamed_matmul, (column_tiles, rows if experts else row_tiles),
+            x, weight, scale, counts, out, rows, outputs, inputs,
+            EXPERTS=experts, EXPERT_TILE=power_of_two(experts), BLOCKS=tiles.blocks, **shared,
+        )  # fmt: skip
+    else:
+        launch(_tiled_fp8_matmul, (row_tiles, column_tiles), x, weight, scale, out, rows, outputs, inputs, **shared)
     return out

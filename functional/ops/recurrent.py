@@ -63,27 +63,39 @@ def _convolve_after(window: Tensor, qkv: Tensor, weight: Tensor, place: Placemen
     return silu((widen(inputs) * widen(weight).T).sum(1)).to(qkv.dtype)
 
 
+@operator()
+def prefill_inputs(
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, *, run: Run = Run()
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The delta rule's `[q | k | v]`, log decay and beta for packed tokens [1, T, ...]. Overwrites the window."""
+    assert place.context is not None
+    heads, window = DeltaHeads.of(params, cache["state"].shape[2]), cache["window"]
+    qkv = projected[..., : heads.channels]
+    mixed = causal_conv(qkv, params["conv"], place.context, run=run)
+    if place.edges is not None:
+        mixed[0, place.edges] = _convolve_after(window, qkv, params["conv"], place, place.edges)
+    for part in heads.split(mixed)[:2]:
+        part.copy_(l2_norm(part))
+    back = torch.arange(1, params["conv"].shape[1], device=qkv.device)
+    tails = (place.bounds[1:, None] - back).maximum(place.bounds[:-1, None])
+    window[place.slots[:, None], place.positions[0, tails] % window.shape[1]] = qkv[0, tails]
+    return mixed, *decay_and_beta(gates, params["a_log"], params["dt_bias"])
+
+
 def recurrent_prefill(
     projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, eps: float, *, run: Run
 ) -> Tensor:
     """`gated_delta_net` for packed tokens [1, T, ...] that continue from `cache`, which it overwrites."""
     assert place.context is not None
-    heads, window = DeltaHeads.of(params, cache["state"].shape[2]), cache["window"]
-    qkv, z = projected.split([heads.channels, heads.value_heads * heads.value_dim], -1)
-    mixed, initial = causal_conv(qkv, params["conv"], place.context, run=run), None
+    heads, initial = DeltaHeads.of(params, cache["state"].shape[2]), None
     if place.edges is not None:
-        mixed[0, place.edges] = _convolve_after(window, qkv, params["conv"], place, place.edges)
         begun = (place.starts > 0)[:, None, None, None]
         initial = torch.where(begun, current_state(cache, place.slots, place.unapplied), 0.0)
-    q, k, v = heads.split(mixed)
-    g, beta = decay_and_beta(gates, params["a_log"], params["dt_bias"])
-    out, final = gated_delta_rule(l2_norm(q), l2_norm(k), v, g, beta, place.context, initial, run=run)
-
-    cache["state"][place.slots] = final
-    back = torch.arange(1, params["conv"].shape[1], device=qkv.device)
-    tails = (place.bounds[1:, None] - back).maximum(place.bounds[:-1, None])
-    window[place.slots[:, None], place.positions[0, tails] % window.shape[1]] = qkv[0, tails]
-    return gated_rms_norm(out, z.unflatten(-1, (-1, heads.value_dim)), params["norm"], eps, run=run).flatten(2)
+    mixed, g, beta = prefill_inputs(projected, gates, params, cache, place, run=run)
+    out, final = gated_delta_rule(*heads.split(mixed), g, beta, place.context, initial, run=run)
+    cache["state"].index_copy_(0, place.slots, final)
+    z = projected[..., heads.channels :].unflatten(-1, (-1, heads.value_dim))
+    return gated_rms_norm(out, z, params["norm"], eps, run=run).flatten(2)
 
 
 @operator()

@@ -14,15 +14,24 @@ from ...functional.sampling import Sampling
 from ...models import Config, decoding, generation
 from ...models.generation import NO_TOKEN, NOT_A_NUMBER
 from .graphs import RoundGraph, padded_size
+from .request import Request
 from .scheduler import Piece, Seat
 
 # What a batch needs at most. A request gets the same tokens from any mode that covers it.
-GREEDY, SAMPLED, TRUNCATED = range(3)
+GREEDY, SAMPLED, AMONG_FEW, SORTED = range(4)
+FEW = 64  # up to this top_k, ranking a few candidates replaces sorting the vocabulary
+
+
+def _need(request: Request) -> int:
+    if not request.temperature:
+        return GREEDY
+    if request.top_k is None:
+        return SAMPLED if request.top_p == 1 else SORTED
+    return AMONG_FEW if request.top_k <= FEW else SORTED
 
 
 def _mode(seats: list[Seat]) -> int:
-    sampled = [seat.request for seat in seats if seat.request.temperature > 0]
-    return max((TRUNCATED if r.top_k is not None or r.top_p < 1 else SAMPLED for r in sampled), default=GREEDY)
+    return max(_need(seat.request) for seat in seats)
 
 
 def _checked(tokens: list[int]) -> list[int]:
@@ -77,7 +86,10 @@ class Runner:
     def _sampling(self, slots: Tensor, mode: int) -> Sampling | None:
         if mode == GREEDY:
             return None
-        return Sampling(*(setting[slots] for setting in self.settings[: 4 if mode == TRUNCATED else 2]))
+        seed, temperature, top_k, top_p = (setting[slots] for setting in self.settings)
+        if mode == SAMPLED:
+            return Sampling(seed, temperature)
+        return Sampling(seed, temperature, top_k, top_p, 2 * FEW if mode == AMONG_FEW else None)  # room for ties
 
     @torch.no_grad()
     def prefill(self, pieces: list[Piece]) -> list[int]:

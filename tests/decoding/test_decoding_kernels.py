@@ -10,7 +10,7 @@ from deltafold import models
 from deltafold.functional.ops import fp8
 from deltafold.functional.ops.experts import decoding_grouped_matmul
 from deltafold.functional.ops.paged_attention import paged_attention, store_heads
-from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, recurrent_step
+from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, prefill_inputs, recurrent_step
 from deltafold.functional.sampling import draw, position_keys
 from deltafold.functional.testing import assert_close
 from deltafold.models.config import CacheSizes
@@ -113,7 +113,7 @@ def test_attention_in_pages_beyond_32_bit_offsets(device):
 
 
 def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts, rounds):
-    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache."""
+    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache. A prefill ends."""
     config, count = models.preset("tiny"), len(rounds[0][1])
     channels = 2 * key_heads * key_dim + heads * value_dim
     params = {
@@ -137,10 +137,17 @@ def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts,
         every = torch.arange(count + 1, device=device)
         assert_close(*([current_state(c, every, unapplied), c["window"]] for c in (cache, expected_cache)), 1e-5)
 
+    counts = [[35, 2, 1, 16][row % 4] for row in range(count)]
+    place = placed(config, table, 4096, dtype, [starts[0], 0, *starts[2:]], counts)
+    inputs = [torch.randn(1, sum(counts), x.shape[-1]).to(x) for x in inputs]
+    expected = prefill_inputs(*wide([*inputs, params]), expected_cache, place, run=REFERENCE)
+    assert_close(prefill_inputs(*inputs, params, cache, place, run=tuned(device)), expected, TOLERANCE[dtype])
+    assert_close(cache["window"], expected_cache["window"], 0)
+
 
 @interpreted
 def test_interpreted_recurrent_step():
-    check_recurrent("cpu", torch.float32, 1, 3, 12, 8, 2, [(3, [2, 0]), (2, [0, 1]), (1, [0, 0])])
+    check_recurrent("cpu", torch.float32, 1, 2, 12, 20, 2, [(3, [2, 0]), (2, [0, 1]), (1, [0, 0])])
 
 
 @pytest.mark.device
@@ -186,6 +193,7 @@ def check_every_fp8_value(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_interpreted_matmul(dtype, quantized):
     check_matmul("cpu", dtype, quantized, 3, 37, 700)
+    check_matmul("cpu", dtype, quantized, 35, 70, 200)
     check_experts("cpu", dtype, quantized, [0, 18, 0, 1, 2], 20, 130)
     check_every_fp8_value("cpu", dtype)
 
@@ -195,7 +203,14 @@ def test_interpreted_matmul(dtype, quantized):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.usefixtures("fp8_on_device")
 def test_matmul(device, dtype, quantized):
-    for rows, outputs, inputs in (1, 12288, 2560), (3, 2560, 9216), (16, 96, 5120), (70, 5120, 6144), (5, 37, 700):
+    for rows, outputs, inputs in (
+        (1, 12288, 2560),
+        (3, 2560, 9216),
+        (16, 96, 5120),
+        (70, 5120, 6144),
+        (30, 9216, 256),
+        (5, 37, 700),
+    ):
         check_matmul(device, dtype, quantized, rows, outputs, inputs)
     check_experts(device, dtype, quantized, [0, 40, 0, 1, 2, 8, 9] + [0, 1] * 20, 1024, 2048)
     check_every_fp8_value(device, dtype)

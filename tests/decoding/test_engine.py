@@ -69,11 +69,12 @@ def test_the_triton_back_end_generates_the_same():
 @pytest.mark.parametrize("drafts", range(5))
 def test_under_pressure_each_request_gets_what_it_gets_alone(drafts):
     ckpt, draw = trained_model(), random.Random(drafts)
-    samplers = [{}, {}, {}, {"temperature": 1.0, "seed": 7}, {"temperature": 0.7, "top_k": 6, "top_p": 0.9, "seed": 1}]
+    cuts = {}, {}, {"top_k": 6, "top_p": 0.9}, {"top_p": 0.8}
+    samplers = [{}] * 5 + [{"temperature": 1.2, "seed": seed, **cut} for seed, cut in enumerate(cuts)]
     jobs = [
         {"prompt": words(draw.random(), draw.randint(1, 45)), "max_new_tokens": draw.randint(1, 24), **sampler}
         | {"stop_tokens": draw.choice([[], [], [ord("r")]])}
-        for sampler in samplers * 2
+        for sampler in samplers
     ]
     engine = runtime.Engine(ckpt, drafts=drafts, max_batch=4, cache_tokens=100, page_size=16, prefill_tokens=17)
     pages, scheduler, queue, submitted, seen = (

@@ -34,8 +34,11 @@ def test_filters_match_transformers(temperature, top_k, top_p):
         filters.TopPLogitsWarper(top_p),
     ):
         expected = f(None, expected)
-    actual = settings(6, temperature, top_k, top_p).probabilities(logits[:, None])[:, 0]
-    torch.testing.assert_close(actual, expected.softmax(-1))
+    sampling = settings(6, temperature, top_k, top_p)
+    torch.testing.assert_close(sampling.probabilities(logits[:, None])[:, 0], expected.softmax(-1))
+    if top_k < 12 or top_p == 1:
+        among_few = sampling._replace(candidates=12).probabilities(logits[:, None])
+        torch.testing.assert_close(among_few[:, 0], expected.softmax(-1))
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1e-38])
