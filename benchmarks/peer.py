@@ -3,7 +3,7 @@
 python benchmarks/peer.py [PART...] [--chats FILE] [--warm]
 
 The stack is transformers with FlashQLA and fla for GatedDeltaNet, Liger's norms, SwiGLU, experts and loss, PEFT, and
-fused AdamW, all in bfloat16. It compiles for minutes: `--warm` fills the caches, on four layers and with no figures.
+fused AdamW, all in bfloat16. It compiles for minutes: `--warm` fills the caches, on two layers and with no figures.
 """
 
 import argparse
@@ -44,6 +44,7 @@ from deltafold import functional as F
 from deltafold import models
 
 LOSS_CHUNK_SETTING = 16  # Liger's default of 1 makes chunks far too small for this vocabulary
+WARM_VOCABULARY = 4096  # so that all parts can warm up side by side
 Inputs = dict[str, Any]
 
 
@@ -61,7 +62,7 @@ def packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **more: Any
     ], None
 
 
-def build(config: models.Config, lora_rank: int, layers: int) -> Any:
+def build(config: models.Config, lora_rank: int, warm: bool) -> Any:
     family = "Qwen3_5Moe" if config.experts else "Qwen3_5"
     module = sys.modules[getattr(transformers, f"{family}ForCausalLM").__module__]
     getattr(monkey_patch, f"apply_liger_kernel_to_qwen3_5{'_moe' * bool(config.experts)}")(rope=False, swiglu=True)
@@ -70,8 +71,11 @@ def build(config: models.Config, lora_rank: int, layers: int) -> Any:
     if config.experts:
         sizes = {"num_experts": config.experts, "num_experts_per_tok": config.experts_per_token}
         sizes |= {"moe_intermediate_size": config.expert_size, "shared_expert_intermediate_size": config.expert_size}
+    kinds = ["full_attention" if models.ATTENTION in block else "linear_attention" for block in config.blocks]
+    kinds = kinds[2:4] if warm else kinds
     settings = getattr(transformers, f"{family}TextConfig")(
-        vocab_size=config.vocab_size, hidden_size=config.hidden_size, num_hidden_layers=layers,
+        vocab_size=WARM_VOCABULARY if warm else config.vocab_size, hidden_size=config.hidden_size,
+        num_hidden_layers=len(kinds), layer_types=kinds,
         num_attention_heads=config.heads, num_key_value_heads=config.kv_heads, head_dim=config.head_dim,
         linear_num_key_heads=config.delta_key_heads, linear_num_value_heads=config.delta_value_heads,
         linear_key_head_dim=config.delta_key_dim, linear_value_head_dim=config.delta_value_dim,
@@ -95,9 +99,17 @@ def packed(batch: F.Batch) -> Inputs:
     return {name: tensor.view(1, -1) for name, tensor in rows.items()} | more
 
 
+def fitting(batch: F.Batch) -> list[int]:
+    """The lengths of the batch's first chats, as many as take no more room than it does when they are padded."""
+    lengths = [end - start for start, end in batch.context.spans]
+    while len(lengths) * max(lengths) > batch.tokens.numel():
+        lengths.pop()
+    return lengths
+
+
 def padded(batch: F.Batch) -> Inputs:
-    """Eight chats, padded on the right, which needs no mask."""
-    tokens, labels = (F.unpack(batch, values)[:8] for values in (batch.tokens, batch.labels))
+    """Padding goes on the right, which needs no mask."""
+    tokens, labels = (F.unpack(batch, values)[: len(fitting(batch))] for values in (batch.tokens, batch.labels))
     return {"input_ids": pad_sequence(tokens, True), "labels": pad_sequence(labels, True, -100)}
 
 
@@ -122,48 +134,54 @@ def time_steps(name: str, model: Any, steps: list[Inputs], tokens: list[int], pa
 
 def workload(name: str, warm: bool, chats: Path | None = None) -> None:
     own = WORKLOADS[name]
-    model = build(own.config, own.lora_rank, 4 if warm else len(own.config.blocks))
+    model = build(own.config, own.lora_rank, warm)
     batches = [batch.to("cuda") for batch in (chat_batches(chats, own.rows) if chats else random_batches(own.rows))]
+    if warm:
+        batches = [F.Batch(b.tokens % WARM_VOCABULARY, b.targets, b.context) for b in batches]
+        batches = [batch.with_labels(batch.tokens) for batch in batches]
     real = [len(batch.context.real) for batch in batches]
     if not chats:
         time_steps(name, model, [whole_rows(batch) for batch in batches], real)
         return
-    eight = [sum(end - start for start, end in batch.context.spans[:8]) for batch in batches]
-    time_steps(f"{name} chats padded", model, [padded(batch) for batch in batches], eight, passes=2)
+    unpadded = [sum(fitting(batch)) for batch in batches]
+    time_steps(f"{name} chats padded", model, [padded(batch) for batch in batches], unpadded, passes=2)
     transformers.AttentionInterface.register("packed", packed_attention)
     model.config._attn_implementation = "packed"
     time_steps(f"{name} chats packed", model, [packed(batch) for batch in batches], real, passes=2)
 
 
-def between_projections(inputs: Inputs, norm: Any, bounds: torch.Tensor) -> torch.Tensor:
-    """The calls of transformers' layer, without its repeat of q and k, which these kernels do not need."""
+def between_projections(inputs: Inputs, norm: Any, bounds: torch.Tensor, repeat: bool) -> torch.Tensor:
+    """The calls of transformers' layer. It repeats q and k for each value head, which these kernels do not need."""
     mixed, _ = causal_conv1d(inputs["qkv"], inputs["conv"], activation="silu", cu_seqlens=bounds)
     q, k, v = (x.unflatten(-1, (-1, 128)) for x in mixed.split([2048, 2048, 4096], -1))
-    g = -inputs["a_log"].exp() * softplus(inputs["a"].float() + inputs["dt_bias"])
-    out, _ = chunk_gated_delta_rule(
-        q, k, v, g=g, beta=inputs["b"].sigmoid(), use_qk_l2norm_in_kernel=True, cu_seqlens=bounds
-    )
+    if repeat:
+        q, k = q.repeat_interleave(2, 2), k.repeat_interleave(2, 2)
+    beta, g = inputs["b"].sigmoid(), -inputs["a_log"].exp() * softplus(inputs["a"].float() + inputs["dt_bias"])
+    out, _ = chunk_gated_delta_rule(q, k, v, g=g, beta=beta, use_qk_l2norm_in_kernel=True, cu_seqlens=bounds)
     return norm(out.reshape(-1, 128), inputs["z"].view(-1, 128))
 
 
-def mixer(documents: int) -> None:
+def mixer(documents: int, repeat: bool) -> None:
     inputs, norm = mixer_inputs(MIXER_TOKENS), FusedRMSNormGated(128).cuda()
     apart = (*inputs.pop("qkvz").split([8192, 4096], -1), *inputs.pop("gates").chunk(2, -1))
     inputs |= {name: x.detach().clone().requires_grad_() for name, x in zip(("qkv", "z", "b", "a"), apart, strict=True)}
     inputs["norm"] = norm.weight
     bounds = torch.arange(0, MIXER_TOKENS + 1, MIXER_TOKENS // documents, dtype=torch.int32, device="cuda")
-    ms = time_both_ways(partial(between_projections, inputs, norm, bounds), list(inputs.values()))
-    report(f"mixer {documents}x{MIXER_TOKENS // documents}", ms=ms)
+    ms = time_both_ways(partial(between_projections, inputs, norm, bounds, repeat), list(inputs.values()))
+    report(f"mixer {documents}x{MIXER_TOKENS // documents}" + ("" if repeat else " without the repeat"), ms=ms)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="the workloads, chats, or mixer-1, -4 or -32; default: all")
+    parser.add_argument(
+        "parts", nargs="*", help="the workloads, chats, mixer-N or grouped-N for 1, 4 or 32; default: all"
+    )
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
     args = parser.parse_args()
     parts = {name: partial(workload, name, args.warm) for name in WORKLOADS}
-    parts |= {f"mixer-{count}": partial(mixer, count) for count in MIXER_DOCUMENTS}
+    parts |= {f"mixer-{count}": partial(mixer, count, True) for count in MIXER_DOCUMENTS}
+    parts |= {f"grouped-{count}": partial(mixer, count, False) for count in MIXER_DOCUMENTS}
     if args.chats:
         parts["chats"] = partial(workload, "lora-4b", args.warm, args.chats)
     with contextlib.redirect_stdout(io.StringIO() if args.warm else sys.stdout):

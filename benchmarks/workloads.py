@@ -1,5 +1,6 @@
 """The training workloads that both sides of the comparison run, and how they report."""
 
+import gc
 import json
 import statistics
 import tempfile
@@ -94,5 +95,6 @@ def run_each(parts: dict[str, Callable[[], None]], names: Iterable[str]) -> int:
         except Exception:
             traceback.print_exc()
             failed = True
+        gc.collect()
         torch.cuda.empty_cache()
     return int(failed)

@@ -66,9 +66,7 @@ def _match(structure: Structure, node: Tree, found: list[Any]) -> None:
             raise InputError(f"{_MISMATCH}: a {kind.__name__} has {fixed} in one and {opened[0]} in the other")
         children = [node[key] for key in fixed]
     if len(children) != len(parts):
-        raise InputError(
-            f"{_MISMATCH}: a {kind.__name__} has {len(parts)} items in one and {len(children)} in the other"
-        )
+        raise InputError(f"{_MISMATCH}: a {kind.__name__} has {len(parts)} items, and its match {len(children)}")
     for part, child in zip(parts, children, strict=True):
         _match(part, child, found)
 

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from ..context import Context
 from ..kernel import Grads, Kernel, Needs, Saved
-from ..kernels import conv, delta_rule, delta_rule_backward, gated_norm
+from ..kernels import conv, delta_gates, delta_rule, delta_rule_backward, gated_norm
 from ..kernels.tiling import by_token
-from ..ops.delta_net import DeltaHeads, decay_and_beta
+from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
 from ..run import Run
 from . import Declined
 from .cuda_projection import Replaying
 
 ALIGNMENT = 16  # the copy engine's unit, in bytes
+Runs = tuple[Tensor, ...]
 
 
 def _check_conv(weight: Tensor, channels: int) -> None:
@@ -39,7 +40,7 @@ def _conv_forward(x: Tensor, weight: Tensor, positions: Tensor) -> tuple[Tensor,
 def _conv_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     x, weight, positions = saved
     dx = x.new_empty(x.shape)
-    return dx.view(dy.shape), conv.backward(x, weight, positions, by_token(dy), dx)
+    return dx.view(dy.shape), conv.taps_gradient(conv.backward(x, weight, positions, by_token(dy), dx), weight)
 
 
 _conv = Kernel(_conv_forward, _conv_backward)
@@ -112,48 +113,43 @@ def gated_delta_rule(
 
 def _runs(joined: Tensor, heads: DeltaHeads, dim: int = 1) -> tuple[Tensor, ...]:
     """Views of `[q k | v | z]`, or of the convolution's `[q k | v]`."""
-    keys = 2 * heads.key_heads * heads.key_dim
-    return joined.tensor_split((keys, heads.channels), dim)
+    return joined.tensor_split((2 * heads.key_heads * heads.key_dim, heads.channels), dim)
 
 
-def _convolved(projected: Tensor, taps: Tensor, context: Context, heads: DeltaHeads) -> tuple[Tensor, Tensor, Tensor]:
-    (qk, v, _), (qk_taps, v_taps, _) = _runs(projected, heads), _runs(taps, heads, 0)
-    qk = conv.forward(qk, qk_taps, context.positions, heads.key_dim).unflatten(1, (2, heads.key_heads, heads.key_dim))
-    return qk[:, 0], qk[:, 1], conv.forward(v, v_taps, context.positions).unflatten(1, (-1, heads.value_dim))
+def _convolved(runs: Runs, taps: Runs, context: Context, heads: DeltaHeads) -> tuple[Tensor, ...]:
+    qk, v = (
+        conv.forward(runs[0], taps[0], context.positions, heads.key_dim),
+        conv.forward(runs[1], taps[1], context.positions),
+    )
+    return *qk.view(-1, 2, heads.key_heads, heads.key_dim).unbind(1), v.view(-1, heads.value_heads, heads.value_dim)
 
 
-def _net_forward(
-    projected: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    taps: Tensor,
-    norm: Tensor,
-    context: Context,
-    heads: DeltaHeads,
-    eps: float,
-) -> tuple[Tensor, Saved]:
-    projected, taps, norm = by_token(projected), taps.contiguous(), norm.contiguous()
-    q, k, v = _convolved(projected, taps, context, heads)
-    chunks = delta_rule.prepare(q, k, v, g.contiguous(), beta.contiguous(), context, half_inverse=True)
-    out = delta_rule.scan(q, k, v, chunks, context, v.new_empty(v.shape))
-    y = gated_norm.forward(out, _runs(projected, heads)[2], norm, eps)
-    return y.flatten(1), (projected, taps, norm, out, chunks.mixing, chunks.scalars, context, heads, eps)
+def _net_forward(*args: Any) -> tuple[Tensor, Saved]:
+    projected, *small, context, heads, eps = args
+    projected, (taps, norm, *gates) = by_token(projected), (tensor.contiguous() for tensor in small)
+    runs = _runs(projected, heads)
+    q, k, v = _convolved(runs, _runs(taps, heads, 0), context, heads)
+    chunks = delta_rule.prepare(q, k, v, *delta_gates.forward(*gates), context, half_inverse=True)
+    out = delta_rule.scan(q, k, v, chunks, context, torch.empty_like(v))
+    y = gated_norm.forward(out, runs[2], norm, eps)
+    return y.flatten(1), (projected, taps, norm, out, chunks.mixing, chunks.scalars, context, heads, eps, *gates)
 
 
 def _net_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tuple[Grads, Tensor | None]:
-    projected, taps, norm, out, mixing, scalars, context, heads, eps = saved
+    projected, taps, norm, out, mixing, scalars, context, heads, eps, gates, a_log, dt_bias = saved
     d_projected = projected.new_empty(projected.shape)
-    (qk, values, z), (d_qk, d_values, d_z) = _runs(projected, heads), _runs(d_projected, heads)
-    d_out, d_norm, y = gated_norm.backward(out, z, norm, dy, d_z, eps, replay)
-    q, k, v = _convolved(projected, taps, context, heads)
+    runs, (d_qk, d_v, d_z), taps = _runs(projected, heads), _runs(d_projected, heads), _runs(taps, heads, 0)
+    d_out, d_norm, y = gated_norm.backward(out, runs[2], norm, dy, d_z, eps, replay)
+    q, k, v = _convolved(runs, taps, context, heads)
     chunks = delta_rule.prepare_again(q, k, v, mixing, scalars, context)
     grads = delta_rule_backward.backward(q, k, v, chunks, context, d_out)
-    qk_taps, v_taps, _ = _runs(taps, heads, 0)
-    d_taps = [
-        conv.backward(qk, qk_taps, context.positions, grads.qk.flatten(1), d_qk, heads.key_dim),
-        conv.backward(values, v_taps, context.positions, grads.v.flatten(1), d_values),
+    tap_sums = [
+        conv.backward(runs[0], taps[0], context.positions, grads.qk.flatten(1), d_qk, heads.key_dim),
+        conv.backward(runs[1], taps[1], context.positions, grads.v.flatten(1), d_v),
     ]
-    return (d_projected, grads.g, grads.beta, torch.cat(d_taps), d_norm), None if y is None else y.flatten(1)
+    d_taps = torch.cat([conv.taps_gradient(sums, taps[0]) for sums in tap_sums]) if needs[1] else None
+    d_gates = delta_gates.backward(gates, a_log, dt_bias, grads.g, grads.beta)
+    return (d_projected, d_taps, d_norm, *d_gates), None if y is None else y.flatten(1)
 
 
 _net = Replaying(_net_forward, _net_backward)
@@ -173,9 +169,8 @@ def gated_delta_net(
     heads = DeltaHeads.of(params, key_dim)
     _check_conv(params["conv"], projected.shape[-1] - heads.value_heads * heads.value_dim)
     _check_heads(key_dim, heads.value_dim, projected.dtype)
-    g, beta = decay_and_beta(gates.flatten(0, 1), params["a_log"], params["dt_bias"])
-    inputs = (projected.flatten(0, 1), g, beta, params["conv"], params["norm"], context, heads, eps)
-    return _net(projected, *inputs, then=then, run=run)
+    small = (params["conv"], params["norm"], gates.flatten(0, 1), params["a_log"], params["dt_bias"])
+    return _net(projected, projected.flatten(0, 1), *small, context, heads, eps, then=then, run=run)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

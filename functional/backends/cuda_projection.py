@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
+from ..kernels import low_rank
 from ..kernels.tiling import by_token
 from ..ops.linear import LowRank, Params, add_low_rank, then_linear
 from ..run import Run
@@ -59,27 +61,38 @@ class _Projection:
             y_part.addmm_(thin_part, b.T, beta=0, alpha=scale)
         return y.addmm_(x, weight.T), (a, thin)
 
-    def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
-        """The gradients of `x` and of `thin`."""
-        weight = expanded(self.weight, self.scale, dy.dtype) if needed else None
-        if not self.specs:
-            return None if weight is None else dy @ weight, None
+    def _low_rank_grads(self, dy: Tensor, thin: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The gradients of `thin` and of each `b`."""
+        (sizes, ranks), scales = zip(*(b.shape for b in self.b), strict=True), {spec.scale for spec in self.specs}
+        tiled = [spec.start for spec in self.specs] + [dy.shape[1]] == [0, *accumulate(sizes)]
+        alike = len(scales) == len(set(ranks)) == 1
+        fits = ranks[0] <= low_rank.HIGHEST_RANK and not any(size % low_rank.COLUMNS for size in sizes)
+        if tiled and alike and fits and dy.element_size() == 2 and dy.shape[0]:
+            return low_rank.backward(dy, list(self.b), thin, scales.pop())
         d_thin = torch.empty_like(thin)
         for scale, b, dy_part, d_thin_part in self._pairs(dy, d_thin):
             d_thin_part.addmm_(dy_part, b, beta=0, alpha=scale)
-        return None if weight is None else (d_thin @ a).addmm_(dy, weight), d_thin
+        pairs = self._pairs(dy, thin)
+        return d_thin, [b.new_empty(b.shape).addmm_(part.T, own, beta=0, alpha=scale) for scale, b, part, own in pairs]
+
+    def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
+        """The gradient of `x`, and what `own_grads` needs."""
+        weight = expanded(self.weight, self.scale, dy.dtype) if needed else None
+        if not self.specs:
+            return None if weight is None else dy @ weight, None
+        d_thin, d_b = self._low_rank_grads(dy, thin)
+        return None if weight is None else (d_thin @ a).addmm_(dy, weight), (d_thin, d_b)
 
     def reads_input(self, needs: Needs) -> bool:
         return needs[1] or any(needs[3 : self.count])
 
-    def own_grads(self, needs: Needs, dy: Tensor, x: Any, thin: Any, d_thin: Any) -> Grads:
+    def own_grads(self, needs: Needs, dy: Tensor, x: Any, found: Any) -> Grads:
         grads: list[Tensor | None] = [None, dy.T @ x if needs[1] else None, None]
         if not any(needs[3 : self.count]):
             return grads + [None] * (self.count - 3)
+        d_thin, d_b = found
         d_a = (d_thin.T @ x).split([b.shape[1] for b in self.b])
-        for own_d_a, (scale, b, dy_part, thin_part) in zip(d_a, self._pairs(dy, thin), strict=True):
-            grads += [own_d_a, b.new_empty(b.shape).addmm_(dy_part.T, thin_part, beta=0, alpha=scale)]
-        return grads
+        return grads + [grad for pair in zip(d_a, d_b, strict=True) for grad in pair]
 
 
 def _project_forward(*args: Any) -> tuple[Tensor, Saved]:
@@ -90,8 +103,8 @@ def _project_forward(*args: Any) -> tuple[Tensor, Saved]:
 def _project_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     projection = _Projection(saved)
     x, a, thin = projection.rest
-    dx, d_thin = projection.input_grad(dy, a, thin, needs[-1])
-    return *projection.own_grads(needs, dy, x, thin, d_thin), dx
+    dx, found = projection.input_grad(dy, a, thin, needs[-1])
+    return *projection.own_grads(needs, dy, x, found), dx
 
 
 _project = Kernel(_project_forward, _project_backward)
@@ -140,9 +153,9 @@ class Replaying:
         def backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
             projection = _Projection(saved)
             a, thin, *own = projection.rest
-            dx, d_thin = projection.input_grad(dy, a, thin)
+            dx, found = projection.input_grad(dy, a, thin)
             grads, x = self.backward(tuple(own), needs[projection.count :], dx, projection.reads_input(needs))
-            return *projection.own_grads(needs, dy, x, thin, d_thin), *grads
+            return *projection.own_grads(needs, dy, x, found), *grads
 
         return Kernel(forward, backward)
 

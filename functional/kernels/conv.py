@@ -149,7 +149,7 @@ def forward(x: Tensor, weight: Tensor, positions: Tensor, norm_dim: int | None =
 def backward(
     x: Tensor, weight: Tensor, positions: Tensor, dy: Tensor, dx: Tensor, norm_dim: int | None = None
 ) -> Tensor:
-    """Fills `dx`, and returns the weight's gradient.
+    """Fills `dx`, and returns partial sums for `taps_gradient`.
 
     With `norm_dim`, `dy` may hold several gradients for each head, side by side; they are summed as they are read.
     """
@@ -160,4 +160,8 @@ def backward(
         x, weight, positions, dy, dx, d_weight, len(x), x.stride(0), dy.stride(0), dx.stride(0),
         COPIES=dy.shape[1] // x.shape[1], **constants,
     )  # fmt: skip
-    return sum_rows(d_weight.flatten(1), weight.dtype).view(WIDEST, -1)[WIDEST - weight.shape[1] :].T
+    return d_weight
+
+
+def taps_gradient(partial_sums: Tensor, weight: Tensor) -> Tensor:
+    return sum_rows(partial_sums.flatten(1), weight.dtype).view(WIDEST, -1)[WIDEST - weight.shape[1] :].T

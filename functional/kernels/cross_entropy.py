@@ -9,8 +9,7 @@ from .launch import ASCEND, launch, power_of_two
 from .tiling import ON_ASCEND, comparable, wide
 
 WIDEST_BLOCK = 4096 if ASCEND else 16384
-HEADROOM = tl.constexpr(30.0)
-EXPONENTIATE = {"BLOCK": 8192, "num_warps": 8}
+HEADROOM = tl.constexpr(30.0)  # how far a logit may rise above the base of its row's exponentials
 
 
 @triton.jit
@@ -95,9 +94,5 @@ def score(logits: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
 def score_in_one_pass(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The log-probabilities and totals [n]. `logits` become `totals * (softmax - one_hot)`, up to 1e19 in size."""
     logprobs, totals = (logits.new_empty(len(logits), dtype=torch.float32) for _ in range(2))
-    block = min(EXPONENTIATE["BLOCK"], power_of_two(logits.shape[1]))
-    launch(
-        exponentiate_rows, (len(logits),),
-        logits, labels, logprobs, totals, V=logits.shape[1], **{**EXPONENTIATE, "BLOCK": block},
-    )  # fmt: skip
+    launch(exponentiate_rows, (len(logits),), logits, labels, logprobs, totals, **row_tiles(logits.shape[1], 4096))
     return logprobs, totals

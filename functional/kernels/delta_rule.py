@@ -12,6 +12,7 @@ registers, and every right operand is a tile that was loaded ahead. Only loaded 
 into a dot, which also avoids a Hopper miscompilation in Triton 3.4 to 3.7.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -34,18 +35,37 @@ C = tl.constexpr(CHUNK)
 TOTAL, FROM_START, TO_END, BETA, SCALARS = (tl.constexpr(row) for row in range(5))
 
 
+@cache
+def _layout(
+    dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...], ragged: bool
+) -> dict[str, Any]:
+    """A descriptor's fields. Making and checking them takes longer than a launch, so it is done once for each layout."""
+    like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    if ragged:
+        return vars(create_ragged_descriptor(like, list(block), ragged_dim=1))
+    return vars(TensorDescriptor(like, [2**31 - 1, *shape[1:]], list(strides), list(block)))
+
+
+def _describe(x: Tensor, *layout: Any) -> TensorDescriptor:
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(_layout(x.dtype, *layout), base=x)
+    return descriptor
+
+
 def by_head(x: Tensor, width: int) -> TensorDescriptor:
     """[N, H, D] for the copy engine, which clips each [C, width] tile at the end of its run of tokens."""
-    return create_ragged_descriptor(x.transpose(0, 1), [1, CHUNK, width], ragged_dim=1)
+    (_, heads, dim), (token_stride, head_stride, _) = x.shape, x.stride()
+    return _describe(x, (heads, 1, dim), (head_stride, token_stride, 1), (1, CHUNK, width), True)
 
 
 def by_slot(x: Tensor, rows: int = CHUNK, columns: int = CHUNK) -> TensorDescriptor:
-    """[chunks, Hv, R, S] for the copy engine. A slot is one chunk of one value head."""
-    return TensorDescriptor.from_tensor(x.flatten(0, 1), [1, rows, columns])
+    """A contiguous [chunks, Hv, R, S] for the copy engine. A slot is one chunk of one value head."""
+    *_, height, width = x.shape
+    return _describe(x, (1, height, width), (height * width, width, 1), (1, rows, columns), False)
 
 
 def by_row(scalars: Tensor) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(scalars.flatten(0, 2), [1, CHUNK])
+    return _describe(scalars, (1, CHUNK), (CHUNK, 1), (1, CHUNK), False)
 
 
 @triton.jit

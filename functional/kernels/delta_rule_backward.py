@@ -48,10 +48,10 @@ from .delta_rule import (
     store_slot,
 )
 from .launch import launch
-from .tiling import NATIVE_CUDA, wide
+from .tiling import wide
 
 REVERSE_SCAN = {"BV": 64, "STAGES": 3, "num_warps": 4}
-GRADIENTS = {"BV": 128, "STAGES": 1, "PREFETCH": 1, "num_warps": 4}
+GRADIENTS = {"BV": 128, "STAGES": 1, "num_warps": 4}
 
 
 @triton.jit
@@ -88,11 +88,6 @@ def delta_reverse_scan(
 
 
 @triton.jit
-def _prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def _diagonal(square):
     return tl.sum(tl.where(tl.arange(0, C)[:, None] == tl.arange(0, C)[None, :], square, 0.0), 1)
 
@@ -106,7 +101,7 @@ def _row_products(result, loaded, PRECISION: tl.constexpr):
 @triton.jit
 def delta_gradients(
     Scalars, Q, K, DOut, Update, DValue, States, DStates, DQK, DG, DBeta, ChunkBounds, scale,
-    RawOut, RawUpdate, RawValue, RawStates, RawDStates, PREFETCH: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr,
+    BV: tl.constexpr, STAGES: tl.constexpr,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One chunk of one value head, in three passes over its value channels so that the sums fit the registers."""
@@ -114,15 +109,6 @@ def delta_gradients(
     chunk, head, i, j = slot // HV, slot % HV, t[:, None], t[None, :]
     start = tl.load(ChunkBounds + chunk)
     size = tl.load(ChunkBounds + chunk + 1) - start
-    if PREFETCH and NATIVE_CUDA:  # each tile is awaited as soon as it is asked for, so bring them all into L2 now
-        line = tl.arange(0, 128)
-        at = (wide(start) + tl.minimum(line // 2, size - 1)) * (HV * DV) + head * DV + line % 2 * (DV // 2)
-        _prefetch(RawOut + at)
-        _prefetch(RawUpdate + at)
-        _prefetch(RawValue + at)
-        at = wide(slot) * (DV * DK) + tl.arange(0, 256) * (DV * DK // 256)
-        _prefetch(RawStates + at)
-        _prefetch(RawDStates + at)
     beta, total = tl.load(scalars(Scalars, slot, BETA)), tl.load(scalars(Scalars, slot, TOTAL))
     from_start, to_end = tl.load(scalars(Scalars, slot, FROM_START)), tl.load(scalars(Scalars, slot, TO_END))
     q, k = load_rows(Q, start, size, head // (HV // HK), 0, 0), load_rows(K, start, size, head // (HV // HK), 0, 0)
@@ -233,6 +219,6 @@ def backward(
         delta_gradients, (states.shape[:2].numel(),),
         chunks.scalars, *queries_and_keys, *(by_head(x, tiles["BV"]) for x in (d_out, update, grads.v)),
         *(by_slot(x, tiles["BV"], keys) for x in (states, d_states)), by_head(grads.qk.flatten(1, 2), keys),
-        grads.g, grads.beta, context.chunk_bounds, key_dim**-0.5, d_out, update, grads.v, states, d_states, **tiles,
+        grads.g, grads.beta, context.chunk_bounds, key_dim**-0.5, **tiles,
     )  # fmt: skip
     return grads

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import ceil_div, launch
+from .launch import ceil_div, launch, power_of_two
 from .tiling import TILE, programs, wide
 
 
@@ -30,7 +30,7 @@ def scale_rows(X, Factor, Y, count, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 def sum_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.sum(0)` as `dtype`, for a contiguous float32 [n, width]."""
-    y, block = x.new_empty(x.shape[1], dtype=dtype), 8 if x.shape[1] <= 4096 else 64
+    y, block = x.new_empty(x.shape[1], dtype=dtype), min(256, max(8, power_of_two(x.shape[1]) // 512))
     launch(column_sums, (ceil_div(len(y), block),), x, y, len(x), WIDTH=len(y), ROWS=TILE // block, BLOCK=block)
     return y
 

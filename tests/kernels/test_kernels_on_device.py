@@ -12,6 +12,7 @@ from deltafold.functional import samples
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.ops.delta_net import gated_delta_net
 from support import recurrence, small
+from support.adapted import low_rank_sample
 
 pytestmark = pytest.mark.device
 BF16 = samples.TOLERANCES[torch.bfloat16]
@@ -90,7 +91,9 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
     rows, head = torch.randn(9000, 64, device=device).bfloat16(), torch.randn(248320, 64, device=device).bfloat16() / 4
     labels, weights = torch.randint(248320, (9000,), device=device), torch.rand(9000, device=device)
     assert_matches_reference((losses.linear_cross_entropy, (rows, head, labels, weights)), BF16)
-    assert_matches_reference((losses.linear_overlap, (rows[:2500], -rows[:2500] / 2, head / 2)), BF16)
+    # The overlap's gradient jumps where two probabilities cross, so its logits are made exact in bfloat16.
+    student, teacher = (torch.eye(64, device=device).bfloat16()[(labels[:2500] + shift) % 64] for shift in (0, 1))
+    assert_matches_reference((losses.linear_overlap, (student, teacher, head * 4)), BF16)
 
 
 def test_all_tokens_on_one_expert(device):
@@ -136,3 +139,10 @@ def test_cross_entropy_when_labels_are_very_unlikely(device):
     head = (torch.randn(30000, 64, device=device) * torch.logspace(0, 2.5, 64, device=device)).bfloat16()
     labels = torch.randint(30000, (64,), device=device)
     assert_matches_reference((losses.linear_cross_entropy, (rows, head, labels, torch.rand(64, device=device))), BF16)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rank", "rows"), [((2560,), 16, 4099), ((2048, 256, 256), 16, 1), ((512, 768), 24, 700)]
+)
+def test_low_rank_updates_that_fill_a_joined_projection(device, sizes, rank, rows):
+    assert_matches_reference(low_rank_sample(sizes, rank, rows, torch.bfloat16, device), BF16)

@@ -1,0 +1,96 @@
+"""Run both sides of the training comparison on one GPU, and print the table. With --out, also draw the chart.
+
+python benchmarks/compare.py [--chats FILE] [--peer-path FOLDER] [--out FOLDER]
+
+The peer needs benchmarks/requirements-peer.txt, here or in `--peer-path`.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+WORKLOADS = ["train-0.8b", "lora-4b", "moe-4-layers"]
+MIXERS = [f"{kind}-{documents}" for kind in ("mixer", "grouped") for documents in (1, 4, 32)]
+Figures = dict[str, dict[str, Any]]
+
+
+def start(script: str, arguments: list[str], path: Path | None = None) -> subprocess.Popen[str]:
+    search = os.pathsep.join(filter(None, [path and str(path), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, str(HERE / script), *arguments]
+    return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": search}, stdout=subprocess.PIPE, text=True)
+
+
+def figures(process: subprocess.Popen[str]) -> Figures:
+    found = {}
+    for line in process.stdout or ():
+        print(line, end="", file=sys.stderr, flush=True)
+        if line.startswith('{"name"'):
+            found[json.loads(line)["name"]] = json.loads(line)
+    if process.wait():
+        print(f"{process.args!r} failed; the table leaves out what it did not measure", file=sys.stderr)
+    return found
+
+
+def pairs(ours: Figures, peer: Figures) -> list[tuple[str, dict[str, Any], dict[str, Any], float]]:
+    """Each figure of the peer's, ours for the same work, and how many times as fast ours is."""
+    rows = []
+    for name, theirs in peer.items():
+        if matches := [own for own in ours if f"{name} ".startswith(f"{own} ")]:
+            own = ours[max(matches, key=len)]
+            ratio = own["tokens_per_s"] / theirs["tokens_per_s"] if "chats" in name else theirs["ms"] / own["ms"]
+            rows.append((name, own, theirs, ratio))
+    return rows
+
+
+def table(ours: Figures, peer: Figures) -> str:
+    def cell(name: str, figure: dict[str, Any]) -> str:
+        speed = f"{figure['tokens_per_s']:,} tokens/s" if "chats" in name else f"{figure['ms']:.3g} ms"
+        return speed + (f", {figure['peak_gib']:.1f} GiB" if "peak_gib" in figure else "")
+
+    lines = [
+        f"| {n} | {cell(n, theirs)} | {cell(n, own)} | {ratio:.2f} |" for n, own, theirs, ratio in pairs(ours, peer)
+    ]
+    return "\n".join(["| Workload | Peer | deltafold | Times as fast |", "|---|---|---|---|", *lines])
+
+
+def chart(ours: Figures, peer: Figures, file: Path) -> None:
+    from matplotlib import pyplot, rcParams
+
+    rcParams["svg.fonttype"] = "none"
+    names, _, _, ratios = zip(*reversed(pairs(ours, peer)), strict=True)
+    figure, axes = pyplot.subplots(figsize=(7.5, 0.8 + 0.3 * len(names)), layout="constrained")
+    axes.bar_label(axes.barh(names, ratios, color="#3b6ea5"), fmt="%.2f", padding=3)
+    axes.axvline(1, color="#444", linewidth=1, linestyle="--")
+    axes.set_xlabel("times as fast as the peer")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file, metadata={"Date": None})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--chats", help="the output of `deltafold data FILE --json`")
+    parser.add_argument("--peer-path", type=Path, help="a folder that holds the peer's packages")
+    parser.add_argument("--out", type=Path, help="a folder for figures.json and speed.svg; the chart needs matplotlib")
+    parser.add_argument("--warmed", action="store_true", help="the peer's compile caches are already filled")
+    args = parser.parse_args()
+    chats = ["--chats", args.chats] if args.chats else []
+    parts = [*WORKLOADS, *(["chats"] if chats else []), *MIXERS]
+    if not args.warmed:
+        for process in [start("peer.py", [part, "--warm", *chats], args.peer_path) for part in parts]:
+            figures(process)
+    ours = figures(start("training.py", [*WORKLOADS, "mixer", *chats]))
+    peer = figures(start("peer.py", [*parts, *chats], args.peer_path))
+    print(table(ours, peer))
+    if args.out:
+        args.out.mkdir(parents=True, exist_ok=True)
+        (args.out / "figures.json").write_text(json.dumps({"deltafold": ours, "peer": peer}, indent=1))
+        chart(ours, peer, args.out / "speed.svg")
+
+
+if __name__ == "__main__":
+    main()
