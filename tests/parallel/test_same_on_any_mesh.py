@@ -141,12 +141,14 @@ def test_rows_of_very_unequal_weight_add_up_to_one_mean():
     batch = F.pack_rows([[torch.randint(256, (targets + 1,), generator=generator)] for targets in (2, 5, 40, 200)], 201)
     check_gradients("dp=2", config, params, {}, batch, accumulate=2)
 
-    def balance(params, batch, run):
-        return models.loss(config, params, batch, run=run)[1]["balance"], {}
+    def balance(params, batch, run, pooled=False):
+        options = models.LossOptions(balance_pooled=pooled)
+        return models.loss(config, params, batch, options=options, run=run)[1]["balance"], {}
 
     routers, rest = F.tree.partition(lambda path, _: ".router." in path, params)
     grads = check_gradients("fsdp=2", config, routers, rest, batch, accumulate=2, loss=balance)
     assert all(grad.abs().max() > 0 for grad in F.tree.leaves(grads))
+    check_gradients("fsdp=2", config, routers, rest, packed([[9, 6], [4]], 15), loss=partial(balance, pooled=True))
 
 
 @pytest.mark.parametrize("remat", [False, True])

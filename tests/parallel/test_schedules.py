@@ -120,7 +120,6 @@ def test_whole_weights_are_freed_after_use(remat):
 
 
 def live_bytes():
-    gc.collect()
     tensors = [value for value in gc.get_objects() if type(value) is torch.Tensor]
     return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
@@ -130,15 +129,18 @@ def test_resident_bytes_fall_as_one_over_the_ranks():
     config, batch = short_model("tiny-moe")[0], packed([[5]] * 4, 5)
     whole = 4 * sum(x.nbytes for x in F.tree.leaves(models.init(config, device="meta")))  # with gradients and moments
 
+    gc.disable()  # what a cycle keeps alive counts too
+
     def after_a_step(axes):
+        gc.freeze()  # which hides the objects made so far
         with parallel.mesh(axes, "cpu") as mesh:
-            before, plan = live_bytes(), parallel.plan(mesh, models.spec(config))
+            plan = parallel.plan(mesh, models.spec(config))
             params, optimizer = models.init(config, plan=plan), F.adamw(1e-3)
             _, grads = parallel.value_and_grad(partial(models.loss, config), plan, True)(
                 params, parallel.split(plan, batch)
             )
             params, state, _ = F.step(optimizer, params, grads, optimizer.init(params), donate=True, norm=plan.norm)
-            return max(from_all(live_bytes() - before)) / whole, state
+            return max(from_all(live_bytes())) / whole, state
 
     for axes, ranks in ("dp=4", 1), ("dp=2,fsdp=2", 2), ("fsdp=4", 4), ("fsdp=2,sp=2,ep=2", 4):
         assert after_a_step(axes)[0] == pytest.approx(1 / ranks, rel=0.02), axes
