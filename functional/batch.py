@@ -60,6 +60,8 @@ class Batch:
     def with_labels(self, labels: Tensor) -> "Batch":
         """The same tokens with other labels [B, T], weighted by token as a step of their own. Works under `vmap`."""
         self.context.check(labels)
+        if labels.is_floating_point():
+            raise InputError(f"labels must be integer token ids, not {labels.dtype}")
         real = torch.zeros(labels.numel(), dtype=torch.bool, device=labels.device).index_fill(
             0, self.context.real, True
         )

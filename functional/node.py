@@ -32,22 +32,20 @@ def vmapping() -> bool:
 
 
 def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
-    """`f(*args)` as a single node. Arguments are trees, and the result is a tree of tensors.
+    """`f(*args)` as a single node. Arguments and result are trees, and may hold other values than tensors.
 
     With `recompute`, only the arguments are kept, and `f` runs again in the backward. Under `vmap`, `f` runs once for
     each mapped element, which is right whichever arguments are mapped.
     """
     if not transforming() and not torch.is_grad_enabled():
         return f(*args)
-    leaves, structure = tree.flatten(args)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    template = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    tensors, template = _take_tensors(args)
     keep = torch.is_grad_enabled() and not recompute
     taped = [keep and _tracked(tensor) for tensor in tensors]
-    call = _Call(f, structure, template, taped, torch.is_grad_enabled(), transforming())
+    call = _Call(f, template, taped, torch.is_grad_enabled(), transforming())
     *outputs, _ = _Forward.apply(call, *tensors)
     assert call.result is not None
-    return tree.unflatten(call.result, outputs)
+    return call.result.fill(outputs)
 
 
 def on_plain_tensors(f: Callable[..., Any], *args: Any) -> Any:
@@ -56,6 +54,24 @@ def on_plain_tensors(f: Callable[..., Any], *args: Any) -> Any:
 
 
 _TENSOR = object()
+
+
+@dataclass
+class _Template:
+    """A tree with its tensors taken out."""
+
+    structure: tree.Structure
+    leaves: list[Any]
+
+    def fill(self, tensors: Sequence[Tensor]) -> Any:
+        supply = iter(tensors)
+        return tree.unflatten(self.structure, [next(supply) if leaf is _TENSOR else leaf for leaf in self.leaves])
+
+
+def _take_tensors(values: Any) -> tuple[list[Tensor], _Template]:
+    leaves, structure = tree.flatten(values)
+    template = _Template(structure, [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], template
 
 
 @dataclass
@@ -69,20 +85,17 @@ class _Call:
     """What the forward leaves for the backward. `vmap` runs several forwards, so each gets a ticket for its tape."""
 
     f: Callable[..., Any]
-    arguments: tree.Structure
-    template: list[Any]
+    arguments: _Template
     taped: list[bool]
     differentiable: bool
     transformed: bool
-    result: tree.Structure | None = None
+    result: _Template | None = None
     tapes: list[_Tape | None] = field(default_factory=list)
 
     def run(self, tensors: Sequence[Tensor], tracked: Sequence[bool]) -> _Tape:
         inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(tensors, tracked, strict=True)]
-        supply = iter(inputs)
-        args = tree.unflatten(self.arguments, [next(supply) if leaf is _TENSOR else leaf for leaf in self.template])
         with torch.set_grad_enabled(self.differentiable):
-            outputs, self.result = tree.flatten(self.f(*args))
+            outputs, self.result = _take_tensors(self.f(*self.arguments.fill(inputs)))
         return _Tape(inputs, outputs)
 
 
@@ -101,10 +114,10 @@ def _tracked(tensor: Tensor) -> bool:
     return any(layer.requires_grad for layer in _wrappers(tensor)) if transforming() else tensor.requires_grad
 
 
-def refuse_captured(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    """Raise if `outputs` depend on a differentiated tensor besides the leaves `inputs`: its gradient would be lost."""
+def captures(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+    """Whether `outputs` depend on a differentiated tensor besides the leaves `inputs`."""
     known = {id(tensor) for tensor in inputs}
-    captured = any(is_wrapped(out) or (out.requires_grad and out.is_leaf and id(out) not in known) for out in outputs)
+    captured = any(_is_followed(out) for out in outputs if id(out) not in known and (is_wrapped(out) or out.is_leaf))
     pending: list[Any] = [out.grad_fn for out in outputs if out.grad_fn is not None]
     seen = set(pending)
     while pending and not captured:
@@ -114,7 +127,11 @@ def refuse_captured(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 pending.append(parent)
-    if captured:
+    return captured
+
+
+def refuse_captured(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    if captures(inputs, outputs):
         raise InputError(_CAPTURED)
 
 

@@ -66,7 +66,10 @@ def unpack(batch: Batch, values: Tensor) -> list[Tensor]:
 
 
 def _as_ids(values: Any, name: str) -> np.ndarray:
-    array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    try:
+        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    except ValueError:  # nested to uneven depths
+        array = np.asarray(None)
     if array.ndim == 1 and not array.size:
         raise InputError(f"{name} is empty")
     if array.ndim != 1 or array.dtype.kind not in "iu":

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import tree
 from .errors import InputError
-from .node import as_node, pull_back, transforming, vmapping
+from .node import as_node, captures, pull_back, transforming, vmapping
 from .numerics import widen
 from .run import Run
 from .tree import Tree
@@ -19,9 +19,13 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
     """Differentiate the scalar `f(params, ...)` by its first argument.
 
     The result returns `(value, grads)`, or `((value, aux), grads)` when `f` returns `(value, aux)`. Inside another
-    transform it is `torch.func.grad_and_value`. At top level it runs on plain autograd, which does not record the
-    backward pass and so needs a third of the memory.
+    transform, or if a tensor already requires a gradient, it is `torch.func.grad_and_value`. Otherwise it runs on plain
+    autograd, which does not record the backward pass and so needs a third of the memory.
     """
+
+    def nested(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        grads, value = torch.func.grad_and_value(f, has_aux=has_aux)(params, *args, **kwargs)
+        return value, grads
 
     def with_grad(params: Tree, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         leaves, structure = tree.flatten(params)
@@ -31,13 +35,14 @@ def value_and_grad(f: Callable[..., Any], has_aux: bool = False) -> Callable[...
                 f"cannot differentiate {path!r}: it is not a floating-point tensor of 16 bits or more. "
                 "Keep frozen leaves out of the first argument with F.tree.partition."
             )
-        if transforming():
-            grads, value = torch.func.grad_and_value(f, has_aux=has_aux)(params, *args, **kwargs)
-            return value, grads
+        if transforming() or (torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)):
+            return nested(params, *args, **kwargs)
         inputs = [leaf.detach().requires_grad_() for leaf in leaves]
         with torch.enable_grad():
             result = f(tree.unflatten(structure, inputs), *args, **kwargs)
         value = scalar_of(result, has_aux)
+        if torch.is_grad_enabled() and captures(inputs, [value]):
+            return nested(params, *args, **kwargs)
         grads = tree.unflatten(structure, pull_back([value], [torch.ones_like(value)], inputs))
         return tree.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, result), grads
 
