@@ -41,8 +41,8 @@ def adam_direction(
     grad: Tensor, mu: Tensor, nu: Tensor, corrections: Tensor, b1: float, b2: float, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The direction of the update and both new moments, in at least float32."""
-    mu = b1 * widen(mu) + (1 - b1) * grad
-    nu = b2 * widen(nu) + (1 - b2) * grad * grad
+    mu = torch.add(b1 * widen(mu), grad, alpha=1 - b1)
+    nu = torch.addcmul(b2 * widen(nu), grad, grad, value=1 - b2)
     return mu / corrections[0] / ((nu / corrections[1]).sqrt() + eps), mu, nu
 
 

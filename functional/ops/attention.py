@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..backends import operator
 from ..context import Context
+from ..node import on_plain_tensors
 from ..numerics import widen
 from ..run import Run
 from .linear import Params, then_linear
@@ -72,9 +74,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = R
     for segment, length in enumerate(lengths):
         by_length[length].append(segment)
     outputs: dict[int, Tensor] = {}
+    attend = partial(scaled_dot_product_attention, is_causal=not context.bidirectional)
     for segments in by_length.values():
         queries, keys, values = (torch.stack([piece[s] for s in segments]).transpose(1, 2) for piece in pieces)
-        out = scaled_dot_product_attention(queries, keys, values, is_causal=not context.bidirectional)
+        out = on_plain_tensors(attend, queries, keys, values)  # torch's fused kernels have no rule for vmap
         outputs.update(zip(segments, out.transpose(1, 2).unbind(), strict=True))
     return torch.cat([outputs[segment] for segment in range(len(lengths))]).unflatten(0, q.shape[:2])
 

@@ -1,8 +1,7 @@
 """The short causal convolution in front of the delta rule."""
 
-import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import silu
 
 from ..backends import operator
 from ..context import Context
@@ -16,11 +15,9 @@ def causal_conv(x: Tensor, weight: Tensor, context: Context, *, run: Run = Run()
 
     `x` is [B, T, C], and may be a slice of a wider tensor; `weight` is [C, W].
     """
-    taps = widen(weight).T.contiguous()
-    width = len(taps)
-    padded = pad(widen(x), (0, 0, width - 1, 0))
-    y = widen(x) * taps[-1]
-    for lag in range(1, width):
-        earlier = padded[:, width - 1 - lag : -lag] * (context.positions >= lag)[..., None]
-        y = torch.addcmul(y, earlier, taps[-1 - lag])
+    wide, (oldest, *later) = widen(x), widen(weight).T.contiguous()
+    continues = (context.positions > 0)[..., None].to(wide.dtype)
+    y = wide * oldest
+    for tap in later:  # Horner's rule: the sum so far moves on one token, unless a document starts there
+        y = y.roll(1, 1) * continues + wide * tap
     return silu(y).to(x.dtype)

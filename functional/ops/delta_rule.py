@@ -1,5 +1,7 @@
 """The gated delta rule, in chunks."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,8 @@ from ..context import CHUNK, Context
 from ..errors import InputError
 from ..numerics import widen
 from ..run import Run
+
+SHORTEST_CHUNK = 16
 
 
 def _check(
@@ -49,34 +53,48 @@ def gated_delta_rule(
     `q` and `k` [B, T, Hk, Dk] are already normalised; `v` is [B, T, Hv, Dv]; the log decay `g` and `beta` are
     [B, T, Hv]. Returns `out` [B, T, Hv, Dv] and the final states [documents, Hv, Dk, Dv] in float32.
     """
-    order = _ChunkOrder(context)
-    group, dtype = v.shape[2] // q.shape[2], v.dtype
-    q, k = (order.gather(x).repeat_interleave(group, 1) for x in (q, k))  # [chunks, Hv, C, Dk]
-    v, g, beta = (order.gather(x).to(q.dtype) for x in (v, g[..., None], beta[..., None]))
-    q = q * q.shape[-1] ** -0.5
+    (key_heads, key_dim), (heads, value_dim), dtype = k.shape[2:], v.shape[2:], v.dtype
+    # Work inside a chunk grows with its size squared, so narrow heads are quicker in short chunks.
+    order = _ChunkOrder(context, min(max(key_dim // 2, SHORTEST_CHUNK), CHUNK))
+    q, k = (order.gather(x)[:, :, None] for x in (q, k))  # [chunks, Hk, 1, C, Dk]
+    v, g, beta = (order.gather(x).to(k.dtype).unflatten(1, (key_heads, -1)) for x in (v, g[..., None], beta[..., None]))
+    q = q * key_dim**-0.5
 
     # decay[i, j] = exp(g[j + 1] + ... + g[i]), summed directly: a difference of running sums would cancel.
-    decay = g.expand(*g.shape[:-1], order.size).tril(-1).cumsum(-2).exp().tril()
-    from_start, to_end = g.cumsum(-2).exp(), decay[..., -1:, :].mT
-    mixing = (beta * k) @ k.mT * decay
-    identity = torch.eye(order.size, dtype=q.dtype, device=q.device)
-    inverse = torch.linalg.solve_triangular(mixing.tril(-1), identity, upper=False, unitriangular=True)
-    written, erased = inverse @ (beta * v), inverse @ (beta * from_start * k)
+    identity = torch.eye(order.size, dtype=k.dtype, device=k.device)
+    causal = identity.cumsum(0)
+    decay = _exp((g * (causal - identity)).cumsum(-2)) * causal
+    from_start, to_end = _exp(g.cumsum(-2)), decay[..., -1:, :].mT
+    # Decay only scales the entries of (I + strictly_lower(beta k k^T))^-1, so it is applied after the inversion.
+    mixing = torch.linalg.solve_triangular(beta * (k @ k.mT), identity, upper=False, unitriangular=True) * beta.mT
+    parts = ((mixing * decay) @ v, from_start * (mixing @ k), (k * to_end).mT, from_start[..., -1:, :])
 
-    state = v.new_zeros(len(order.ranks), v.shape[1], k.shape[-1], v.shape[-1])
+    places = order.ranks[context.document_index]
+    state = v.new_zeros(len(order.ranks), heads, key_dim, value_dim)
     if initial_state is not None:
-        state = state.index_copy(0, order.ranks[context.document_index], initial_state.to(state.dtype))
-    outputs, finished = [], []
-    parts = (written, erased, q * from_start, q @ k.mT * decay, k * to_end, from_start[..., -1:, :])
-    for write, erase, read, within, keys, kept in zip(*(part.split(order.active) for part in parts), strict=True):
+        state = state.index_copy(0, places, initial_state.to(state.dtype))
+    steps = (part.flatten(0, 2).split([count * heads for count in order.active]) for part in parts)
+    states, updates, final = _recur(state.flatten(0, 1), *steps)
+    out = (q * from_start) @ states.unflatten(0, v.shape[:3]) + (q @ k.mT * decay) @ updates.view_as(v)
+    return order.scatter(out.flatten(1, 2)).to(dtype), final.view_as(state)[places]
+
+
+def _recur(state: Tensor, *steps: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The sequential part: the state before each chunk, what the chunk's tokens write, and the final states."""
+    states, updates, finished = [], [], []
+    for write, erase, keys, kept in zip(*steps, strict=True):
         if len(write) < len(state):
             state, done = state.split([len(write), len(state) - len(write)])
             finished.append(done)
-        update = write - erase @ state
-        outputs.append(read @ state + within @ update)
-        state = kept * state + keys.mT @ update
-    final = torch.cat([state, *reversed(finished)])[order.ranks[context.document_index]]
-    return order.scatter(torch.cat(outputs)).to(dtype), final
+        states.append(state)
+        updates.append(write - erase.bmm(state))
+        state = kept * state + keys.bmm(updates[-1])
+    return torch.cat(states), torch.cat(updates), torch.cat([state, *reversed(finished)])
+
+
+def _exp(x: Tensor) -> Tensor:
+    """Never below 1e-19 in float32, so that products stay clear of subnormal numbers, on which CPUs crawl."""
+    return x.clamp(min=math.log(torch.finfo(x.dtype).tiny) / 2).exp()
 
 
 class _ChunkOrder:
@@ -85,9 +103,9 @@ class _ChunkOrder:
     Each step of the recurrence is then one batched matmul over the segments that are still running.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, size: int) -> None:
         starts, lengths = np.asarray(context.boundaries[:-1]), np.asarray(context.lengths)
-        size, tokens = min(CHUNK, int(lengths.max())), context.rows * context.length
+        size, tokens = min(size, int(lengths.max())), context.rows * context.length
         by_length = np.argsort(-lengths, kind="stable")
         self.active = [int((lengths > offset).sum()) for offset in range(0, lengths.max(), size)]
         segments = np.concatenate([by_length[:count] for count in self.active])[:, None]

@@ -11,7 +11,7 @@ from ..run import Run
 
 def _rms(x: Tensor, eps: float) -> Tensor:
     x = widen(x)
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) / x.shape[-1] + eps)
 
 
 @operator()
@@ -38,4 +38,4 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, *
 def l2_norm(x: Tensor) -> Tensor:
     """Unit length along the last axis."""
     wide = widen(x)
-    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + 1e-6)).to(x.dtype)
+    return (wide * torch.rsqrt((wide * wide).sum(-1, keepdim=True) + 1e-6)).to(x.dtype)
