@@ -146,9 +146,9 @@ def _net_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
     inputs, z, weights = _columns(projected, taps, rule.heads)
     d_inputs, d_z, _ = _columns(d_projected, taps, rule.heads)
     d_out, d_norm = gated_norm.backward(out, z, norm, eps, token_rows(d_y), d_z)
-    *d_qkv, d_g, d_beta, _ = rule.backward((q, k, v), Kept(*kept), None, d_out, None)
-    parts = zip(inputs, weights, d_qkv, d_inputs, (key_dim, key_dim, None), strict=True)
-    d_taps = torch.cat([conv.backward(x, weight, rule.context, *rest) for x, weight, *rest in parts])
+    d_q, d_k, d_v, d_g, d_beta, _ = rule.backward((q, k, v), Kept(*kept), None, d_out, None)
+    parts = zip(inputs, weights, (d_q, d_k, d_v), d_inputs, (key_dim, key_dim, None), strict=True)
+    d_taps = torch.cat([conv.backward(x, w, rule.context, d_mixed, d_x, unit) for x, w, d_mixed, d_x, unit in parts])
     return d_projected, d_g.unflatten(0, d_y.shape[:2]), d_beta.unflatten(0, d_y.shape[:2]), d_taps, d_norm
 
 

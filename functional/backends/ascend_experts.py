@@ -43,14 +43,14 @@ def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = R
         raise Declined(f"npu_grouped_matmul cannot take experts of shape {tuple(weight.shape)}")
     if not len(rows):  # on a mesh, a rank's experts may get no token
         return rows @ weight[0].T
-    return Kernel(_forward, _backward)(rows, weight, counts)  # type: ignore[no-any-return]
+    return Kernel(_forward, _backward)(rows, weight, counts)
 
 
 def _multiply(left: Tensor, right: Tensor, counts: Tensor, grouping: int) -> Tensor:
     (product,) = torch.ops.npu.npu_grouped_matmul(
         [left], [right], group_list=counts.long(), split_item=2, group_type=grouping, group_list_type=1
     )
-    return product  # type: ignore[no-any-return]
+    return product
 
 
 def _forward(rows: Tensor, weight: Tensor, counts: Tensor) -> tuple[Tensor, Saved]:

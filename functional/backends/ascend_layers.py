@@ -53,7 +53,7 @@ def norm_rope(
     def apply(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         # All tokens as one row, since the operator limits the rows but not their length.
         cos, sin = (t.float().expand(*x.shape[:2], -1).repeat(1, 1, 2).view(1, -1, 1, turned) for t in (cos, sin))
-        return rotate(x.flatten(0, 1)[None].contiguous(), cos, sin).view(x.shape)  # type: ignore[no-any-return]
+        return rotate(x.flatten(0, 1)[None].contiguous(), cos, sin).view(x.shape)
 
     front, rest = wide.split([turned, x.shape[-1] - turned], -1)
     return torch.cat([looped(apply, front, cos, sin).to(x.dtype), rest.to(x.dtype)], -1)

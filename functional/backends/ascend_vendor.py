@@ -18,7 +18,7 @@ def vendor(name: str, *keywords: str) -> Callable[..., Any]:
     """The operator `name`. Declines unless the installed release has it, with these arguments."""
     if lack := _lack(name, keywords):
         raise Declined(f"torch_npu {torch_npu.__version__} has no {lack}")
-    return getattr(torch.ops.npu, name)  # type: ignore[no-any-return]
+    return getattr(torch.ops.npu, name)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Where each visible accelerator sits: its PCI address and the CPUs of its NUMA node."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from . import npu_smi
 from .machine import Machine
@@ -67,7 +68,7 @@ def _visible(chips: dict[int, npu_smi.Chip], machine: Machine) -> list[npu_smi.C
 def _gpu_bus_ids() -> list[str | None]:
     import torch
 
-    devices = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
+    devices: list[Any] = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     return [
         f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         if hasattr(gpu, "pci_bus_id")
