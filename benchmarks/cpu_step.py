@@ -79,15 +79,16 @@ def compare(name: str, rows: int, length: int, steps: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rows", type=int, default=4)
-    parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--shapes", nargs="+", default=["4x256", "1x2048"], help="rows x tokens, one document a row")
     parser.add_argument("--steps", type=int, default=10, help="timed steps, after two that warm up")
     args = parser.parse_args()
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, transformers {transformers.__version__}; medians of {args.steps} steps\n")
     print("| Model | Tokens | deltafold | transformers | Times as fast |\n|---|---|---|---|---|")
     for name in args.models:
-        compare(name, args.rows, args.length, args.steps)
+        for shape in args.shapes:
+            rows, length = map(int, shape.split("x"))
+            compare(name, rows, length, args.steps)
 
 
 if __name__ == "__main__":

@@ -188,7 +188,7 @@ def test_mistakes_are_refused_before_anything_is_overwritten(optimizer):
 
 
 def test_one_tensor_cannot_be_donated_as_two_leaves():
-    optimizer, params = F.adamw(0.1), dict.fromkeys(["embed", "head"], torch.ones(2))  # noqa: RUF024
+    optimizer, params = F.adamw(0.1), dict.fromkeys(["embed", "head"], torch.ones(2))
     with pytest.raises(F.InputError, match="'embed' and 'head'"):
         F.step(optimizer, params, F.tree.map(torch.clone, params), optimizer.init(params), donate=True)
 
