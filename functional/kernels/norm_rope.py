@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .launch import launch, power_of_two
 from .sums import sum_rows
-from .tiling import MOST_PROGRAMS, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, wide
+from .tiling import MOST_PROGRAMS, ON_ASCEND, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, wide
 
 
 @triton.jit
@@ -24,7 +24,8 @@ def _halves(First, Second, live, cols, HALF: tl.constexpr):
 @triton.jit
 def _partners(At, live, cols, HALF: tl.constexpr):
     """For each channel, the one that it turns with."""
-    above, below = _halves(At + HALF, At - HALF, live, cols, HALF)
+    Earlier = At - tl.minimum(cols, HALF) if ON_ASCEND else At - HALF  # it refuses a fixed negative offset
+    above, below = _halves(At + HALF, Earlier, live, cols, HALF)
     return above + below
 
 
