@@ -23,6 +23,7 @@ T = TypeVar("T")
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 STORE_FILE = "DELTAFOLD_STORE"  # set for ranks on one host, which meet in this file and need no port
 _numbers = itertools.count()
+_latest: list["Mesh"] = []
 
 
 class Mesh:
@@ -115,7 +116,10 @@ class Mesh:
         return int(value)
 
     def barrier(self) -> None:
-        self.world.all_reduce(torch.zeros(1, device=self.device))().item()
+        if self._on_host:
+            dist.barrier()
+        else:
+            self.world.all_reduce(torch.zeros(1, device=self.device))().item()
 
     def _close(self) -> None:
         handles = [group.handle for group in self._groups.values()]
@@ -186,6 +190,9 @@ def mesh(
                 timeout=timeout,
             )
         joined = Mesh(layout, device, timeout)
+        # Older gloo groups deadlock if they are freed while a worker thread still needs the GIL to drop its last
+        # tensor. So a mesh's groups stay referenced until the next mesh has been made.
+        _latest[:] = [joined]
         close = dist.destroy_process_group if owned else joined._close
         if layout.ranks == 1:
             stack.callback(close)

@@ -1,6 +1,5 @@
 """Where one leaf lives. It follows from the leaf's logical axes, the mesh's sizes and the rank."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -166,9 +165,6 @@ class Placement:
         for whole, own in self.boxes():
             shard[own] = read(whole)
         return shard
-
-    def at(self, rank: int) -> "Placement":
-        return dataclasses.replace(self, rank=rank)
 
 
 def scale_of(weight: Param) -> Param:

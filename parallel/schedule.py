@@ -167,13 +167,13 @@ class Step:
             self.gradients.reduce(unit, self.last)
 
     def _prefetch(self, visit: Visit | None) -> None:
-        for unit in visit.units if visit and (self.schedule.prefetch or not visit.fetched) else ():
-            assert visit is not None
-            if unit in self.units:
-                copy = self._copy(unit, visit.fetched)
-                copy.start()
-                if not visit.fetched and unit not in self.resident:
-                    self._live[unit] = copy
+        if visit is None or (visit.fetched and not self.schedule.prefetch):
+            return
+        for unit in filter(self.units.__contains__, visit.units):  # the last call may have had other parameters
+            copy = self._copy(unit, visit.fetched)
+            copy.start()
+            if not visit.fetched and unit not in self.resident:
+                self._live[unit] = copy
 
     def _arrive(self, lane: _Lane, visit: Visit, upcoming: Visit | None) -> dict[str, Gathered]:
         """Free what no lane needs any more, wait for `visit`, and start to gather what comes next."""
@@ -207,7 +207,9 @@ class Step:
             return params
         upcoming = self._record(lane, Visit(units, fetched=True))
         # These copies are never emptied: they go when the caller and autograd have dropped them.
-        copies = {unit: self._copies.pop((unit, True), None) or Gathered(self.mesh, self.units[unit]) for unit in units}
+        copies = {unit: self._copy(unit, fetched=True) for unit in units}
+        for unit in units:
+            del self._copies[unit, True]
         tensors = self._hand_out(copies)
         self._prefetch(upcoming)
         return exchange.equip(params, lambda leaf: tensors[leaf.path])

@@ -90,7 +90,7 @@ class _Packet:
         by_rank = sources[0].new_empty(self.group.size, sum(self.sizes))
         own = by_rank[self.group.index]
         # Copy kernels move words much faster than single bytes.
-        word = torch.uint8 if any((len(x) | x.storage_offset()) % 4 for x in sources) else torch.int32
+        word = torch.uint8 if any(len(x) % 4 or x.storage_offset() % 4 for x in sources) else torch.int32
         torch.cat([source.view(word) for source in sources], out=own.view(word))
         return self.group.all_gather(own, by_rank)
 

@@ -28,7 +28,7 @@ from .training.weights import compute_dtype, config_with_heads
 
 USABLE = 0.9  # of a device's memory; the rest is for its runtime, communication buffers and fragmentation
 LOGIT_BYTES = 2 << 30  # the most that the fused loss holds at once
-LARGEST_TP = 8  # it talks in every layer, so it has to stay inside a host
+LARGEST_TP, LARGEST_EP = 8, 16  # in suggestions: both talk in every layer, so they should stay within a host or two
 
 
 class _Leaf(NamedTuple):
@@ -39,10 +39,10 @@ class _Leaf(NamedTuple):
 
 
 class _Unit(NamedTuple):
-    """A rank's part of `count` alike layers, or of a table. Sizes are in bytes, for one of them."""
+    """A rank's part of `alike` layers of one kind, or of a table. Sizes are in bytes, for one of them."""
 
     name: str
-    count: int
+    alike: int
     weights: float
     state: float
     gathered: float  # the sharded leaves, whole
@@ -237,7 +237,7 @@ class Estimator:
         per_feature = _tokens(settings) * accumulate / layout.sp * self.width
         stream, routers = per_feature * config.hidden_size, passes[models.MOE]
         return {
-            "weights": sum(unit.count * unit.gathering * gathers(unit) for unit in units),
+            "weights": sum(unit.alike * unit.gathering * gathers(unit) for unit in units),
             "gradients": _total("scattering", units) * (rounds if schedule.lean else 1) + _total("summing", units),
             "sp": (per_feature * by_head / layout.batch.size + 2 * (1 + self.depth) * stream) * (layout.sp - 1),
             "tp": 2 * (passes.total() + routers) * stream * (1 - 1 / layout.tp),
@@ -259,7 +259,7 @@ class Estimator:
             ):
                 continue
             grid = Layout(devices // (fsdp * sp * tp), fsdp, sp, tp)
-            for ep in grid.expert_sizes() if self.config.experts else [1]:
+            for ep in (size for size in grid.expert_sizes() if size <= min(LARGEST_EP, self.config.experts or 1)):
                 with suppress(F.InputError):
                     found += self._estimates(dataclasses.replace(grid, ep=ep), variants)
         return found
@@ -279,7 +279,7 @@ def _cost(estimate: Estimate) -> float:
 
 
 def _total(field: str, units: list[_Unit]) -> float:
-    return sum(unit.count * getattr(unit, field) for unit in units)
+    return sum(unit.alike * getattr(unit, field) for unit in units)
 
 
 def _adapter_spec(config: models.Config, settings: Settings) -> F.tree.Tree:

@@ -116,7 +116,7 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
         call = pickle.dumps((function, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise InputError(f"cannot send this to other processes ({error}). Define functions at module level.") from None
-    context = multiprocessing.get_context(START_METHOD)
+    context: Any = multiprocessing.get_context(START_METHOD)
     with tempfile.TemporaryDirectory(prefix="deltafold-") as folder, ExitStack() as stack:
         processes, pipes = [], []
         for rank in range(nproc):
