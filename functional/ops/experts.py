@@ -24,7 +24,7 @@ class Dispatch(NamedTuple):
     def of(cls, picks: Tensor, experts: int) -> "Dispatch":
         ids, order = picks.flatten().int().sort(stable=True)
         slots = torch.scatter(order, 0, order, torch.arange(len(order), device=order.device))
-        edges = torch.searchsorted(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
+        edges = on_plain_tensors(torch.searchsorted, ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
         return cls(order, slots.view(picks.shape), edges.diff())
 
 

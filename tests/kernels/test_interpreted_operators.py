@@ -1,10 +1,13 @@
 """Each operator of the Triton back end against its reference, in Triton's interpreter."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from deltafold import functional as F
 from deltafold.functional import backends, samples
+from support.adapted import low_rank_sample
 
 SAMPLES = samples.samples("cpu", torch.float32, (4, 11), 16)
 ON_TORCH_S_KERNELS = ("attention", "grouped_matmul")  # which need a GPU
@@ -30,3 +33,22 @@ def test_a_declined_call_says_why_once_and_gives_the_reference_s_result(backend,
         assert torch.equal(F.rms_norm(x, weight, run=F.Run(backend)), F.rms_norm(x, weight))
     assert ["rms_norm" in message and "float64" in message for message in caplog.messages] == [True]
     caplog.clear()
+
+
+@pytest.mark.parametrize("name", ["linear_logprobs", "linear_cross_entropy", "linear_overlap"])
+def test_losses_in_several_chunks(name, backend, monkeypatch):
+    function, args = SAMPLES[name]
+    expected = samples.values_and_grads(function, args, F.Run("reference"))
+    monkeypatch.setattr("deltafold.functional.ops.losses.CHUNK_LOGITS", 16 * len(max(args, key=len)))
+    monkeypatch.setattr("deltafold.functional.backends.cuda_losses.MOST_ROWS", 16)
+    for chunked in "reference", backend:
+        F.testing.assert_close(samples.values_and_grads(function, args, F.Run(chunked)), expected)
+
+
+def test_the_kernels_of_adapters_that_fill_a_16_bit_projection(backend):
+    from deltafold.functional.kernels import low_rank
+
+    sample = low_rank_sample((2 * low_rank.COLUMNS, low_rank.COLUMNS), 4, 70, torch.float16, "cpu")
+    with mock.patch.object(low_rank, "backward", wraps=low_rank.backward) as kernel:
+        errors = samples.errors(sample, backend)
+    assert kernel.called and all(error <= samples.TOLERANCES[torch.float16] for error in errors.values()), errors

@@ -45,10 +45,11 @@ def test_the_convolution_starts_each_document_from_zeros(backend):
 @pytest.fixture(params=[0, 4], ids=["dense", "experts"])
 def model(request):
     config = small.hybrid(request.param, mtp_heads=1)
-    return config, small.lively(config), F.pack(small.documents((6, 3)), 10)
+    config = dataclasses.replace(config, blocks=config.blocks[:1])  # attention comes with the prediction head
+    return config, small.lively(config), F.pack(small.documents((5, 3)))
 
 
-@pytest.mark.filterwarnings("error:.*performance drop")
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_grad_and_vmap_of_grad_equal_a_loop(model, backend):
     config, params, batch = model
 

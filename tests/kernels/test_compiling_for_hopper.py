@@ -1,0 +1,114 @@
+"""What can be known without a GPU about the kernels that it would run: they compile, once, and address in 64 bits."""
+
+import dataclasses
+import pkgutil
+import random
+from importlib import import_module
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold import models
+from deltafold.functional import kernels
+from deltafold.functional.ops import dropout, experts, fp8
+from deltafold.functional.sampling import Sampling
+from deltafold.models import decoding, generation
+
+triton = pytest.importorskip("triton")
+
+import triton.language as tl  # noqa: E402
+
+from support import offsets, sm90  # noqa: E402
+
+RUN = F.Run("triton")
+CONFIG = dataclasses.replace(models.preset("qwen3.5-4b"), blocks=((models.DELTA_NET, models.MLP),))
+PARAMS = models.init(CONFIG, dtype=torch.bfloat16, device="meta")  # attention comes with the prediction head
+ADAPTED = models.lora.attach(PARAMS, models.lora.init(CONFIG, targets=["gate_proj", "up_proj"], device="meta"))
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def train(lengths, row=None):
+    """Gradients of a 4B-shaped model with a prediction head and LoRA, and the operators that it does not reach."""
+    batch = F.pack([torch.zeros(length, dtype=torch.int64) for length in lengths], row, device="meta")
+    options = models.LossOptions(mtp_loss="tv")
+    _, grads = F.value_and_grad(lambda own: models.loss(CONFIG, own, batch, options=options, run=RUN)[0])(ADAPTED)
+
+    tokens, picks = meta(sum(lengths), 4096), meta(sum(lengths), 8, dtype=torch.int64)
+    dispatch = experts.Dispatch(picks.flatten(), picks, None)
+    experts.combine(experts.permute(tokens, dispatch, run=RUN), dispatch, run=RUN)
+    dropout.dropout(tokens, 0.1, sum(lengths), len(lengths), run=RUN)
+    F.linear_logprobs(tokens, meta(CONFIG.vocab_size, 4096), picks[:, 0], run=RUN)
+    return grads
+
+
+def update(grads):
+    optimizer = F.master_weights(F.adamw(1e-3))
+    F.step(optimizer, ADAPTED, grads, optimizer.init(ADAPTED), donate=True, run=RUN)
+    fp8.dequantize(*fp8.quantize(meta(512, 2048, 4096)), torch.bfloat16, run=RUN)
+
+
+def decode():
+    run = decoding.for_decoding(RUN)
+    cache = generation.with_generation(CONFIG, PARAMS, models.init_cache(CONFIG, PARAMS, 1, 256, drafts=1), run)
+    tokens, place = decoding.place_prefill(CONFIG, cache, [[1] * 100], [0], [100], run)
+    generation.read_prompts(CONFIG, PARAMS, cache, tokens, place, place.slots, None, run)
+    generation.advance(CONFIG, PARAMS, cache, place.slots, Sampling(place.slots.int(), place.slots.float()), run)
+    codes, scales = fp8.quantize(meta(9216, 2560))
+    F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
+
+
+def entry_kernels():
+    """The names of the CUDA back end's `triton.jit` functions that no other one calls."""
+    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if "ascend" not in module.name]
+    modules = [import_module(f"{kernels.__name__}.{name}") for name in names]
+    jitted = [value for module in modules for value in vars(module).values() if isinstance(value, triton.JITFunction)]
+    called = {name for function in jitted for name in function.fn.__code__.co_names}
+    return {function.__name__ for function in jitted if function.__module__.startswith("deltafold")} - called
+
+
+@triton.jit
+def fill_rows(X, stride, WIDE: tl.constexpr):
+    row = tl.program_id(0)
+    tl.store(X + (row.to(tl.int64) * stride if WIDE else (row * stride).to(tl.int64)), 0.0)
+
+
+def compile_everything():
+    from deltafold.functional.kernels.launch import launch
+
+    lengths = [4099] * 128 + [200]  # 32 heads of 128 channels then hold more than 2 ** 31 values
+    with sm90.compiling() as planted:
+        for wide in False, True:
+            launch(fill_rows, (sum(lengths),), meta(1), 4096, WIDE=wide)
+    assert [len(offsets.wrapping_addresses(kernel, 0)) for kernel in planted] == [1, 0]
+
+    with sm90.compiling() as compiled:
+        update(train(lengths))
+        faults = {kernel.name: lines for kernel in compiled if (lines := offsets.wrapping_addresses(kernel, 1 << 20))}
+        decode()
+    assert faults == {}, faults
+    missed = entry_kernels() - {kernel.name for kernel in compiled}
+    assert entry_kernels() and not missed, f"the workload never launches {missed}"
+
+
+def train_on_new_lengths():
+    generator = random.Random(0)
+    with sm90.compiling(build=False) as compiled:
+        train([1000, 77])
+        train([4097, 4097])  # whose logits take several chunks
+        warm = len(compiled)
+        for step in range(50):
+            lengths = [generator.randint(3, 700) for _ in range(1 + step % 17)]
+            train(*(([16 * step + 16], None), (lengths, None), (lengths, 1024))[step % 3])
+    assert warm and not compiled[warm:], [(kernel.name, kernel.constants) for kernel in compiled[warm:]]
+
+
+def test_every_kernel_compiles_and_no_address_wraps():
+    sm90.call_without_interpreter(compile_everything)
+
+
+def test_new_lengths_and_document_counts_compile_nothing_new():
+    sm90.call_without_interpreter(train_on_new_lengths)
