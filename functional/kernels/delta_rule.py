@@ -39,7 +39,7 @@ TOTAL, FROM_START, TO_END, BETA, SCALARS = (tl.constexpr(row) for row in range(5
 def _layout(
     dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...], ragged: bool
 ) -> dict[str, Any]:
-    """A descriptor's fields. Making and checking them takes longer than a launch, so it is done once for each layout."""
+    """A descriptor's fields. Making and checking them takes longer than a launch, so each layout does it once."""
     like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     if ragged:
         return vars(create_ragged_descriptor(like, list(block), ragged_dim=1))

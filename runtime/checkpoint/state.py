@@ -62,10 +62,10 @@ def save_state(
         once(_stage)
         with writing(folder):
             with _checkpointer(OSError):
-                written = dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging), **how)
+                dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging), **how)
             if beside is not None:
                 beside(staging)
-        once(_publish, written, {"outline": _outline(state), "values": values})
+        once(_publish, {"outline": _outline(state), "values": values})
     finally:
         if plan is None or plan.mesh.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
@@ -188,8 +188,9 @@ def _stage(staging: Path, folder: Path) -> None:
     staging.mkdir(parents=True)
 
 
-def _publish(staging: Path, folder: Path, written: Any, manifest: dict[str, Any]) -> None:
+def _publish(staging: Path, folder: Path, manifest: dict[str, Any]) -> None:
     sizes = {path.name: path.stat().st_size for path in staging.iterdir() if path.suffix == ".distcp"}
+    written = dcp.FileSystemReader(staging).read_metadata()  # what `dcp.save` returns has no places in some versions
     if not {place.relative_path for place in written.storage_data.values()} <= sizes.keys():
         raise InputError(f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system.")
     sizes[".metadata"] = (staging / ".metadata").stat().st_size

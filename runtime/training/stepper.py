@@ -1,8 +1,10 @@
 """The trainer's step, apart from its files: host batches in, metrics out, and the host never waits for the device."""
 
 import dataclasses
+import gc
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +26,18 @@ from .objective import Data, Loss, objective_class
 from .readings import Moment, Reading
 from .settings import Settings
 from .weights import config_with_heads, load_weights
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """A step's short-lived objects would set off a scan of the whole heap, which can take longer than the step."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Stepper:
@@ -72,6 +86,7 @@ class Stepper:
     def params(self) -> Tree:
         return F.tree.merge(self.weights.frozen, self.weights.trainable)
 
+    @_without_garbage_collection()
     def step(self, batch: Any) -> Reading:
         """Queue one optimizer step on the whole step's `batch`, which is on the host."""
         layout, weights, start = self.layout, self.weights, self._last or Moment(self.layout.device)

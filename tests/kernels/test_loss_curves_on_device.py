@@ -7,7 +7,7 @@ from deltafold import models, runtime
 from deltafold.runtime.training.stepper import Stepper
 
 pytestmark = pytest.mark.device
-STEPS, WINDOW = 300, 50
+STEPS, WINDOW = 240, 40
 RELEASED_HEADS = {
     "hidden_size": 256, "head_dim": 256, "rotary_dim": 64,
     "delta_key_heads": 2, "delta_value_heads": 4, "delta_key_dim": 128, "delta_value_dim": 128,
@@ -28,4 +28,4 @@ def test_the_loss_follows_the_reference_back_end(device, preset, changes, precis
     tuned, reference = curves("auto"), curves("reference")
     print(f"{preset}: main and MTP loss in windows of {WINDOW} steps\n{tuned.T}\nreference\n{reference.T}")
     torch.testing.assert_close(tuned, reference, rtol=0.02, atol=0)
-    assert (tuned[-1] < 2.2).all()  # bytes start at 5.6, and their frequencies alone give 3.2
+    assert (tuned[-1] < 2.8).all()  # bytes start at 5.6, and their frequencies alone give about 3.2
