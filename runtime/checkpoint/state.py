@@ -190,7 +190,9 @@ def _stage(staging: Path, folder: Path) -> None:
 
 def _publish(staging: Path, folder: Path, manifest: dict[str, Any]) -> None:
     sizes = {path.name: path.stat().st_size for path in staging.iterdir() if path.suffix == ".distcp"}
-    written = dcp.FileSystemReader(staging).read_metadata()  # what `dcp.save` returns has no places in some versions
+    # Read back, because in some versions of torch what `dcp.save` returns does not say where the tensors went.
+    with (staging / ".metadata").open("rb") as file:
+        written = _MetadataUnpickler(file).load()
     if not {place.relative_path for place in written.storage_data.values()} <= sizes.keys():
         raise InputError(f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system.")
     sizes[".metadata"] = (staging / ".metadata").stat().st_size
