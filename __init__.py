@@ -1,6 +1,6 @@
 """Train and decode the Qwen3.5 family as pure functions on PyTorch.
 
-    from deltafold import functional as F, models, parallel, runtime
+Use it as `from deltafold import functional as F, models, parallel, runtime`.
 """
 
 __version__ = "0.1.0"

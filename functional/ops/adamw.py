@@ -90,5 +90,5 @@ def adamw_update(
 @operator()
 def adamw_update_all(scalars: Tensor, leaves: list[AdamLeaf], step: AdamStep, *, run: Run = Run()) -> None:
     """`adamw_update` for every leaf, so that a back end can take many small ones at once. `scalars` are the step's."""
-    for *tensors, decay, salt in leaves:
-        adamw_update(*tensors, step, decay, salt, run=run)  # type: ignore[call-arg]
+    for param, grad, mu, nu, master, decay, salt in leaves:
+        adamw_update(param, grad, mu, nu, master, step, decay, salt, run=run)
