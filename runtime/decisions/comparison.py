@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.dataset import plural
 from .records import Question
 from .statistics import Scores, paired, rows_by_type
 
@@ -81,6 +82,7 @@ def verdict(metrics: dict[str, Any]) -> str:
     p = "p < 1e-300" if test["p_value"] < 1e-300 else f"p = {test['p_value']:.3g}"
     caveat = " That test takes questions as independent, but some share a case; the interval allows for that."
     return (
-        f"{finding}: {metrics['accuracy_gain_percentage_points']:+.1f} points on {metrics['questions']:,} questions "
-        f"(exact McNemar {p}).{'' if test['questions_independent'] else caveat}"
+        f"{finding}: {metrics['accuracy_gain_percentage_points']:+.1f} points on "
+        f"{plural(metrics['questions'], 'question')} (exact McNemar {p})."
+        f"{'' if test['questions_independent'] else caveat}"
     )

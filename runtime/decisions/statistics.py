@@ -71,7 +71,7 @@ class Scores:
 
     def __init__(self, logits: np.ndarray, questions: Sequence[Question]) -> None:
         log_p, targets = log_probabilities(logits, questions), target_table(questions)
-        gold = np.eye(len(LETTERS))[[question.gold for question in questions]]
+        gold = np.eye(len(LETTERS))[np.array([question.gold for question in questions])]
         self.letters = LETTERS[: max(len(question.options) for question in questions)]
         self.probabilities = np.exp(log_p)
         self.prediction = log_p.argmax(1)
