@@ -1,3 +1,4 @@
+import gc
 import os
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -16,6 +17,15 @@ def device():
     if ACCELERATOR is None:
         pytest.fail("tests marked 'device' need a GPU or an NPU")
     return torch.device(ACCELERATOR.type, torch.accelerator.current_device_index())
+
+
+@pytest.fixture(autouse=True)
+def _return_device_memory(request):
+    """Several tests need most of the card, and other processes may be waiting for it."""
+    yield
+    if request.node.get_closest_marker("device") and ACCELERATOR is not None:
+        gc.collect()
+        torch.get_device_module(ACCELERATOR).empty_cache()
 
 
 @pytest.fixture

@@ -27,8 +27,8 @@ DENSE_MULTIPLE = 1024
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        by_head = (x.transpose(1, 2) for x in (q, k, v))
-        out = scaled_dot_product_attention(*by_head, is_causal=not context.bidirectional, enable_gqa=True)  # type: ignore[misc]
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = scaled_dot_product_attention(q, k, v, is_causal=not context.bidirectional, enable_gqa=True)
     return out.transpose(1, 2)
 
 

@@ -22,7 +22,7 @@ _MIXED_MATMUL = hasattr(torch.ops.aten.addmm, "dtype_out")
 def _chunks(x: Tensor, head: Tensor, buffers: int = 1) -> Iterator[slice]:
     """Equal runs of rows whose `buffers` sets of logits fit the budget."""
     most = min(MOST_ROWS, max(1, CHUNK_BYTES // (buffers * len(head) * x.element_size())))
-    size = ceil_div(len(x), ceil_div(len(x), most)) if len(x) else 1
+    size = 16 * ceil_div(len(x), 16 * ceil_div(len(x), most)) if len(x) else 1  # aligned, or kernels compile twice
     return (slice(start, start + size) for start in range(0, len(x), size))
 
 
@@ -59,13 +59,13 @@ def _scored(
     """Each label's log-probability, and the gradients of `-sum(weights * logprobs)` that `needs` asks for."""
     grads, logprobs = _HeadGradients(x, head, needs), [x.new_empty(0, dtype=torch.float32)]
     weights = weights.contiguous() if weights is not None and any(needs[:2]) else None
-    one_pass = weights is not None and not ASCEND and x.dtype != torch.float16  # which lacks the range
+    one_pass = not ASCEND and x.dtype != torch.float16  # which lacks the range
     for rows in _chunks(x, head):
         logits, own_labels = x[rows] @ head.T, labels[rows].contiguous()
         own_weights, row_scale = None if weights is None else weights[rows], None
-        if one_pass:
+        if one_pass and own_weights is not None:
             scores, totals = cross_entropy.score_in_one_pass(logits, own_labels)
-            row_scale = (own_weights / totals)[:, None]  # type: ignore[operator]
+            row_scale = (own_weights / totals)[:, None]
         else:
             scores = cross_entropy.score(logits, own_labels, own_weights)
         logprobs.append(scores)

@@ -86,7 +86,7 @@ def update_together(leaves: list[AdamLeaf], step: AdamStep) -> None:
     tensors = [(*leaf[:4], leaf.param if leaf.master is None else leaf.master) for leaf in leaves]
     decays = np.array([leaf.decay for leaf in leaves], dtype=np.float64).view(np.int64)
     rows = [
-        [*(tensor.data_ptr() for tensor in own), leaf.param.numel(), leaf.salt, decay]  # type: ignore[union-attr]
+        [*(tensor.data_ptr() for tensor in own), leaf.param.numel(), leaf.salt, decay]
         for own, leaf, decay in zip(tensors, leaves, decays, strict=True)
     ]
     table = send(torch.from_numpy(np.array(rows, dtype=np.int64)), step.key.device)

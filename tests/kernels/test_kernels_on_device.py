@@ -82,8 +82,6 @@ def test_last_document_is_right_beyond_2_to_the_31_elements(device):
     tail = [x[:, -200:].clone() for x in (projected, gates)]
     alone = last_document(*tail, F.pack([[0] * 200], device=device).context)
     F.testing.assert_close(last_document(projected, gates, context), alone, 1e-3)
-    del projected
-    torch.cuda.empty_cache()
 
 
 def test_losses_over_the_released_vocabulary_in_several_chunks(device):

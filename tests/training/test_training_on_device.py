@@ -27,7 +27,7 @@ def test_a_resumed_run_follows_the_cpu(settings, device, options):
 def test_a_step_never_waits_for_the_device(device, preset):
     if device.type != "cuda":
         pytest.skip("only CUDA can report a synchronisation")
-    stepper = Stepper(models.preset(preset), runtime.Settings(steps=2, accumulate=2, device=str(device)))
+    stepper = Stepper(models.preset(preset), runtime.Settings(steps=2, lr=0, accumulate=2, device=str(device)))
     stepper.step(F.pack(random_documents(100, 90, 20), 128)).wait()
     batch = F.pack(random_documents(70, 110, 9, 31), 128)
     torch.cuda.set_sync_debug_mode("error")
