@@ -134,7 +134,7 @@ def main(args: list[str] | None = None) -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--profile", action="store_true", help="list the kernels of one round")
+    parser.add_argument("--profile", action="store_true", help="list the kernels of one round; it slows later launches")
     options, device, failed = parser.parse_args(args), choose_device(), False
     print(f"{device_name(device)}, torch {torch.__version__}")
     for part in options.parts:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import functional as F
 from ..functional.numerics import widen
-from ..functional.ops.experts import Dispatch, routed_experts
+from ..functional.ops.experts import Dispatch, decoding_dispatch, routed_experts, top_experts
 from ..functional.ops.linear import Params
 from ..functional.ops.placement import Placement
 from .config import Config, Layer
@@ -43,13 +43,11 @@ def _spec(config: Config) -> Params:
 def route(config: Config, params: Params, tokens: Tensor, run: F.Run) -> tuple[Tensor, Tensor, Tensor]:
     """The router's logits [n, E] for `tokens` [n, D], and each token's experts and their weights [n, k]."""
     logits = widen(F.linear(params["router"], tokens, run=run))
-    best, picks = logits.topk(config.experts_per_token)
-    return logits, picks, best.softmax(-1)  # the softmax over all experts, renormalised over the chosen ones
+    return logits, *top_experts(logits, config.experts_per_token)
 
 
-def _routed(config: Config, params: Params, tokens: Tensor, picks: Tensor, weights: Tensor, run: F.Run) -> Tensor:
-    own = routed_experts(tokens, params["experts"], weights, Dispatch.of(picks, config.experts), run=run)
-    return run.exchange.sum_features(own)
+def _routed(params: Params, tokens: Tensor, weights: Tensor, dispatch: Dispatch, run: F.Run) -> Tensor:
+    return run.exchange.sum_features(routed_experts(tokens, params["experts"], weights, dispatch, run=run))
 
 
 def shared_expert(config: Config, params: Params, x: Tensor, run: F.Run) -> Tensor:
@@ -61,7 +59,7 @@ def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.R
     padded = len(real) < len(flat)
     tokens = flat.index_select(0, real) if padded else flat
     logits, picks, weights = route(config, params, tokens, run)
-    routed = _routed(config, params, tokens, picks, weights, run)
+    routed = _routed(params, tokens, weights, Dispatch.of(picks, config.experts), run)
     shared = shared_expert(config, params, x, run).flatten(0, 1)
     out = shared.index_add(0, real, routed) if padded else shared + routed
     return out.view_as(x), _statistics(logits, picks, real, context, run)
@@ -69,8 +67,8 @@ def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.R
 
 def _moe_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
     tokens = x.flatten(0, 1)
-    _, picks, weights = route(config, params, tokens, run)
-    routed = _routed(config, params, tokens, picks, weights, run)
+    logits = F.linear(params["router"], tokens, run=run)
+    routed = _routed(params, tokens, *decoding_dispatch(logits, config.experts_per_token, run=run), run)
     return shared_expert(config, params, x, run) + routed.view_as(x)
 
 

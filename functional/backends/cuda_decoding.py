@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.choose_experts import MOST_TOKENS, choose_experts
 from ..kernels.paged_attention import paged_attention
 from ..kernels.recurrent_inputs import recurrent_inputs
 from ..kernels.recurrent_step import recurrent_step
 from ..kernels.sampling import draw, position_keys
 from ..kernels.store_heads import store_heads
 from ..kernels.streamed_matmul import streamed_matmul
-from ..ops.experts import grouped_matmul
+from ..ops.experts import Dispatch, grouped_matmul
 from ..ops.linear import Params, dense_weight
 from ..run import Run
+from . import REFERENCES
 
 # Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
 MAX_PLAIN_ROWS = 16
@@ -46,6 +48,10 @@ def _decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, ru
     return streamed_matmul(rows, params["weight"], params.get("scale"), counts)
 
 
+def _decoding_dispatch(logits: Tensor, count: int, *, run: Run = Run()) -> tuple[Tensor, Dispatch]:
+    return (choose_experts if len(logits) <= MOST_TOKENS else REFERENCES["decoding_dispatch"])(logits, count)
+
+
 def _served(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, run=Run(), **kwargs: kernel(*args, **kwargs)
 
@@ -53,6 +59,7 @@ def _served(kernel: Callable[..., Any]) -> Callable[..., Any]:
 OPERATORS: dict[str, Callable[..., Any]] = {
     "decoding_matmul": _decoding_matmul,
     "decoding_grouped_matmul": _decoding_grouped_matmul,
+    "decoding_dispatch": _decoding_dispatch,
     "draw": _served(draw),
     "position_keys": _served(position_keys),
     "paged_attention": _served(paged_attention),

@@ -98,7 +98,7 @@ def routed_experts(x: Tensor, params: Params, weights: Tensor, dispatch: Dispatc
     gate_up, down = params["gate_up"], params["down"]
     plain = gate_up.keys() | down.keys() <= {"weight", "scale"} and len(down["weight"]) == len(dispatch.counts)
     aligned = not any(size % ALIGNMENT for size in down["weight"].shape[1:])
-    if not (plain and aligned and len(x) and _can_group(x)):
+    if run.decoding or not (plain and aligned and len(x) and _can_group(x)):
         return REFERENCES["routed_experts"](x, params, weights, dispatch, run=run)  # the same operators, one by one
     return _experts(x, weights, gate_up["weight"], down["weight"], gate_up.get("scale"), down.get("scale"), dispatch)
 

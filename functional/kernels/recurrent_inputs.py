@@ -29,7 +29,13 @@ def _recurrent_inputs(
     dim = tl.where(head < 0, DK, DV)  # the heads of q and k count up to -1, and those of v from 0
     row, j = tl.arange(0, TOKENS)[:, None], tl.arange(0, TILE)[None, :]
     channel = 2 * KEY_HEADS * DK + head * dim + j
-    prefetch(taps + tl.minimum(channel, CHANNELS - 1) * TAPS, OVERLAP)
+    if OVERLAP:  # each of these would otherwise be a trip to memory, and one after the other
+        near = tl.minimum(channel, CHANNELS - 1)
+        prefetch(taps + near * TAPS, OVERLAP)
+        prefetch(a_log + tl.maximum(head, 0), OVERLAP)
+        prefetch(dt_bias + tl.maximum(head, 0), OVERLAP)
+        ring = windows + wide(tl.load(slots + sequence, cache_modifier=".cg")) * RING * CHANNELS
+        prefetch(ring + tl.minimum(tl.arange(0, 8), RING - 1)[:, None] * CHANNELS + near, OVERLAP and TOKENS < 16)
     await_previous(OVERLAP)
     admit_next(OVERLAP)
     first, start = tl.load(bounds + sequence), tl.load(starts + sequence).to(tl.int32)

@@ -12,11 +12,11 @@ from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
 from ..ops.placement import Placement
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
-from .launch import ceil_div, launch, power_of_two
+from .launch import ASCEND, ceil_div, launch, power_of_two
 from .recurrent_inputs import recurrent_inputs
 from .tiling import sigmoid, wide
 
-COLUMNS, WARPS = 16, 1
+COLUMNS = 16 if ASCEND else 32
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -95,7 +95,7 @@ def recurrent_step(
     launch(
         _recurrent_step, (ceil_div(heads.value_dim, COLUMNS), heads.value_heads, sequences),
         mixed, g, beta, cache["state"], keys, updates, decays, place.slots, place.unapplied, reads, tokens,
-        COLUMNS=COLUMNS, num_warps=WARPS, num_stages=1, **sizes,
+        COLUMNS=COLUMNS, num_warps=1, num_stages=1, **sizes,
     )  # fmt: skip
     launch(
         _finish_step, (heads.value_heads, tokens, sequences),

@@ -25,13 +25,14 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(rows: int, outputs: int, dtype: torch.dtype, fp8: bool) -> Tiles:
+    """Timed on an H100 at the 4B's shapes. A wide projection has programs enough, so each can be smaller."""
     if dtype == torch.float32:
         return Tiles(16, 16, 2, 2)
+    if outputs <= 8192:
+        return Tiles(8, 16, 4, 4 if fp8 else 3) if rows <= 8 else Tiles(16 if rows <= 16 else 32, 32, 4, 3)
     if rows <= 8:
-        return Tiles(8, 16, 2, 4) if outputs > 8192 and not fp8 else Tiles(8, 16, 4, 3)
-    if rows <= 16:
-        return Tiles(16, 32, 4, 3)
-    return Tiles(32, 64, 0, 4) if fp8 else Tiles(32, 32, 4, 3)
+        return Tiles(8, 16, 2, 3 if outputs > 16384 else 4, ahead=2) if fp8 else Tiles(8, 16, 1, 4, ahead=4)
+    return Tiles(128, 64, 0, 3) if fp8 and rows > 64 else Tiles(16 if rows <= 16 else 32, 32, 2, 4)
 
 
 @triton.jit

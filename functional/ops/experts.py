@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..backends import operator
 from ..node import on_plain_tensors
+from ..numerics import widen
 from ..run import Run
 from .linear import Params, dense_weight
 from .swiglu import swiglu
@@ -26,6 +27,19 @@ class Dispatch(NamedTuple):
         slots = torch.scatter(order, 0, order, torch.arange(len(order), device=order.device))
         edges = on_plain_tensors(torch.searchsorted, ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
         return cls(order, slots.view(picks.shape), edges.diff())
+
+
+def top_experts(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each token's experts and their weights [n, k]: the softmax of `logits` [n, E], renormalised over the best."""
+    best, picks = widen(logits).topk(count)
+    return picks, best.softmax(-1)
+
+
+@operator()
+def decoding_dispatch(logits: Tensor, count: int, *, run: Run = Run()) -> tuple[Tensor, Dispatch]:
+    """The weights of `top_experts`, and the dispatch of its picks, without a gradient."""
+    picks, weights = top_experts(logits, count)
+    return weights, Dispatch.of(picks, logits.shape[1])
 
 
 @operator()

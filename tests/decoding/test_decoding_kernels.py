@@ -8,7 +8,7 @@ import torch
 from deltafold import functional as F
 from deltafold import models
 from deltafold.functional.ops import fp8
-from deltafold.functional.ops.experts import decoding_grouped_matmul
+from deltafold.functional.ops.experts import decoding_dispatch, decoding_grouped_matmul
 from deltafold.functional.ops.paged_attention import paged_attention, store_heads
 from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, prefill_inputs, recurrent_step
 from deltafold.functional.sampling import draw, position_keys
@@ -147,7 +147,7 @@ def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts,
 
 @interpreted
 def test_interpreted_recurrent_step():
-    check_recurrent("cpu", torch.float32, 1, 2, 12, 20, 2, [(3, [2, 0]), (2, [0, 1]), (1, [0, 0])])
+    check_recurrent("cpu", torch.float32, 1, 2, 12, 36, 2, [(3, [2, 0]), (2, [0, 1]), (1, [0, 0])])
 
 
 @pytest.mark.device
@@ -193,7 +193,7 @@ def check_every_fp8_value(device, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_interpreted_matmul(dtype, quantized):
     check_matmul("cpu", dtype, quantized, 3, 37, 700)
-    check_matmul("cpu", dtype, quantized, 35, 70, 200)
+    check_matmul("cpu", dtype, quantized, 35, 40, 200)
     check_experts("cpu", dtype, quantized, [0, 18, 0, 1, 2], 20, 130)
     check_every_fp8_value("cpu", dtype)
 
@@ -209,11 +209,32 @@ def test_matmul(device, dtype, quantized):
         (16, 96, 5120),
         (70, 5120, 6144),
         (30, 9216, 256),
+        (100, 9250, 640),
         (5, 37, 700),
     ):
         check_matmul(device, dtype, quantized, rows, outputs, inputs)
     check_experts(device, dtype, quantized, [0, 40, 0, 1, 2, 8, 9] + [0, 1] * 20, 1024, 2048)
     check_every_fp8_value(device, dtype)
+
+
+def check_dispatch(device, tokens, experts, picks):
+    logits = torch.randn(tokens, experts, device=device)
+    expected = decoding_dispatch(logits, picks, run=REFERENCE)
+    assert_close(decoding_dispatch(logits, picks, run=tuned(device)), expected, 1e-6)
+    logits[0] = torch.nan
+    _, dispatch = decoding_dispatch(logits, picks, run=tuned(device))
+    assert dispatch.order.sort().values.tolist() == list(range(tokens * picks))
+
+
+@interpreted
+def test_interpreted_dispatch():
+    check_dispatch("cpu", 5, 6, 3)
+
+
+@pytest.mark.device
+def test_dispatch(device):
+    for tokens in 1, 3, 32:
+        check_dispatch(device, tokens, 256, 8)
 
 
 def check_draws(device, rows, vocabulary):

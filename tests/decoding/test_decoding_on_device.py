@@ -53,6 +53,20 @@ def test_experts_with_an_adapter_in_fp8(device):
 
 
 @pytest.mark.usefixtures("fp8_on_device")
+def test_a_step_reads_only_the_chosen_experts(device):
+    """Expanding all FP8 experts gives the same tokens, at many times the cost."""
+    if device.type != "cuda":
+        pytest.skip("only the Triton back end multiplies by FP8 weights")
+    ckpt = moved(in_fp8(random_model(**{**EXPERTS, "experts": 256, "expert_size": 256})), device, torch.bfloat16)
+    module, weight = torch.get_device_module(device), ckpt.params["layers"][0]["moe"]["experts"]["gate_up"]["weight"]
+    with runtime.Engine(ckpt, graphs=False) as engine:
+        engine.submit(words(0, 20), stop_tokens=[])
+        engine.step()
+        module.reset_peak_memory_stats()
+        engine.step()
+        assert module.max_memory_allocated() - module.memory_allocated() < weight.numel() / 4
+
+
 def test_27b_heads_in_fp8_packed_with_drafts_and_cancelling(device):
     sizes = {"heads": 24, "kv_heads": 4, "head_dim": 256, "rotary_dim": 64, "hidden_size": 512, "mlp_size": 1024}
     deltas = {"delta_key_heads": 16, "delta_value_heads": 48, "delta_key_dim": 128, "delta_value_dim": 128}
