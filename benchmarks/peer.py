@@ -167,8 +167,8 @@ def mixer(documents: int, repeat: bool) -> None:
     inputs |= {name: x.detach().clone().requires_grad_() for name, x in zip(("qkv", "z", "b", "a"), apart, strict=True)}
     inputs["norm"] = norm.weight
     bounds = torch.arange(0, MIXER_TOKENS + 1, MIXER_TOKENS // documents, dtype=torch.int32, device="cuda")
-    ms = time_both_ways(partial(between_projections, inputs, norm, bounds, repeat), list(inputs.values()))
-    report(f"mixer {documents}x{MIXER_TOKENS // documents}" + ("" if repeat else " without the repeat"), ms=ms)
+    times = time_both_ways(partial(between_projections, inputs, norm, bounds, repeat), list(inputs.values()))
+    report(f"mixer {documents}x{MIXER_TOKENS // documents}" + ("" if repeat else " without the repeat"), **times)
 
 
 def main() -> int:

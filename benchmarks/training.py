@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import DeviceType, ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile
 from workloads import (
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
     WARM_STEPS,
     WORKLOADS,
+    busy_and_idle,
     chat_batches,
     mixer_inputs,
     random_batches,
@@ -46,16 +47,10 @@ def kernel_times(stepper: Stepper, batches: list[F.Batch], listed: int) -> float
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         readings = [stepper.step(batch) for batch in batches[:3]]
         readings[-1].wait()
-    events = sorted(
-        (e.time_range.start, e.time_range.end) for e in profiler.events() if e.device_type == DeviceType.CUDA
-    )
-    steady = events[len(events) // 3 :]  # the first step starts with an empty queue
-    idle, busy_until = 0.0, steady[0][0]
-    for start, end in steady:
-        idle, busy_until = idle + max(0.0, start - busy_until), max(busy_until, end)
+    busy, idle = busy_and_idle(profiler, skipped=1 / 3)  # the first step starts with an empty queue
     for kernel in sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)[:listed]:
         print(f"{kernel.device_time_total / 3e3:7.2f} ms {kernel.count // 3:4d}x {kernel.key[:130]}", file=sys.stderr)
-    return idle / (busy_until - steady[0][0])
+    return idle / (busy + idle)
 
 
 def time_steps(name: str, stepper: Stepper, batches: list[F.Batch], listed: int | None = None) -> None:
@@ -106,8 +101,8 @@ def mixer() -> None:
     for tokens, documents in *((MIXER_TOKENS, count) for count in MIXER_DOCUMENTS), (4096, 1), (131072, 1):
         context, inputs = F.pack([[0] * (tokens // documents)] * documents, device="cuda").context, mixer_inputs(tokens)
         function = partial(gated_delta_net, inputs["qkvz"], inputs["gates"], inputs, context, 128)
-        ms = time_both_ways(function, list(inputs.values()))
-        report(f"mixer {documents}x{tokens // documents}", ms=ms, ns_a_token=1e6 * ms / tokens)
+        times = time_both_ways(function, list(inputs.values()))
+        report(f"mixer {documents}x{tokens // documents}", **times, busy_ns_a_token=1e6 * times["busy_ms"] / tokens)
 
 
 def padded_experts() -> None:
@@ -121,7 +116,7 @@ def padded_experts() -> None:
         real = len(random_batches(4, filled=filled, steps=1)[0].context.real)
         x, (weights, picks) = random(real, 2048), torch.rand(real, 256, device="cuda").topk(8)
         function = partial(routed_experts, x, params, weights, Dispatch.of(picks, 256))
-        report(f"experts filled={filled}", ms=time_both_ways(function, [x, *F.tree.leaves(params)]))
+        report(f"experts filled={filled}", **time_both_ways(function, [x, *F.tree.leaves(params)]))
 
 
 def main() -> int:

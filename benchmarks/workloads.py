@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from deltafold import functional as F
 from deltafold import models, runtime
@@ -69,12 +70,32 @@ def report_steps(name: str, seconds: list[float], tokens: list[int], **more: Any
     )
 
 
-def time_both_ways(function: Callable[[], torch.Tensor], inputs: list[torch.Tensor]) -> float:
-    """Median milliseconds of a forward and its backward."""
+def busy_and_idle(profiler: profile, skipped: float = 0.0) -> tuple[float, float]:
+    """Milliseconds in which the GPU ran something, and between those. `skipped` is the share of kernels left out."""
+    spans = sorted(
+        (e.time_range.start, e.time_range.end) for e in profiler.events() if e.device_type == DeviceType.CUDA
+    )
+    spans = spans[int(len(spans) * skipped) :]
+    idle, busy_until = 0.0, spans[0][0]
+    for start, end in spans:
+        idle, busy_until = idle + max(0.0, start - busy_until), max(busy_until, end)
+    return (busy_until - spans[0][0] - idle) / 1e3, idle / 1e3
+
+
+def time_both_ways(function: Callable[[], torch.Tensor], inputs: list[torch.Tensor]) -> dict[str, float]:
+    """A forward and its backward: the median `ms`, and `busy_ms`, which leaves out the GPU's waits for the host."""
     from triton.testing import do_bench
 
+    def both() -> None:
+        torch.autograd.grad(function(), inputs, cotangent)
+
     cotangent = torch.randn_like(function())
-    return float(do_bench(lambda: torch.autograd.grad(function(), inputs, cotangent), rep=300, return_mode="median"))
+    ms = float(do_bench(both, rep=300, return_mode="median"))
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(5):
+            both()
+        torch.cuda.synchronize()
+    return {"ms": ms, "busy_ms": busy_and_idle(profiler)[0] / 5}
 
 
 def mixer_inputs(tokens: int, value_heads: int = 32) -> dict[str, torch.Tensor]:
