@@ -71,7 +71,7 @@ def report_steps(name: str, seconds: list[float], tokens: list[int], **more: Any
 
 
 def busy_and_idle(profiler: profile, skipped: float = 0.0) -> tuple[float, float]:
-    """Milliseconds in which the GPU ran something, and between those. `skipped` is the share of kernels left out."""
+    """Milliseconds in which the GPU ran something, and between those, after the first `skipped` of the kernels."""
     spans = sorted(
         (e.time_range.start, e.time_range.end) for e in profiler.events() if e.device_type == DeviceType.CUDA
     )
