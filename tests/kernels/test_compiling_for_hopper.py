@@ -57,6 +57,7 @@ def decode():
     tokens, place = decoding.place_prefill(CONFIG, cache, [[1] * 100], [0], [100], run)
     generation.read_prompts(CONFIG, PARAMS, cache, tokens, place, place.slots, None, run)
     generation.advance(CONFIG, PARAMS, cache, place.slots, Sampling(place.slots.int(), place.slots.float()), run)
+    experts.decoding_dispatch(meta(4, 256), 8, run=run)
     codes, scales = fp8.quantize(meta(9216, 2560))
     F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
 
