@@ -28,7 +28,8 @@ MAX_NUMBER = 1 << 64
 MAX_WIDTH = 10_000  # of padding and indentation
 
 _TOO_LARGE = f"the chat template builds too much text; the limit for one value is {MAX_CHARACTERS:,} characters"
-_TAKES_A_WIDTH = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "batch", "slice", "to_bytes", "tojson"}
+_TAKES_A_WIDTH = {"center", "ljust", "rjust", "zfill", "indent", "batch", "slice", "round", "tojson", "strftime_now"}
+_NOT_OFFERED = {"wordwrap", "urlize", "pprint", "translate", "expandtabs", "encode", "to_bytes"}  # hard to bound
 _WIDE_FIELD = re.compile(r"%(\([^)]*\))?[-+ #0]*(\d*\.)?(\d{5}|\*)|\{[^{}]*:[^{}]*(\d{5}|\{)")
 
 
@@ -112,9 +113,9 @@ def _printed_size(value: Any) -> int:
     return size
 
 
-# pass_context keeps Jinja from folding these two into constants.
+# pass_context keeps Jinja from folding these three into constants.
 @jinja2.pass_context
-def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
+def _timed(_: Context | None, items: Iterable[Any]) -> Iterator[Any]:
     spend = _budget.get().spend
     for item in items:
         spend()
@@ -122,21 +123,38 @@ def _timed(_: Context, items: Iterable[Any]) -> Iterator[Any]:
 
 
 @jinja2.pass_context
-def _sized(_: Context, value: Any) -> Any:
+def _sized(_: Context | None, value: Any) -> Any:
     _budget.get().spend(len(value) if isinstance(value, str) else _printed_size(value))
     return value
 
 
+@jinja2.pass_context
+def _joined(_: Context, values: list[Any]) -> str:
+    return _join(map(str, values))
+
+
+def _widest(arguments: list[Any]) -> int:
+    """A width is a number, or the text to pad with."""
+    widths = [len(value) if isinstance(value, str) else value for value in arguments]
+    return max((abs(width) for width in widths if isinstance(width, int)), default=0)
+
+
 def _check_call(name: str, subject: Any, arguments: list[Any]) -> None:
     """Refuse, before they allocate, the few built-in calls whose result can dwarf their arguments."""
-    if name in _TAKES_A_WIDTH and any(isinstance(value, int) and value > MAX_WIDTH for value in arguments):
+    if name in _NOT_OFFERED:
+        raise InputError(f"the chat template calls {name}, which is not offered: it can build too much text")
+    if name in _TAKES_A_WIDTH and _widest(arguments) > MAX_WIDTH:
         raise InputError(f"the chat template calls {name} with a width over {MAX_WIDTH:,}")
     if name == "join" and arguments and isinstance(subject, Sized) and isinstance(arguments[0], Sized):
         _check_size(len(subject) * len(arguments[0]))  # the items and the separator, whichever comes first
     if not isinstance(subject, str):
         return
-    if name in ("format", "format_map") and _WIDE_FIELD.search(subject):
-        raise InputError(f"the chat template formats a field of a computed width, or one over {MAX_WIDTH:,}")
+    if name in ("format", "format_map"):
+        if _WIDE_FIELD.search(subject):
+            raise InputError(f"the chat template formats a field of a computed width, or one over {MAX_WIDTH:,}")
+        _check_size((subject.count("%") + subject.count("{")) * max([MAX_WIDTH, *map(_printed_size, arguments)]))
+    elif name == "indent":
+        _check_size(len(subject.splitlines()) * _widest(arguments))
     elif name == "replace" and len(arguments) > 1:
         _check_size(subject.count(str(arguments[0])) * len(str(arguments[1])))
 
@@ -153,6 +171,8 @@ def _checked_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     def checked(*args: Any, **kwargs: Any) -> Any:
         args = _listed(name, args)
         _check_call(name, args[first], [*args[first + 1 :], *kwargs.values()])
+        if name == "sum":  # of lists, it takes quadratic time
+            args = (*args[:first], _timed(None, args[first]), *args[first + 1 :])
         return function(*args, **kwargs)
 
     return checked
@@ -165,7 +185,11 @@ class _Guards(NodeTransformer):
         node = super().generic_visit(node)
         if isinstance(node, nodes.For):
             node.iter = self._filtered(node.iter, "_timed")
-        elif isinstance(node, nodes.Concat | nodes.Add | nodes.List | nodes.Dict | nodes.Filter | nodes.Tuple):
+        elif isinstance(node, nodes.Concat):
+            return self._filtered(nodes.List(node.nodes, lineno=node.lineno), "_joined")
+        elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice):
+            return self._filtered(node, "_sized")
+        elif isinstance(node, nodes.Add | nodes.List | nodes.Dict | nodes.Filter | nodes.Tuple):
             # A tuple of names that are assigned to must stay as it is.
             return node if getattr(node, "ctx", "load") != "load" else self._filtered(node, "_sized")
         return node
@@ -186,7 +210,14 @@ class _GenerationTag(Extension):
 
 
 def _tojson(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)  # Jinja's own escapes HTML
+    """In place of Jinja's own, which escapes HTML."""
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, indent=indent, **options)
+    return _join(encoder.iterencode(value)) if indent or options else encoder.encode(value)
+
+
+def _strftime_now(form: str) -> str:
+    _check_call("strftime_now", None, [form])
+    return datetime.now().strftime(form)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -199,11 +230,20 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag])
-        self.filters.update(tojson=_tojson, _timed=_timed, _sized=_sized)
-        for name in (_TAKES_A_WIDTH | {"format", "replace", "join"}) & self.filters.keys():
+        self.filters.update(tojson=_tojson, _timed=_timed, _sized=_sized, _joined=_joined)
+        for name in (_TAKES_A_WIDTH | _NOT_OFFERED | {"format", "replace", "join", "sum"}) & self.filters.keys():
             self.filters[name] = _checked_filter(name, self.filters[name])
         del self.globals["lipsum"]
-        self.globals.update(raise_exception=_raise_exception, strftime_now=lambda form: datetime.now().strftime(form))
+        self.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+
+    # `map` and `select` call these two for each item, in loops of their own.
+    def call_filter(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().call_filter(*args, **kwargs)
+        return _sized(None, list(result) if isinstance(result, Generator) else result)
+
+    def call_test(self, *args: Any, **kwargs: Any) -> Any:
+        _budget.get().spend()
+        return super().call_test(*args, **kwargs)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _budget.get().spend()
@@ -215,7 +255,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if operator == "%":
-            _check_call("format", left, [])
+            _check_call("format", left, [right])
         elif isinstance(left, int) and isinstance(right, int):
             if max(abs(left), abs(right)) > MAX_NUMBER or (operator == "**" and right > 64):
                 raise InputError("the chat template computes a number of more than 64 bits")

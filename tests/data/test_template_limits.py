@@ -21,6 +21,8 @@ def repeat(step, start="'ab'"):
         "{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
         "{% for n in [60] recursive %}{% if n %}{{ loop([n - 1, n - 1]) }}{% endif %}{% endfor %}",
+        "{{ range(99999) | map('string') | select('in', 'a1' * 10**6) | list }}",
+        "{{ ([[1] * 9] * 99999) | sum(start=[]) }}",
     ],
 )
 def test_a_template_that_never_ends_is_stopped(source, monkeypatch):
@@ -46,6 +48,24 @@ def test_a_template_that_never_ends_is_stopped(source, monkeypatch):
         "{{ range(30000) | join('b' * 30000) }}",
         "{{ range(30000) | map('string') | join('b' * 30000) }}",
         "{% set s = 'a' * 30000 %}{% for _ in range(30000) %}{{ s }}{% endfor %}",
+        "{{ ('a ' * 9999) | wordwrap(1, wrapstring='b' * 9999) }}",
+        "{{ ('www.a.org ' * 3000) | urlize(target='b' * 30000) }}",
+        "{{ ('a' * 9999).translate({97: 'b' * 9999}) }}",
+        "{{ ('\\t' * 9999).expandtabs(9999) }}",
+        "{{ ('a' * 9999).encode().replace('a'.encode(), ('b' * 9999).encode()) }}",
+        "{{ ('a\\n' * 9999) | indent(9999) }}",
+        "{{ ('a\\n' * 9999) | indent('b' * 9999) }}",
+        "{{ ('{0}' * 9999).format('b' * 9999) }}",
+        "{{ ('{0:9999}' * 5000).format(1) }}",
+        "{{ ('%(a)s' * 9999) % {'a': 'b' * 9999} }}",
+        "{{ range(3000) | list | tojson(indent=9999) }}",
+        "{{ range(3000) | list | tojson(separators=('b' * 30000, ':')) }}",
+        "{{ strftime_now('%999Y' * 9999) }}",
+        "{{ 1.5 | round(999999999, 'ceil') }}",
+        "{{ range(9999) | map('center', 9999) | list }}",
+        "{{ range(9999) | map('string') | map('batch', 999, 1) | map('list') | list }}",
+        pytest.param("{% set s = 'a' * 30000 %}{{ s" + " ~ s" * 999 + " }}", id="a long concatenation"),
+        pytest.param("{% set s = 'a' * 30000 %}" + "{% set s = s[1:] %}" * 999, id="many slices"),
         repeat("n.x ~ n.x"),
         repeat("n.x + n.x"),
         repeat("[n.x, n.x]"),
@@ -56,6 +76,7 @@ def test_a_template_that_never_ends_is_stopped(source, monkeypatch):
 )
 def test_a_template_cannot_fill_the_memory(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_CHARACTERS", 1 << 16)
+    monkeypatch.setattr(sandbox, "MAX_TOTAL", 1 << 22)
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=r"too much text|width|64 bits"):
@@ -95,6 +116,8 @@ def test_guards_leave_ordinary_jinja_as_transformers_renders_it():
     {% endfor %}
     {% macro wrap() %}[{{ caller() }}]{% endmacro %}{% call wrap() %}{{ '-' * 3 }}{% endcall %}
     {{ messages | map(attribute='role') | join(', ') }} {{ '{}!'.format('a').replace('a', 'b') | indent(2, true) }}
+    {{ 1 ~ missing ~ none ~ [2] ~ 'abc'[::-1] }} {{ [[1], [2]] | sum(start=[]) }} {{ 1.26 | round(1) }}
+    {{ ['ab', 'c'] | map('reverse') | select('string') | list }} {{ strftime_now('%%') }} {{ 'a\\nb' | indent('> ') }}
     {{ ', '.join(messages | map(attribute='content')) }} {{ [1, 2] | tojson(separators=(',', ':')) }}
     """
     assert render(source) == render_jinja_template([[user("hi")]], chat_template=source)[0][0]
