@@ -1,12 +1,16 @@
 """From a path or a Hugging Face Hub id to a local folder."""
 
+import logging
 import os
 import re
+import sys
 from pathlib import Path
 
 from ...functional import InputError
 from .files import WEIGHT_SUFFIXES
 from .shards import SINGLE, read_index
+
+log = logging.getLogger("deltafold")
 
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
@@ -27,12 +31,18 @@ def locate(name: str | os.PathLike[str], expected: str) -> Path:
 
 def download_weights(repository: str, folder: Path) -> None:
     index = read_index(folder)
-    download(repository, revision=folder.name, allow_patterns=sorted(set(index.values())) if index else [SINGLE])
+    names = sorted(set(index.values())) if index else [SINGLE]
+    if missing := not all((folder / name).exists() for name in names):
+        log.info("downloading the weights of %s", repository)
+    download(repository, folder.name, bars=missing and sys.stderr.isatty(), allow_patterns=names)
 
 
-def download(repository: str, revision: str | None = None, **patterns: list[str]) -> Path:
+def download(repository: str, revision: str | None = None, bars: bool = False, **patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+    if hides := not (bars or are_progress_bars_disabled()):
+        disable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision, **patterns))  # type: ignore[call-overload]
     except Exception as error:  # the hub's errors share no base class with those of its HTTP library
@@ -40,3 +50,6 @@ def download(repository: str, revision: str | None = None, **patterns: list[str]
         raise InputError(
             f"{repository!r} is not a folder here, and the Hugging Face Hub did not give it: {reason}"
         ) from None
+    finally:
+        if hides:
+            enable_progress_bars()
