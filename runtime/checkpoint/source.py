@@ -120,6 +120,8 @@ def _require_config(folder: Path) -> None:
     if os.path.exists(folder / ADAPTER_CONFIG):
         raise F.InputError(f"{folder} holds an adapter. Give it as the adapter, and its base model as the model.")
     hint = f" Did you mean {folder / 'model'}?" if os.path.exists(folder / "model" / CONFIG) else ""
+    if os.path.exists(folder / "adapter" / ADAPTER_CONFIG):
+        hint = f" Give {folder / 'adapter'} as the adapter, and its base model as the model."
     raise F.InputError(f"{folder} has no {CONFIG}, so it is not a model folder.{hint}")
 
 

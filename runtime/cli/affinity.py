@@ -5,10 +5,14 @@ from typing import Annotated
 
 import typer
 
+from ..training.settings import MAX_NPROC
+
 
 def affinity(
     device: Annotated[str, typer.Option(help="auto, npu or cuda.")] = "auto",
-    nproc: Annotated[int | None, typer.Option(min=1, help="Local ranks.", show_default="one a device")] = None,
+    nproc: Annotated[
+        int | None, typer.Option(min=1, max=MAX_NPROC, help="Local ranks.", show_default="one a device")
+    ] = None,
     out: Annotated[Path | None, typer.Option(help="Write the plan here, for `train --affinity FILE`.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:

@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 from ..terminal import printable
 
 MAX_YAML_BYTES = 1 << 20
+_UsageError: Any = typer.BadParameter.__base__  # click's, which typer does not export and newer versions hold a copy of
 
 
 class Command(TyperCommand):
@@ -21,12 +22,18 @@ class Command(TyperCommand):
         places: dict[str, str] = {}
         if path is not None:
             ctx.default_map, places = self._read(path)
+        ctx.allow_extra_args, see_help = True, f"See `deltafold {self.name} --help`."
         try:
-            return super().parse_args(ctx, args)
+            extra = super().parse_args(ctx, list(args))
         except typer.BadParameter as error:
             flags = {arg.partition("=")[0] for arg in args}
             place = error.param and not flags & set(error.param.opts) and places.get(error.param.name or "")
             _refuse(f"{place}: {error.format_message()}" if place else error.format_message())
+        except _UsageError as error:
+            _refuse(f"{error.format_message().rstrip('.')}. {see_help}")
+        if extra:
+            _refuse(f"{extra[0]!r} belongs to no option. Put one before each value, and quote spaces. {see_help}")
+        return extra
 
     def _take_yaml_path(self, args: list[str]) -> Path | None:
         valued = {flag for option in self.params if not getattr(option, "is_flag", True) for flag in option.opts}

@@ -25,11 +25,11 @@ def data(
 ) -> None:
     """Show what training would learn from some data, with totals. No weights are loaded."""
     from ..data import prepare, preview
-    from ..training.defaults import open_model
+    from ..training.defaults import open_model, row_length
 
     source = open_model(settings, weights=False)
     tokenizer, config = source.tokenizer, source.config
-    length = settings.seq_len or min(2048, config.max_positions)
+    length = row_length(settings, config)
     dataset = prepare(files, tokenizer, length=length, vocab_size=config.vocab_size, columns=settings.columns)
     if as_json:
         preview.print_json(dataset, tokenizer, show)

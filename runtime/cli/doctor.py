@@ -23,8 +23,11 @@ def doctor(
 
     The report is fit for a bug ticket. With --check, the exit status is 1 if anything fails.
     """
+    from ...functional.errors import InputError
     from ..doctor import diagnose, run_checks
 
+    if dtype not in ("bfloat16", "float32"):
+        raise InputError(f"--dtype {dtype!r} cannot be checked. Use bfloat16 or float32.")
     report = diagnose(device, backend, dtype, check and as_json)
     print(json.dumps(report, indent=2) if as_json else printable(_as_text(report)), flush=True)
     passed = report.get("passed", True)

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
+from ..training.settings import MAX_NPROC
+
 _MODEL = "Model and device"
 
 Model = Annotated[
@@ -30,7 +32,9 @@ Device = Annotated[
     str, Option(metavar="NAME", help="auto, cpu, cuda or npu, or one by number: cuda:1.", rich_help_panel=_MODEL)
 ]
 Backend = Annotated[str, Option(metavar="NAME", help="auto, reference, triton or ascend.", rich_help_panel=_MODEL)]
-Nproc = Annotated[int, Option(min=1, metavar="N", help="Start this many local ranks.", rich_help_panel=_MODEL)]
+Nproc = Annotated[
+    int, Option(min=1, max=MAX_NPROC, metavar="N", help="Start this many local ranks.", rich_help_panel=_MODEL)
+]
 Mesh = Annotated[
     str | None,
     Option(

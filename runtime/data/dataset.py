@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -33,8 +33,10 @@ class Counts:
 class Dataset:
     """Rows of `length` tokens, each holding whole documents. `len` is the number of rows."""
 
-    def __init__(self, store: Store, files: list[Path], length: int, members: np.ndarray | None = None) -> None:
-        self._store, self._files, self.length = store, files, length
+    def __init__(
+        self, store: Store, files: list[Path], length: int, members: np.ndarray | None = None, held_out: bool = False
+    ) -> None:
+        self._store, self._files, self.length, self._held_out = store, files, length, held_out
         self._members = np.arange(len(store.documents)) if members is None else members
 
     def __len__(self) -> int:
@@ -60,11 +62,17 @@ class Dataset:
         return digest.hexdigest()
 
     def describe(self) -> str:
-        counts = self.counts
+        counts, documents = self.counts, len(self._members)
+        records = plural(counts.records, "record")
+        sizes = (
+            f"{records if documents == counts.records else f'{documents:,} documents cut from {records}'}, "
+            f"{plural(counts.tokens, 'token')} ({counts.targets:,} learned) in "
+            f"{plural(len(self), 'row')} of {self.length:,}, {counts.tokens / (len(self) * self.length):.1%} full"
+        )
+        if self._held_out:  # the other counts are of the whole files, and the training part gives them
+            return sizes
         return (
-            f"{plural(counts.records, 'record')}, {plural(counts.tokens, 'token')} ({counts.targets:,} learned) in "
-            f"{plural(len(self), 'row')} of {self.length:,}, {counts.tokens / (len(self) * self.length):.1%} full; "
-            f"{counts.truncated:,} truncated, {counts.skipped:,} skipped, "
+            f"{sizes}; {counts.truncated:,} truncated, {counts.skipped:,} skipped, "
             f"{counts.with_control_tokens:,} with control tokens as text"
         )
 
@@ -86,8 +94,8 @@ class Dataset:
     def split(self, held_out: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and held-out data. `held_out` is a share of the documents if below 1, and else their number."""
         kept, held = hold_out(len(self._members), held_out, seed, "document")
-        train, test = (Dataset(self._store, self._files, self.length, self._members[np.sort(p)]) for p in (kept, held))
-        return train, test
+        part = partial(Dataset, self._store, self._files, self.length)
+        return part(self._members[np.sort(kept)]), part(self._members[np.sort(held)], held_out=True)
 
     def records(self) -> Iterator[Record]:
         """Each record's (tokens, labels) in the files' order. A text that was cut into rows is whole again."""

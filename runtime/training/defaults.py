@@ -1,5 +1,6 @@
 """Fill in the options that were left open, and refuse those that could have no effect on this model."""
 
+import codecs
 import dataclasses
 import math
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..checkpoint import Source, describe
 from ..checkpoint.dtypes import dtype_name
 from ..devices import choose_dtype
 from .objective import objective_class
-from .settings import RULES, Settings
+from .settings import RULES, USUAL_LENGTH, Settings
 
 _LORA = ("lora_alpha", "lora_dropout", "lora_targets")
 _MTP = tuple(name for name in RULES if name.startswith("mtp_") and name != "mtp_depth")
@@ -43,11 +44,15 @@ def read_template(settings: Settings) -> str | None:
         return None
     path = Path(settings.chat_template)
     try:
+        if not path.exists():
+            raise F.InputError(f"--chat-template {path} does not exist. Give a Jinja file.")
         if not path.is_file() or path.stat().st_size > _MAX_TEMPLATE_BYTES:
             raise F.InputError(f"--chat-template {path} must be a Jinja file of at most 1 MiB.")
-        return path.read_text(encoding="utf-8-sig")
+        with path.open("rb") as file:
+            is_wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        return path.read_text(encoding="utf-16" if is_wide else "utf-8-sig")
     except (OSError, UnicodeError) as error:
-        raise F.InputError(f"--chat-template {path} cannot be read as UTF-8 text: {error}") from None
+        raise F.InputError(f"--chat-template {path} cannot be read as UTF-8 or UTF-16 text: {error}") from None
 
 
 def with_defaults(settings: Settings, source: Source, device: torch.device) -> Settings:
@@ -67,7 +72,7 @@ def with_defaults(settings: Settings, source: Source, device: torch.device) -> S
         {
             **_USUAL,
             "dtype": "bfloat16" if settings.precision == "lean" else dtype_name(choose_dtype(None, device)),
-            "seq_len": min(2048, config.max_positions),
+            "seq_len": row_length(settings, config),
             "lr": _usual_rate(source, small_part=adapts or settings.mtp_only),
             "mtp_depth": settings.mtp_heads or int(heads_train),
         },
@@ -81,6 +86,10 @@ def with_defaults(settings: Settings, source: Source, device: torch.device) -> S
     if settings.final_lr and settings.schedule == "constant":
         raise F.InputError("--final-lr has no effect with --schedule constant. Leave out one of the two.")
     return settings
+
+
+def row_length(settings: Settings, config: models.Config) -> int:
+    return settings.seq_len or min(USUAL_LENGTH, config.max_positions)
 
 
 def with_steps(settings: Settings, steps_per_epoch: int) -> Settings:

@@ -13,7 +13,7 @@ from ..data import prefetch
 from ..devices import choose_dtype
 from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
-from .defaults import check_heads, open_model
+from .defaults import check_heads, open_model, row_length
 from .language_model import LanguageModel
 from .layout import Layout, LossFunction, open_layout
 from .objective import Data, Objective
@@ -31,7 +31,7 @@ def evaluate(settings: Settings) -> dict[str, Any]:
         raise F.InputError(f"{given[0]} is an option of training, not of evaluation. Leave it out.")
     with logging_to_stderr(), open_layout(settings) as layout:
         source = open_model(settings)
-        length = settings.seq_len or min(2048, source.config.max_positions)
+        length = row_length(settings, source.config)
         settings = dataclasses.replace(settings, seq_len=length, mtp_depth=settings.mtp_depth or 0)
         check_heads(settings, source.config, adapts=False)
         objective = LanguageModel(settings, source)

@@ -13,6 +13,10 @@ from typing import Any, NoReturn
 PathName = str | os.PathLike[str]
 Paths = PathName | Sequence[PathName]
 
+MAX_NPROC = 256
+_MAX_ROWS = 1 << 16
+USUAL_LENGTH = 2048  # of a row, unless the model has fewer positions
+
 # The name that --objective takes, and the module (relative to `runtime`) and class that serve it.
 OBJECTIVES = {
     "lm": ("training.language_model", "LanguageModel"),
@@ -32,6 +36,7 @@ class Rule:
     help: str
     usually: str | None = None  # what None comes to
     least: float | None = None
+    most: int | None = None
     above: float | None = None
     below: float | None = None
     choices: tuple[str, ...] = ()
@@ -68,7 +73,7 @@ class Settings:
     device: str = _option("auto", _MODEL, str, "auto, cpu, cuda or npu, or one by number: cuda:1.", may_change=True)
     backend: str = _option(
         "auto", _MODEL, str, "Whose operators run.", choices=("auto", "reference", "triton", "ascend"), may_change=True)
-    nproc: int = _option(1, _MODEL, int, "Start this many local ranks.", least=1, may_change=True)
+    nproc: int = _option(1, _MODEL, int, "Start this many local ranks.", least=1, most=MAX_NPROC, may_change=True)
     mesh: str | None = _option(
         None, _MODEL, str, "Sizes of dp, fsdp, sp, tp and ep, as in fsdp=4,sp=2.", "fsdp over all ranks",
         may_change=True)
@@ -87,7 +92,7 @@ class Settings:
     chat_template: PathName | None = _option(
         None, _DATA, os.PathLike, "A Jinja file to use, and to save, in place of the model's template.",
         may_change=True)
-    seq_len: int | None = _option(None, _DATA, int, "Tokens in a packed row.", "2048", least=2)
+    seq_len: int | None = _option(None, _DATA, int, "Tokens in a packed row.", str(USUAL_LENGTH), least=2, most=1 << 24)
     eval_data: Paths | None = _option(
         None, _DATA, list, "Held-out data, scored before, during and after training.", may_change=True)
     eval_split: float | None = _option(
@@ -176,6 +181,8 @@ class Settings:
         for one, other in _EXCLUSIVE:
             if getattr(self, one) and getattr(self, other):
                 _refuse(f"{flag(one)} and {flag(other)} cannot be used together. Leave one out.")
+        if (rows := (self.batch or 1) * (self.accumulate or 1)) > _MAX_ROWS:
+            _refuse(f"--batch times --accumulate is {rows:,}, and must be at most {_MAX_ROWS:,}. They count rows.")
         if self.resume and self.out is None:
             _refuse("--resume needs --out, the folder of the run to continue.")
         if self.eval_every and not (self.eval_data or self.eval_split):
@@ -236,6 +243,8 @@ def _number(said: str, rule: Rule, value: Any) -> float:
         _refuse(f"{said} must be a {'whole' if rule.kind is int else 'finite'} number.")
     if rule.least is not None and value < rule.least:
         _refuse(f"{said} must be at least {rule.least}.")
+    if rule.most is not None and value > rule.most:
+        _refuse(f"{said} must be at most {rule.most:,}.")
     if rule.above is not None and value <= rule.above:
         _refuse(f"{said} must be above {rule.above}.")
     if rule.below is not None and value >= rule.below:

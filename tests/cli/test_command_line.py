@@ -97,7 +97,40 @@ def test_bad_yaml(deltafold, text, message):
 def test_a_mistake_is_one_line_in_which_text_stays_text(deltafold):
     status, out, error = deltafold("eval", "--data", "\x1b[2J[bold]x.txt", "--device", "cpu")
     assert (status, out, error) == (2, "", "error: there is no data file or folder \\x1b[2J[bold]x.txt\n")
-    assert deltafold("eval")[0] == deltafold("train", "--stepz", "1")[0] == deltafold("trian")[0] == 2
+    assert deltafold("eval")[0] == deltafold("trian")[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train --stepz 1", "--stepz"),
+        ("train --steps", "requires an argument. See `deltafold train --help`"),
+        ("train chats.jsonl", "'chats.jsonl' belongs to no option"),
+        ("generate --model tiny --prompt two \x1bwords", "'\\x1bwords' belongs to no option"),
+        ("train --seq-len 99999999999999999999", "must be at most 16,777,216"),
+        ("train --batch 9999999999", "must be at most 65,536"),
+        ("train --accumulate 999 --batch 999", "must be at most 65,536"),
+        ("plan --nproc 257", "must be at most 256"),
+        ("affinity --nproc 257", "--nproc"),
+        ("doctor --dtype half", "--dtype 'half' cannot be checked"),
+        ("data a.txt --chat-template nope.jinja", "nope.jinja does not exist"),
+        ("generate --model run --prompt a", "adapter as the adapter"),
+    ],
+)
+def test_a_wrong_command_line_gets_one_message(deltafold, line, message):
+    Path("run/adapter").mkdir(parents=True)
+    Path("run/adapter/adapter_config.json").touch()
+    status, out, error = deltafold(*line.split())
+    assert (status, out, error.count("\n")) == (2, "", 1) and error.startswith("error: ") and message in error
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_is_read_as_editors_save_it(deltafold, encoding):
+    source = "{% for m in messages %}\r\n«{{ m.role }}»\r\n{{ m.content }}<|im_end|>{% endfor %}\r\n"
+    Path("chat.jinja").write_bytes(source.encode(encoding))
+    Path("chat.json").write_text('{"prompt": "Q", "completion": "A"}')
+    tokens = json.loads(deltafold("data", "chat.json", "--chat-template", "chat.jinja", "--json")[1])["tokens"]
+    assert runtime.Tokenizer.byte_level().decode(tokens) == "«user»\nQ<|im_end|>«assistant»\nA<|im_end|>"
 
 
 @pytest.mark.parametrize(

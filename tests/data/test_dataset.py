@@ -59,6 +59,14 @@ def test_the_order_of_a_seed_never_changes(path):
     assert [ids[0] for ids in unpacked([batch])] == [48, 55, 7, 33, 40, 16, 18, 25, 30, 37, 44, 51]
 
 
+def test_a_description_counts_a_text_s_documents_and_gives_the_files_losses_once(tmp_path):
+    dataset = prepare(jsonl(tmp_path, [{"input_ids": [7] * 64}, {"text": ""}]), BYTES, length=16)
+    assert dataset.describe().startswith("4 documents cut from 1 record, 64 tokens")
+    train, held = dataset.split(1)
+    assert "0 truncated, 1 skipped" in train.describe()
+    assert held.describe() == "1 record, 16 tokens (15 learned) in 1 row of 16, 100.0% full"
+
+
 def test_split_is_a_seeded_partition(path):
     dataset = prepare(path, None, length=16)
     train, held = dataset.split(0.1)
