@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from ...functional.errors import InputError
+from ..checkpoint.files import read_json
+from ..training.settings import MAX_NPROC
 from .affinity import Binding, Share
 from .cpu_sets import format_cpu_list, parse_cpu_list
 from .npu_smi import BUS_ID
 
 FORMAT, VERSION = "deltafold-affinity", 1
+MAX_BYTES = 1 << 20
 _CURE = "Write a new one with `deltafold affinity --out FILE`."
 
 
@@ -40,10 +43,10 @@ def write_binding(binding: Binding, path: Path) -> None:
 
 def read_binding(path: Path) -> Binding:
     try:
-        stored = json.loads(path.read_text())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the CPU binding {path}: {error}. {_CURE}") from None
-    if not isinstance(stored, dict) or stored.get("format") != FORMAT or not isinstance(stored.get("version"), int):
+        stored = read_json(path, MAX_BYTES)
+    except InputError as error:
+        raise InputError(f"Cannot read the CPU binding: {error}. {_CURE}") from None
+    if stored.get("format") != FORMAT or type(stored.get("version")) is not int:
         raise InputError(f"{path} is not a CPU binding. {_CURE}")
     if stored["version"] > VERSION:
         raise InputError(
@@ -51,6 +54,8 @@ def read_binding(path: Path) -> Binding:
         )
     if stored.get("device_type") not in ("npu", "cuda") or not isinstance(stored.get("ranks"), list):
         raise InputError(f'{path} needs a "device_type" of "npu" or "cuda", and a list of "ranks". {_CURE}')
+    if len(stored["ranks"]) > MAX_NPROC:
+        raise InputError(f"{path} lists more than {MAX_NPROC} ranks. {_CURE}")
 
     shares = []
     for rank, entry in enumerate(stored["ranks"]):
@@ -66,7 +71,7 @@ def _share(entry: Any) -> Share:
     if not isinstance(entry, dict) or set(entry) != set(keys):
         raise ValueError(f"expected the keys {keys}, found {entry!r}")
     device, bus_id, *cpu_lists = (entry[key] for key in keys)
-    if not isinstance(device, int) or device < 0:
+    if type(device) is not int or device < 0:
         raise ValueError(f"the device {device!r} is not an index such as 0")
     if bus_id is not None and not BUS_ID.fullmatch(str(bus_id)):
         raise ValueError(f"the bus id {bus_id!r} is neither null nor a PCI address such as '0000:c1:00.0'")

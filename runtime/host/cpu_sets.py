@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
-_RANGE = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?")
+_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")  # Linux has at most 8,192 CPUs
 
 
 def parse_cpu_list(text: str) -> tuple[int, ...]:
     """`"0-2,8"` -> `(0, 1, 2, 8)`. Raises ValueError on anything else."""
-    cpus: set[int] = set()
+    mask = 0
     for part in text.split(",") if text.strip() else ():
         match = _RANGE.fullmatch(part.strip())
         span = range(int(match[1]), int(match[2] or match[1]) + 1) if match else None
         if not span:
             raise ValueError(f"{text.strip()!r} is not a CPU list such as '0-23,48-71'")
-        cpus.update(span)
-    return tuple(sorted(cpus))
+        mask |= (1 << span.stop) - (1 << span.start)
+    return tuple(cpu for cpu in range(mask.bit_length()) if mask >> cpu & 1)
 
 
 def format_cpu_list(cpus: Iterable[int]) -> str:

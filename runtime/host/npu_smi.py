@@ -13,7 +13,7 @@ BUS_ID = re.compile(r"[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", re.IGNORECA
 def parse_info(text: str) -> dict[Chip, str | None]:
     """`npu-smi info` -> each chip's PCI address as sysfs spells it, or None for a chip that has none."""
     devices = text.partition("Process id")[0]
-    rows = re.findall(r"^\| *(\d+)[^|\n]*\|([^|\n]*)\|", devices, re.MULTILINE)
+    rows = re.findall(r"^\| *(\d{1,9})[^|\n]*\|([^|\n]*)\|", devices, re.MULTILINE)
     # A chip takes two rows: card and health, then die and bus id.
     return {(int(card), int(die)): _bus_id(bus) for (card, _), (die, bus) in zip(rows[::2], rows[1::2], strict=False)}
 
@@ -25,7 +25,7 @@ def parse_map(text: str) -> dict[Chip, int]:
     for row in rows:
         cells = dict(zip(header, row, strict=False))
         card, die, logical = (cells.get(name, "") for name in ("NPU ID", "Chip ID", "Chip Logic ID"))
-        if card.isdecimal() and die.isdecimal() and logical.isdecimal():  # management units have dashes
+        if all(re.fullmatch(r"\d{1,9}", cell) for cell in (card, die, logical)):  # management units have dashes
             ids[int(card), int(die)] = int(logical)
     return ids
 
@@ -33,7 +33,7 @@ def parse_map(text: str) -> dict[Chip, int]:
 def parse_topology(text: str) -> dict[int, tuple[int, ...]]:
     """`npu-smi info -t topo` -> the CPUs near each card."""
     near = {}
-    for card, cpus in re.findall(r"^ *NPU(\d+)[ \t].*[ \t](\d[\d,-]*)[ \t]*$", text, re.MULTILINE):
+    for card, cpus in re.findall(r"^ *NPU(\d{1,9})[ \t].*[ \t](\d[\d,-]*)[ \t]*$", text, re.MULTILINE):
         with suppress(ValueError):
             near[int(card)] = parse_cpu_list(cpus)
     return near

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import random
 
 import pytest
@@ -13,9 +12,9 @@ from deltafold.functional.errors import InputError
 from deltafold.runtime.data import files, read_records
 from deltafold.runtime.data.documents import Encoder
 from deltafold.runtime.data.shapes import NAMES, Shapes
+from support.damage import ROUNDS
 from support.data_files import BYTES, assistant, call, jsonl, user
 
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "400"))
 quick = settings(
     max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
