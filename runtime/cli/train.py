@@ -20,7 +20,7 @@ def train(settings: Settings, as_json: AsJson = False) -> None:
     result = trainer.train(settings)
     if as_json and is_first_rank():
         print(json.dumps({"out": str(result.out), "folder": str(result.folder), **result.metrics}))
-    elif settings.data is None and result.folder.name == "model" and "RANK" not in os.environ:
+    elif result.settings.data is None and result.folder.name == "model" and "RANK" not in os.environ:
         from ..decoding.streaming import show_sample
 
         show_sample(result.folder, result.settings.device)

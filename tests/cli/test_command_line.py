@@ -170,7 +170,8 @@ def test_train_eval_and_the_saved_settings(deltafold, tmp_path, monkeypatch):
     assert logged(tmp_path / "again", "loss") == logged(tmp_path / "run", "loss")
     assert deltafold("train", "../run/settings.yaml")[0] == 2
     for args in ["../run/settings.yaml"], ["--out", "../run", "--device", "cpu"]:
-        assert "resuming after step 3" in deltafold("train", *args, "--resume")[2]
+        _, out, error = deltafold("train", *args, "--resume")
+        assert "resuming after step 3" in error and out == ""  # a sample is only for the built-in text
     assert "--lr was 0.01 and is now 0.02" in deltafold("train", "../run/settings.yaml", "--resume", "--lr", 0.02)[2]
 
 
