@@ -130,7 +130,7 @@ def main() -> int:
         "mixer": mixer,
         "experts": padded_experts,
         "options": partial(options, "train-0.8b", {"precision": "mixed"}, {"remat": True}, *mtp),
-        "mixed": lambda: [options(name, {"precision": "mixed"}) for name in ("lora-4b", "moe-4-layers")],
+        "mixed": lambda: [options(name, {"precision": "mixed"}) for name in ("moe-4-layers", "lora-4b")],
         "remat": recomputed_lora,
     }
     return run_each(parts, args.parts or parts)  # type: ignore[arg-type]
