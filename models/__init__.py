@@ -8,7 +8,7 @@ from .decoding import decode, init_cache, prefill, rollback
 from .layers import ATTENTION, DELTA_NET, MLP
 from .losses import LossOptions, loss, token_logprobs
 from .moe import MOE
-from .mtp_heads import add_mtp
+from .mtp import add_mtp
 from .qwen import preset
 
 __all__ = [
