@@ -1,5 +1,7 @@
 """Lettered questions: scores for the candidate answers alone, and their soft cross-entropy."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,12 @@ UNUSED = -1.0  # the target of a letter that is no option. 0 is an option, and s
 def candidate_logits(
     config: Config, params: Params, batch: F.Batch, letters: Tensor, *, run: F.Run = F.Run()
 ) -> Tensor:
-    """[documents, L] in float32: the score of each token of `letters` [L] as the one that follows each document."""
+    """[documents, L] in float32: the score of each token of `letters` [L] as the one that follows each document.
+
+    A model with `config.bidirectional_prompt` attends both ways over each document, as it was trained to.
+    """
+    if config.bidirectional_prompt:
+        batch = replace(batch, context=replace(batch.context, bidirectional=True))
     context = batch.context
     last = context.cu_seqlens[context.document_index + 1].long() - 1
     own = run.exchange.own_rows(torch.arange(len(last), device=last.device))

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -47,3 +49,12 @@ def test_scores_of_a_16_bit_model_are_not_rounded_to_16_bits():
     params, batch = models.init(CONFIG, dtype=torch.bfloat16), F.pack(DOCUMENTS[:1])
     exact = models.hidden(CONFIG, params, batch)[:, -1].double() @ params["head"]["weight"][LETTERS].double().T
     torch.testing.assert_close(candidate_logits(CONFIG, params, batch, LETTERS), exact.float())
+
+
+def test_a_bidirectional_model_reads_a_plain_batch_both_ways():
+    causal = replace(CONFIG, blocks=CONFIG.blocks[::-1])  # as the last block, attention would change no last token
+    params, batch, instant = models.init(causal), F.pack(DOCUMENTS), replace(causal, bidirectional_prompt=True)
+    both_ways = replace(batch, context=replace(batch.context, bidirectional=True))
+    expected = torch.stack([own[-1, LETTERS] for own in F.unpack(batch, models.logits(causal, params, both_ways))])
+    torch.testing.assert_close(candidate_logits(instant, params, batch, LETTERS), expected)
+    assert not torch.allclose(candidate_logits(causal, params, batch, LETTERS), expected, atol=1e-2)
