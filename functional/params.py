@@ -50,6 +50,8 @@ class Param:
     def __post_init__(self) -> None:
         if not self.shape or len(self.shape) != len(self.axes):
             raise InputError(f"a Param needs one axis name for each dimension, not {self.axes} for {self.shape}")
+        if min(self.shape) < 1:
+            raise InputError(f"a Param with the axes {self.axes} has the empty shape {self.shape}. Set all its sizes.")
         if self.parts and sum(part.size for part in self.parts) != self.shape[-2]:
             raise InputError(f"the parts {self.parts} do not add up to the output size of {self.shape}")
 

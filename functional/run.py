@@ -20,6 +20,15 @@ class Exchange:
         """This exchange for the tokens of one batch."""
         return self
 
+    def unsplit(self) -> "Exchange":
+        """This exchange for a layer that gets all of the batch's tokens on every rank."""
+        return self
+
+    @property
+    def waits_for_device(self) -> bool:
+        """Whether the host reads values during a forward pass, which then cannot be captured in a graph."""
+        return False
+
     def fetch(self, params: Any) -> Any:
         """A subtree of the parameters, whole, for use outside `scan`."""
         return params

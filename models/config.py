@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..functional import InputError
-from ..functional.tree import Tree, static
+from ..functional.tree import Tree, leaves, static
 
 
 @static
@@ -32,6 +32,8 @@ class Layer:
 
     To decode, it needs `step(config, params, x, cache, place, run)`, the same map for tokens that follow those in
     `cache`, which it overwrites. If it remembers anything, `cache(config, params, sizes, run)` gives the empty dict.
+
+    `per_token` promises that no token's output depends on another token, so that `sp` may split them.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Layer:
     apply: Callable[..., Any] = field(repr=False)
     step: Callable[..., torch.Tensor] | None = field(default=None, repr=False)
     cache: Callable[..., Tree] | None = field(default=None, repr=False)
+    per_token: bool = field(default=False, repr=False, kw_only=True)
 
 
 Block = tuple[Layer, ...]
@@ -94,6 +97,8 @@ class Config:
             raise InputError(f"rotary_dim={self.rotary_dim} must be even and at most head_dim={self.head_dim}")
         if self.experts_per_token > self.experts:
             raise InputError(f"experts_per_token={self.experts_per_token} exceeds experts={self.experts}")
+        if self.experts and not self.experts_per_token:
+            raise InputError(f"no token would reach the {self.experts} experts. Set experts_per_token.")
         for block in (*self.blocks, *self.mtp_blocks):
             names = [layer.name for layer in block]
             if len(set(names)) < len(names) or self.block_with(names) != block:
@@ -106,6 +111,12 @@ class Config:
         if count > len(self.mtp_blocks) and not like:
             raise InputError("a prediction head needs attention, and no block of this model has any")
         return replace(self, mtp_blocks=(*self.mtp_blocks, *like * count)[:count])
+
+    @cached_property
+    def whole_batch_layers(self) -> frozenset[Layer]:
+        """The layers that `sp` can split neither by tokens nor by heads."""
+        layers = {layer for block in (*self.blocks, *self.mtp_blocks) for layer in block if not layer.per_token}
+        return frozenset(own for own in layers if not any("heads" in param.axes for param in leaves(own.spec(self))))
 
     @cached_property
     def _blocks_by_names(self) -> dict[frozenset[str], Block]:

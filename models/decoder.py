@@ -1,6 +1,7 @@
 """The decoder: embed, run the blocks, norm, and read out. Every architecture is this with other blocks."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -84,14 +85,20 @@ def residual_layers(
 
 def block(config: Config, run: F.Run, params: Params, carry: Carry, context: F.Context) -> Carry:
     """One block over packed documents. The carry is the residual stream, and the statistics of the routers so far."""
-    x, routings = carry[0], list(carry[1])
+    x, routings, unsplit = carry[0], list(carry[1]), run.exchange.unsplit()
 
-    def branch(layer: Layer, normed: Tensor) -> Tensor:
+    def apply(layer: Layer, normed: Tensor, run: F.Run) -> Tensor:
         result: Any = layer.apply(config, params[layer.name], normed, context, run)
         if isinstance(result, tuple):
             routings.append(result[1])
             return result[0]
         return result
+
+    def branch(layer: Layer, normed: Tensor) -> Tensor:
+        if unsplit is run.exchange or layer not in config.whole_batch_layers:
+            return apply(layer, normed, run)
+        whole = replace(run, exchange=unsplit).at(context)
+        return run.exchange.own_tokens(apply(layer, run.exchange.all_tokens(normed, context), whole))
 
     x, update = residual_layers(config, params, x, None, branch, run)
     return x if update is None else x + update, routings

@@ -43,7 +43,7 @@ def quantize(config: Config, params: Params) -> Params:
     abstract = projections(decoder.spec(config))
 
     def one(path: str, projection: Params) -> Params:
-        if "scale" in projection or not quantizable(path):
+        if "scale" in projection or projection["weight"].ndim < 2 or not quantizable(path):
             return projection
         # Each stored tensor has blocks of its own, so that an export needs no second rounding.
         weight = projection["weight"]

@@ -104,7 +104,7 @@ def _attention_step(config: Config, params: Params, x: Tensor, cache: Params, pl
 
 
 def mlp_spec(config: Config, size: int | None = None) -> Params:
-    hidden, size = config.hidden_size, size or config.mlp_size
+    hidden, size = config.hidden_size, config.mlp_size if size is None else size
     return {
         "gate_up": projection(config, hidden, ("mlp", "embed"), F.Part("gate_proj", size), F.Part("up_proj", size)),
         "down": projection(config, size, ("embed", "mlp"), F.Part("down_proj", hidden)),
@@ -121,4 +121,4 @@ def _mlp_step(config: Config, params: Params, x: Tensor, cache: Params, place: P
 
 DELTA_NET = Layer("delta_net", _delta_net_spec, _delta_net, _delta_net_step, _delta_net_cache)
 ATTENTION = Layer("attention", _attention_spec, _attention, _attention_step, _attention_cache)
-MLP = Layer("mlp", mlp_spec, mlp, _mlp_step)
+MLP = Layer("mlp", mlp_spec, mlp, _mlp_step, per_token=True)

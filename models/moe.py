@@ -101,4 +101,4 @@ def router_losses(
     }
 
 
-MOE = Layer("moe", _spec, _moe, _moe_step)
+MOE = Layer("moe", _spec, _moe, _moe_step, per_token=True)

@@ -1,6 +1,7 @@
 """Qwen3.5: GatedDeltaNet and gated attention, dense or with experts, and its published sizes."""
 
 from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 from ..functional import InputError
@@ -54,5 +55,8 @@ def preset(name: str, **changes: Any) -> Config:
     """A named model. `changes` replace its sizes; `layers=` and `mtp_heads=` set the numbers of blocks and heads."""
     if name not in PRESETS:
         raise InputError(f"there is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+    known = ["layers", "mtp_heads", *(size.name for size in fields(Config) if not size.name.endswith("blocks"))]
+    if unknown := [key for key in changes if key not in known]:
+        raise InputError(f"a preset has no setting {unknown[0]!r}. Choose from: {', '.join(known)}.")
     sizes = {**PRESETS[name], **changes}
     return qwen3_5([number % 4 == 3 for number in range(sizes.pop("layers"))], **sizes)

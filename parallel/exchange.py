@@ -36,6 +36,13 @@ class MeshExchange(Exchange):
             dataclasses.replace(self, context=context) if self.splits_tokens and self.mesh.sequence.size > 1 else self
         )
 
+    def unsplit(self) -> "MeshExchange":
+        return dataclasses.replace(self, splits_tokens=False, context=None) if self.context else self
+
+    @property
+    def waits_for_device(self) -> bool:
+        return self.mesh.experts.size > 1 or (self.mesh.tensor.size > 1 and self.mesh.tensor.on_host)
+
     def fetch(self, params: Tree) -> Tree:
         return self.fetcher(self, params)
 

@@ -209,6 +209,12 @@ def check(layout: Layout, spec: Tree) -> None:
         uneven = len({part.heads for part in place.parts}) > 1 and place.split_dim
         if layout.batch.size > 1 and (uneven or sum(axis in SPLIT_AXES for axis in place.param.axes) > 1):
             raise InputError(f"cannot split {path!r}: it needs one heads or mlp axis, the first if its heads differ")
+        is_cut = layout.tp > 1 or (layout.sp > 1 and path in heads)
+        if is_cut and "embed" in place.param.axes and path.rpartition(".")[2] != "weight":
+            raise InputError(
+                f"the mesh {layout} would cut the matrix {path!r}, and nothing would join the ranks' results. Store "
+                'it as {"weight": ...} and apply it with F.linear, or name its heads or mlp axis None.'
+            )
     for name, ranks, leaves in ("tp", layout.tp, split), ("sp x tp", layout.batch.size, heads):
         for path, place in leaves.items():
             if not _fits(path, place, ranks):

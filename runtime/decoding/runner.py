@@ -68,7 +68,9 @@ class Runner:
         self.settings = [torch.ones(slots + 1, dtype=kind, device=self.device) for kind in kinds]
         self.graphs: dict[tuple[int, int], RoundGraph] = {}
         capturable = self.device.type == "cuda" and resolve(run.backend, "cuda") == "triton" and dtype != torch.float64
-        self.pool = torch.cuda.graph_pool_handle() if graphs and capturable else None
+        self.pool = (
+            torch.cuda.graph_pool_handle() if graphs and capturable and not run.exchange.waits_for_device else None
+        )
 
     def _sent(self, values: list, dtype: torch.dtype = torch.int64) -> Tensor:
         return send(torch.tensor(values, dtype=dtype), self.device)

@@ -110,6 +110,19 @@ def test_two_ranks_equal_one():
                 assert [(done.tokens, done.rounds) for done in split] == [(done.tokens, done.rounds) for done in whole]
 
 
+@on_ranks(2)
+def test_spread_experts_decode_the_same_and_are_kept_out_of_graphs():
+    ckpt, prompts = random_model(**EXPERTS), [words(0, 5), words(1, 9)]
+    expected = [done.tokens for done in runtime.generate(ckpt, prompts, 4, drafts=1)]
+    for axes, waits in ("ep=2", True), ("fsdp=2", False):
+        with parallel.mesh(axes, "cpu") as mesh:
+            plan = parallel.plan(mesh, models.spec(ckpt.config))
+            params, run = plan.local(parallel.shard(plan, ckpt.params))
+            split = runtime.generate(dataclasses.replace(ckpt, params=params), prompts, 4, drafts=1, run=run)
+            assert [done.tokens for done in split] == expected
+            assert run.exchange.waits_for_device == waits
+
+
 def test_the_command_on_two_ranks_prints_one_rank_s_answer(capfd, folder):
     args = ["--raw", "--prompt", "a river ", "--drafts", "2", "--json"]
     assert generate(capfd, folder, *args, "--nproc", "2", "--mesh", "tp=2").out == generate(capfd, folder, *args).out

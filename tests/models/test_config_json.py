@@ -111,3 +111,17 @@ def test_any_json_is_a_model_or_an_input_error(changes):
         return
     models.spec(config)
     assert from_json(to_json(config, TINY | changes)) == config
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("tiny", {"hiden_size": 8}, "no setting 'hiden_size'.*hidden_size"),
+        ("tiny", {"mlp_size": 0}, "'mlp', 'embed'.*empty shape"),
+        ("tiny-moe", {"shared_expert_size": 0, "mlp_size": 8}, "empty shape"),
+        ("tiny-moe", {"experts_per_token": 0}, "Set experts_per_token"),
+    ],
+)
+def test_a_misspelled_or_missing_size_is_refused(name, changes, message):
+    with pytest.raises(F.InputError, match=message):
+        models.spec(models.preset(name, **changes))

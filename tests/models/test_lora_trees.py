@@ -123,3 +123,10 @@ def test_a_layer_of_ones_own_gets_lora():
     config = dataclasses.replace(CONFIG, blocks=((own,),), mtp_blocks=())
     attached = lora.attach(models.init(config), trained(lora.init(config, 2, targets="mix.proj")))
     torch.testing.assert_close(*(models.logits(config, p, BATCH) for p in (attached, lora.merge(attached))))
+
+
+def test_fp8_leaves_a_vector_called_weight_alone():
+    spec = {"gain": {"weight": F.Param((32,), ("embed",))}, "proj": {"weight": F.Param((32, 32), ("embed", None))}}
+    config = dataclasses.replace(CONFIG, blocks=((models.Layer("own", lambda _: spec, None),),), mtp_blocks=())
+    own = models.fp8.quantize(config, models.init(config))["layers"][0]["own"]
+    assert (own["gain"]["weight"].dtype, own["proj"]["weight"].dtype) == (torch.float32, torch.float8_e4m3fn)

@@ -74,6 +74,14 @@ def test_a_mesh_that_does_not_fit_the_model(name, axes, message):
         check(Layout.parse(axes), models.spec(models.preset(name)))
 
 
+@pytest.mark.parametrize(("axis", "cutting", "harmless"), [("mlp", "tp=2", "sp=2"), ("heads", "sp=2", "fsdp=2")])
+def test_a_matrix_that_no_linear_would_join_is_not_cut(axis, cutting, harmless):
+    spec = {"layers": [{"down": F.Param((8, 4), ("embed", axis))}]}
+    check(Layout.parse(harmless), spec)
+    with pytest.raises(F.InputError, match=r"'layers\.0\.down'.*F\.linear"):
+        check(Layout.parse(cutting), spec)
+
+
 def test_fp8_blocks_are_never_cut():
     weight = F.Param((8, 384), ("embed", "mlp"))
     assert place_scale("down.scale", Placement(weight, Layout(tp=3), 2)).ranges[1] == [range(2, 3)]

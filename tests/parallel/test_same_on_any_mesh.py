@@ -1,6 +1,8 @@
 """Real gloo ranks against one process that takes the whole batch at once."""
 
+from dataclasses import replace
 from functools import cache, partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -236,3 +238,27 @@ def test_a_model_of_the_users_own():
                 parallel.shard(plan, params), parallel.split(plan, [*rows])
             )
             assert_same((value, parallel.gather(plan, grads)), expected)
+
+
+@pytest.mark.parametrize(("axes", "remat"), [("sp=4", False), ("sp=2,tp=2,ep=2", True)])
+@on_ranks(4)
+def test_layers_of_the_users_own_that_mix_tokens_without_heads(axes, remat):
+    def running_sums(config, params, x, context, run):
+        flat = models.MLP.apply(config, params, x, context, run).flatten(0, 1)
+        return torch.cat([flat[start:end].cumsum(0) for start, end in pairwise(context.boundaries)]).view_as(x)
+
+    sums, routed = models.Layer("sums", models.MLP.spec, running_sums), replace(models.MOE, per_token=False)
+    config = replace(models.preset("tiny-moe", mlp_size=32), blocks=((sums, routed),), mtp_blocks=((sums,),))
+    spec = models.lora.spec(config, rank=2, dropout=0.3)
+    params = models.lora.attach(perturbed(models.init(config)), perturbed(F.init(spec)))
+    check_gradients(axes, config, params, {}, packed([[9, 6], [13]], 15), run=F.Run(remat=remat, key=3), specs=spec)
+
+
+@pytest.mark.parametrize("axes", ["sp=2", "tp=2"])
+@on_ranks(2)
+def test_one_bidirectional_question_for_two_ranks(axes):
+    config, params = short_model("tiny")
+    config = replace(config, blocks=config.blocks[::-1], bidirectional_prompt=True)
+    params, targets = {**params, "layers": params["layers"][::-1]}, torch.tensor([[0.25, 0.75, -1.0]])
+    loss = partial(models.candidate_loss, config, letters=torch.tensor([65, 66, 67]), targets=targets)
+    check_gradients(axes, config, params, {}, packed([[9]], 9), loss=loss)
