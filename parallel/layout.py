@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..functional import InputError
 
 AXES = ("dp", "fsdp", "sp", "tp", "ep")
+MOST_RANKS = 1 << 20
 
 
 class Span(NamedTuple):
@@ -41,6 +42,8 @@ class Layout:
         for axis, size in dataclasses.asdict(self).items():
             if size < 1:
                 raise InputError(f"the mesh axis {axis} must be at least 1, not {size}")
+        if self.dp * self.fsdp * self.sp * self.tp > MOST_RANKS:
+            raise InputError(f"the mesh {self} has more than {MOST_RANKS:,} ranks. Use smaller sizes.")
         if self.ep not in (sizes := self.expert_sizes()):
             raise InputError(
                 f"ep={self.ep} does not fit the mesh {self}: ep adds no ranks, but spreads the experts over those of "
@@ -54,7 +57,8 @@ class Layout:
         sizes: dict[str, int] = {}
         for item in filter(None, (item.strip() for item in (text or "").split(","))):
             axis, _, size = (word.strip() for word in item.partition("="))
-            if axis not in AXES or axis in sizes or not size.isdecimal() or not int(size):
+            readable = size.isdecimal() and len(size) < 16
+            if axis not in AXES or axis in sizes or not readable or not int(size):
                 raise InputError(
                     f"cannot read {item!r} in the mesh {text!r}. Write it like fsdp=4,sp=2, with a positive size for "
                     f"any of {', '.join(AXES)}, each at most once."

@@ -88,7 +88,7 @@ def _text(report: dict[str, Any]) -> str:
         )
 
     lines = [
-        f"{report['trainable_parameters']:,} parameters train. Estimates for one of {report['devices']} ranks:",
+        f"{report['trainable_parameters']:,} parameters train. Ranks: {report['devices']}. Estimates for each:",
         "",
     ]
     if len(columns) > 1:

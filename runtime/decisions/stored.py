@@ -44,9 +44,8 @@ def write_files(folder: Path, texts: Mapping[str, str]) -> None:
         for name, draft in drafts.items():
             draft.replace(folder / name)
     except OSError as error:
-        raise InputError(
-            f"cannot write to {folder}: {error.strerror}. Free some space, or give another --out"
-        ) from None
+        files = ", ".join(str(folder / name) for name in texts)
+        raise InputError(f"cannot write {files}: {error.strerror}. Free some space, or give another --out") from None
     finally:
         for draft in filter(os.path.exists, drafts.values()):
             draft.unlink()

@@ -47,6 +47,8 @@ def test_fsdp_takes_the_ranks_that_are_left():
     [
         ("pp=2", 2, "cannot read 'pp=2'.*dp, fsdp, sp, tp, ep"),
         ("fsdp", 2, "cannot read 'fsdp'"),
+        ("fsdp=99999999999", None, "more than 1,048,576 ranks"),
+        pytest.param("fsdp=" + "9" * 5000, 2, "cannot read", id="5000 digits"),
         ("fsdp=0", 2, "cannot read 'fsdp=0'"),
         ("tp=2,tp=2", 4, "at most once"),
         ("fsdp=4,sp=2", 4, "needs 8 ranks.*there are 4.*fsdp=2"),
