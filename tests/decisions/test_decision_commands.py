@@ -31,7 +31,8 @@ def test_training_and_compare_agree_with_transformers_and_peft(run_training, dat
     import peft
 
     folder, tokenizer = tmp_path / "model", runtime.Tokenizer.byte_level()
-    oracle = random_qwen(folder, vocab_size=272)
+    # In the last block, attention would give a prompt's last token the same result either way.
+    oracle = random_qwen(folder, vocab_size=272, layer_types=["full_attention", "linear_attention"])
     tokenizer.save(folder)
     config = json.loads((folder / "config.json").read_text()) | {"jev_prompt_attention": attention}
     (folder / "config.json").write_text(json.dumps(config))
