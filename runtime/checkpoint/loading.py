@@ -103,14 +103,20 @@ def load_unread(source: Location, device: torch.device | str, adapter: Location 
     return Checkpoint(found.config, params, found.tokenizer, found)
 
 
+def fp8_serves(device: torch.device | str) -> bool:
+    """Whether weights may stay in FP8 on `device`. If not, it says so."""
+    if on_npu := str(device).startswith("npu"):
+        log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
+    return not on_npu
+
+
 def _open(
     source: Location, dtype: torch.dtype | None, device: torch.device | str, fp8: str, seed: int
 ) -> tuple[Source, LeafReader]:
     found = describe(source, weights=True)
     if found.folder is None and found.seed is None:
         log.info("%s is a preset: its weights are random", found.name)
-    if str(device).startswith("npu") and fp8 != "expand" and (found.fp8 or fp8 == "quantize"):
-        log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
+    if fp8 != "expand" and (found.fp8 or fp8 == "quantize") and not fp8_serves(device):
         fp8 = "expand"
     return found, open_reader(found, dtype, fp8, seed)
 

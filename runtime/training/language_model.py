@@ -6,6 +6,7 @@ from typing import Any
 
 from ... import functional as F
 from ... import models
+from ...functional.backends import say_once
 from ...functional.batch import IGNORE, WEIGHTINGS
 from ...functional.tree import Tree
 from ..data import Dataset, prepare
@@ -37,6 +38,8 @@ class LanguageModel(Objective):
     def read(self, files: Paths | None) -> Dataset:
         length, columns, vocabulary = self.settings.seq_len, self.settings.columns, self.model.config.vocab_size
         assert length is not None
+        if self.model.config.bidirectional_prompt:
+            say_once("This model was trained to read prompts both ways, but next-token prediction runs it causally.")
         return prepare(files, self.model.tokenizer, length=length, vocab_size=vocabulary, columns=columns)
 
     def split(self, batch: F.Batch, parts: int) -> list[F.Batch]:

@@ -130,14 +130,17 @@ def schedule_of(settings: Settings) -> parallel.Schedule:
     )
 
 
+def config_with_heads(config: models.Config, settings: Settings) -> models.Config:
+    return config.with_mtp_heads(max(len(config.mtp_blocks), settings.mtp_heads or 0))
+
+
 @contextmanager
 def open_layout(settings: Settings) -> Iterator[Layout]:
     """Make this rank's device current and hold it on the cores nearby. A mesh that cannot cut the model is refused."""
 
     @cache
     def config() -> models.Config:
-        stored = describe(settings.model).config
-        return stored.with_mtp_heads(max(len(stored.mtp_blocks), settings.mtp_heads or 0))
+        return config_with_heads(describe(settings.model).config, settings)
 
     def fits(layout: parallel.layout.Layout) -> None:
         spec = models.spec(config())

@@ -27,6 +27,18 @@ class Moment:
         return earlier._event.elapsed_time(self._event) / 1000
 
 
+def _by_depth(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Whichever of each depth's loss and acceptance the heads' loss does not give itself."""
+    if "mtp_acceptance" in values:
+        return {"mtp_tv": 1 - values["mtp_acceptance"]}
+    if "mtp_ce" not in values or "ce" not in values:
+        return {}
+    # If the main head fits the data, a head's extra loss is its divergence from it. That bounds their overlap, by
+    # Pinsker's inequality when it is small and by Bretagnolle and Huber's when it is large.
+    divergence = (values["mtp_ce"] - values["ce"]).clamp(min=0)
+    return {"mtp_implied_acceptance": torch.maximum(1 - (divergence / 2).sqrt(), (-divergence).exp() / 2)}
+
+
 class Reading:
     """A step's metrics on their way to the host, in one copy."""
 
@@ -46,6 +58,7 @@ class Reading:
         values = {name: piece.view(shape) for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)}
         if (load := values.get("expert_load")) is not None:  # [routers, experts] is too much for a line a step
             values |= {"expert_load": load.amax(-1) * load.shape[-1], "idle_experts": (load == 0).float().mean()}
+        values |= _by_depth(values)
         return {
             "step": self.step,
             **{name: value.tolist() for name, value in values.items()},

@@ -21,11 +21,11 @@ from .defaults import warmup_steps, with_defaults
 from .evaluation import mean_metrics
 from .flops import Cost
 from .language_model import LOSS_OPTIONS
-from .layout import Layout, LossFunction
+from .layout import Layout, LossFunction, config_with_heads
 from .objective import Data, Loss, objective_class
 from .readings import Moment, Reading
 from .settings import Settings
-from .weights import config_with_heads, load_weights
+from .weights import load_weights
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from ... import functional as F
 from ... import models
 from ...functional.tree import Tree
 from ..checkpoint import Checkpoint, Source, save, save_adapter
-from ..checkpoint.loading import Unread
+from ..checkpoint.loading import Unread, fp8_serves
 from ..checkpoint.peft_reading import read_adapter
 from ..checkpoint.trained import open_reader
-from .layout import Layout
+from .layout import Layout, config_with_heads
 from .settings import Settings
 
 log = logging.getLogger("deltafold")
@@ -44,10 +44,6 @@ class Weights:
 
 def compute_dtype(settings: Settings) -> torch.dtype:
     return torch.bfloat16 if settings.dtype == "float8" else getattr(torch, str(settings.dtype))
-
-
-def config_with_heads(config: models.Config, settings: Settings) -> models.Config:
-    return config.with_mtp_heads(max(len(config.mtp_blocks), settings.mtp_heads or 0))
 
 
 def load_weights(source: Source, settings: Settings, layout: Layout, held: Tree = None) -> Weights:
@@ -84,12 +80,6 @@ def load_weights(source: Source, settings: Settings, layout: Layout, held: Tree 
     precise, trainable = F.tree.paths(trainable), _cast(trainable, config, compute)
     narrow = [path for path, leaf in F.tree.paths(trainable).items() if leaf.dtype != exact and leaf.itemsize == 2]
     return Weights(config, trainable, frozen, {path: precise[path].float() for path in narrow}, shapes)
-
-
-def fp8_serves(device: torch.device) -> bool:
-    if device.type == "npu":
-        log.warning("NPUs have no FP8 arithmetic: the weights are expanded")
-    return device.type != "npu"
 
 
 def _in_use(params: Tree, settings: Settings) -> Tree:

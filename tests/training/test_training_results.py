@@ -8,8 +8,10 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from deltafold.functional.backends import say_once
 from deltafold.runtime.training.flops import Cost
 from deltafold.runtime.training.layout import Layout
+from deltafold.runtime.training.readings import Moment, Reading
 from deltafold.runtime.training.stepper import Stepper
 from support.data_files import BYTES, jsonl
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
@@ -97,6 +99,7 @@ def test_every_loss_option_reaches_the_model(settings, moe, texts):
     (loss, metrics), grads = grad_fn(model.params)
     assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), F.global_norm(grads).item()), rel=1e-6)
     assert row["mtp_acceptance"] == pytest.approx(metrics["mtp_acceptance"].tolist())
+    assert row["mtp_tv"] == pytest.approx((1 - metrics["mtp_acceptance"]).tolist(), abs=1e-6)
     assert row["expert_load"] == pytest.approx((4 * metrics["expert_load"].amax(1)).tolist())
 
 
@@ -212,3 +215,22 @@ def test_tensorboard_gets_the_metrics(settings):
     board = events.EventAccumulator(str(result.out / "tensorboard")).Reload()
     assert [event.value for event in board.Scalars("loss")] == logged(result.out, "loss")
     assert [event.step for event in board.Scalars("mtp_ce/1")] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("spread", [0.0, 0.3, 1.0, 4.0])
+def test_the_acceptance_that_a_loss_implies_is_a_close_lower_bound(spread):
+    logits, noise = torch.randn(2, 500, 30, generator=torch.Generator().manual_seed(0))
+    p, q = logits.softmax(-1), (logits + spread * noise).softmax(-1)
+    ce, draft_ce = (-(p * model.log()).sum(-1).mean() for model in (p, q))
+    row = Reading(1, {"ce": ce, "mtp_ce": draft_ce[None]}, Moment(torch.device("cpu")), 1, 0.0, None).wait()
+    accepted = torch.minimum(p, q).sum(-1).mean().item()
+    assert accepted - 0.25 < row["mtp_implied_acceptance"][0] <= accepted + 1e-6
+
+
+def test_a_bidirectional_model_is_not_run_causally_in_silence(settings, dense, tmp_path, caplog):
+    model = runtime.load(dense)
+    both_ways = dataclasses.replace(model.config, bidirectional_prompt=True)
+    runtime.save(dataclasses.replace(model, config=both_ways), tmp_path / "instant")
+    say_once.cache_clear()
+    runtime.train(settings(model=tmp_path / "instant", steps=1))
+    assert "runs it causally" in caplog.text
