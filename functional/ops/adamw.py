@@ -52,8 +52,10 @@ def _update_on_host(weight: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, step: 
     if live:
         mu.mul_(step.b1).add_(grad, alpha=(1 - step.b1) * scale)
         nu.mul_(step.b2).addcmul_(grad, grad, value=(1 - step.b2) * scale**2)
-        weight.sub_(weight, alpha=rate * decay)
-        weight.addcdiv_(mu, (nu / nu_correction).sqrt_().add_(step.eps), value=-rate / mu_correction)
+        # Rounded to the leaf's dtype first, so that an overflow gives infinite weights as elsewhere, not an exception.
+        shrink, size = weight.new_tensor([rate * decay, -rate / mu_correction]).tolist()
+        weight.sub_(weight, alpha=shrink)
+        weight.addcdiv_(mu, (nu / nu_correction).sqrt_().add_(step.eps), value=size)
 
 
 @operator()
