@@ -21,8 +21,8 @@ R = TypeVar("R")
 log = logging.getLogger("deltafold")
 
 REFERENCES: dict[str, Callable[..., Any]] = {}
-_MODULES = {"triton": ".cuda", "ascend": ".ascend"}
-_NATIVE = {"cuda": "triton", "npu": "ascend"}
+_MODULES = {"triton": ".cuda", "ascend": ".ascend", "cpu": ".cpu"}
+_NATIVE = {"cuda": "triton", "npu": "ascend", "cpu": "cpu"}
 
 
 class Declined(Exception):

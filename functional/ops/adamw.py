@@ -46,18 +46,6 @@ def adam_direction(
     return mu / corrections[0] / ((nu / corrections[1]).sqrt() + eps), mu, nu
 
 
-def _update_on_host(weight: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, step: AdamStep, decay: float) -> None:
-    """The same step in a third of the passes, where reading the scalars costs nothing and nothing is rounded."""
-    scale, rate, mu_correction, nu_correction, live = step.scalars.tolist()
-    if live:
-        mu.mul_(step.b1).add_(grad, alpha=(1 - step.b1) * scale)
-        nu.mul_(step.b2).addcmul_(grad, grad, value=(1 - step.b2) * scale**2)
-        # Rounded to the leaf's dtype first, so that an overflow gives infinite weights as elsewhere, not an exception.
-        shrink, size = weight.new_tensor([rate * decay, -rate / mu_correction]).tolist()
-        weight.sub_(weight, alpha=shrink)
-        weight.addcdiv_(mu, (nu / nu_correction).sqrt_().add_(step.eps), value=size)
-
-
 @operator()
 def adamw_update(
     param: Tensor,
@@ -72,13 +60,8 @@ def adamw_update(
     run: Run = Run(),
 ) -> None:
     """Overwrite `param`, its moments, and its float32 `master` copy if it has one."""
-    weight = param if master is None else master
-    if weight.is_cpu and weight.element_size() > 2 and mu.dtype == weight.dtype:
-        _update_on_host(weight, widen(grad), mu, nu, step, decay)
-        param.copy_(weight)
-        return
     scale, rate, corrections, live = step.scalars[0], step.scalars[1], step.scalars[2:4], step.scalars[4] > 0
-    key, old = step.key ^ salt, widen(weight)
+    key, old = step.key ^ salt, widen(param if master is None else master)
     direction, new_mu, new_nu = adam_direction(widen(grad) * scale, mu, nu, corrections, step.b1, step.b2, step.eps)
     new = old - rate * (direction + decay * old)
     writes = [(mu, stored(new_mu, mu.dtype, key ^ MU_KEY)), (nu, stored(new_nu, nu.dtype, key ^ NU_KEY))]

@@ -30,7 +30,7 @@ def test_every_training_operator_has_a_sample(backend):
 def test_a_declined_call_says_why_once_and_gives_the_reference_s_result(backend, caplog):
     x, weight = torch.randn(2, 8, dtype=torch.float64), torch.ones(8)
     for _ in range(2):
-        assert torch.equal(F.rms_norm(x, weight, run=F.Run(backend)), F.rms_norm(x, weight))
+        assert torch.equal(F.rms_norm(x, weight, run=F.Run(backend)), F.rms_norm(x, weight, run=F.Run("reference")))
     assert ["rms_norm" in message and "float64" in message for message in caplog.messages] == [True]
     caplog.clear()
 
