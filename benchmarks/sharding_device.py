@@ -21,31 +21,31 @@ from deltafold.runtime.checkpoint import describe
 from deltafold.runtime.checkpoint.reader import LeafReader
 from deltafold.runtime.devices import choose_device, device_name, peak_memory, reset_peak_memory
 from deltafold.runtime.estimates import Estimator
-from deltafold.runtime.training.layout import Layout, MeshLayout
 from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.worker import MeshWorker, Worker
 
 GIB = 2**30
 
 
 def stepper(settings: runtime.Settings, device: torch.device, mesh: parallel.Mesh | None) -> Stepper:
     source = describe(settings.model)
-    layout = MeshLayout(mesh, source.config, parallel.Schedule()) if mesh else Layout(device)
+    worker = MeshWorker(mesh, source.config, parallel.Schedule()) if mesh else Worker(device)
     spec = F.tree.paths(models.spec(source.config))
-    generator, read_stored = torch.Generator(device).manual_seed(0), layout.read
+    generator, read_stored = torch.Generator(device).manual_seed(0), worker.read
 
     def draw_on_device(reader: LeafReader, path: str) -> Tensor:
-        shape = layout.plan.placement(path).shape if mesh else spec[path].shape
+        shape = worker.plan.placement(path).shape if mesh else spec[path].shape
         if len(shape) == 1:
             return read_stored(reader, path)
         return torch.empty(shape, dtype=reader.dtype(path), device=device).normal_(0, 0.02, generator=generator)
 
-    with mock.patch.object(layout, "read", draw_on_device):
-        return Stepper(source, settings, layout=layout)
+    with mock.patch.object(worker, "read", draw_on_device):
+        return Stepper(source, settings, worker=worker)
 
 
 def random_batch(trainer: Stepper) -> F.Batch:
     settings = trainer.settings
-    shape = (settings.batch * trainer.layout.data_ranks, settings.seq_len)
+    shape = (settings.batch * trainer.worker.data_ranks, settings.seq_len)
     return F.pack(list(torch.randint(trainer.weights.config.vocab_size, shape)), settings.seq_len)
 
 

@@ -16,10 +16,10 @@ from .errors import InputError
 from .node import transforming
 from .numerics import fold, scramble, widen
 from .ops.adamw import MU_KEY, NU_KEY, adam_direction, stored
-from .schedules import Schedule
+from .schedules import RateSchedule
 from .tree import Tree
 
-Rate = float | Tensor | Schedule
+Rate = float | Tensor | RateSchedule
 Mask = Tree | Callable[[Tree], Tree]
 
 

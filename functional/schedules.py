@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .errors import InputError
 
-Schedule = Callable[[Tensor], Tensor | float]
+RateSchedule = Callable[[Tensor], Tensor | float]
 
 _DECAYS: dict[str, Callable[[Tensor], Tensor]] = {
     "cosine": lambda done: 0.5 + 0.5 * torch.cos(math.pi * done),
@@ -17,7 +17,7 @@ _DECAYS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def schedule(peak: float, steps: int, warmup: int = 0, decay: str = "cosine", end: float = 0.0) -> Schedule:
+def schedule(peak: float, steps: int, warmup: int = 0, decay: str = "cosine", end: float = 0.0) -> RateSchedule:
     """Rise linearly to `peak` in `warmup` steps, then fall to `end` at `steps`: `cosine`, `linear` or `constant`.
 
     The first step already has the rate `peak / warmup`, so no batch is spent at rate zero.

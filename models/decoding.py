@@ -18,8 +18,8 @@ from torch import Tensor
 
 from .. import functional as F
 from ..functional.context import send
+from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.linear import Params, check_ids
-from ..functional.ops.placement import Placement
 from ..functional.packing import Ids
 from .config import CacheSizes, Config, Layer
 from .decoder import head, residual_layers
@@ -74,17 +74,17 @@ def _rotation(config: Config, cache: Params, positions: Tensor, run: F.Run) -> t
     return attention_heads(config, run).rotation(positions, torch.promote_types(cache["sizes"].dtype, torch.float32))
 
 
-def place_step(config: Config, cache: Params, slots: Tensor, starts: Tensor, count: int, run: F.Run) -> Placement:
+def place_step(config: Config, cache: Params, slots: Tensor, starts: Tensor, count: int, run: F.Run) -> CachePlace:
     """`count` more tokens for each of `slots`, from the positions `starts`. The host reads nothing."""
     positions = starts[:, None] if count == 1 else starts[:, None] + torch.arange(count, device=slots.device)
     bounds = torch.arange(0, positions.numel() + 1, count, dtype=torch.int32, device=slots.device)
     token_slots, rotation = slots[:, None].expand(-1, count).contiguous(), _rotation(config, cache, positions, run)
-    return Placement(slots, starts, bounds, token_slots, positions, *rotation, cache["table"], cache["unapplied"])
+    return CachePlace(slots, starts, bounds, token_slots, positions, *rotation, cache["table"], cache["unapplied"])
 
 
 def place_prefill(
     config: Config, cache: Params, documents: Sequence[Ids], slots: Sequence[int], starts: Sequence[int], run: F.Run
-) -> tuple[Tensor, Placement]:
+) -> tuple[Tensor, CachePlace]:
     """The packed tokens [1, T] of `documents`, and their place in `slots` from the positions `starts`."""
     batch, device = F.pack(documents), cache["table"].device
     check_ids(batch.tokens, config.vocab_size, "token id")
@@ -95,7 +95,7 @@ def place_prefill(
         return send(torch.as_tensor(values, dtype=torch.int64), device)
 
     context, positions = batch.context.to(device), sent(np.repeat(starts, lengths) + offsets)[None]
-    return send(batch.tokens, device), Placement(
+    return send(batch.tokens, device), CachePlace(
         sent(slots),
         sent(starts),
         context.cu_seqlens,
@@ -110,7 +110,7 @@ def place_prefill(
 
 
 def run_blocks(
-    config: Config, blocks: list[Params], caches: list[Params], norm: Tensor, x: Tensor, place: Placement, run: F.Run
+    config: Config, blocks: list[Params], caches: list[Params], norm: Tensor, x: Tensor, place: CachePlace, run: F.Run
 ) -> Tensor:
     """The stream `x` [B, T, D] through `blocks` and a last `norm`. The layers overwrite their `caches`."""
     update = None
@@ -124,13 +124,13 @@ def run_blocks(
     return F.add_rms_norm(x, update, norm, config.norm_eps, config.norm_offset, run=run)[1]
 
 
-def extend(config: Config, params: Params, cache: Params, tokens: Tensor, place: Placement, run: F.Run) -> Tensor:
+def extend(config: Config, params: Params, cache: Params, tokens: Tensor, place: CachePlace, run: F.Run) -> Tensor:
     """The normed hidden states [B, T, D] of `tokens`, which go into `cache`. `commit` says how many of them stay."""
     x = F.embed(params["embed"], tokens)
     return run_blocks(config, params["layers"], cache["layers"], params["norm"], x, place, run)
 
 
-def commit(cache: Params, place: Placement, accepted: Tensor | None = None) -> None:
+def commit(cache: Params, place: CachePlace, accepted: Tensor | None = None) -> None:
     """Keep all tokens of a prefill, or the first token of a step and `accepted` [n] more."""
     if accepted is None:
         cache["lengths"].index_copy_(0, place.slots, place.starts + (1 if place.longest == 1 else place.bounds.diff()))

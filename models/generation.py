@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import functional as F
+from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.linear import Params
-from ..functional.ops.placement import Placement
 from ..functional.sampling import DRAFT, TOKEN, Sampling, count_leading, draw, reject_drafts
 from . import mtp
 from .config import Config
@@ -32,7 +32,7 @@ def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -
 
 
 def _predict_ahead(
-    config: Config, params: Params, cache: Params, states: Tensor, following: Tensor, place: Placement, run: F.Run
+    config: Config, params: Params, cache: Params, states: Tensor, following: Tensor, place: CachePlace, run: F.Run
 ) -> Tensor:
     """The prediction head's normed output [B, T, D], for normed `states` and the tokens `following` them."""
     own = mtp.head_for(params, 1)
@@ -55,7 +55,7 @@ def read_prompts(
     params: Params,
     cache: Params,
     tokens: Tensor,
-    place: Placement,
+    place: CachePlace,
     following: Tensor,
     sampling: Sampling | None,
     run: F.Run,
@@ -75,7 +75,7 @@ def read_prompts(
 
 
 def _draft(
-    config: Config, params: Params, cache: Params, place: Placement, sampling: Sampling | None, run: F.Run
+    config: Config, params: Params, cache: Params, place: CachePlace, sampling: Sampling | None, run: F.Run
 ) -> tuple[list[Tensor], list[Tensor]]:
     """K drafts [n, 1] and, when sampling, the distributions [n, 1, V] that they came from."""
     state = cache["draft_state"].index_select(0, place.slots)[:, None]

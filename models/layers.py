@@ -5,10 +5,10 @@ from torch import Tensor
 
 from .. import functional as F
 from ..functional.ops.attention import AttentionHeads, gated_attention
+from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.delta_net import gated_delta_net
 from ..functional.ops.linear import Params
 from ..functional.ops.paged_attention import paged_attention, store_heads
-from ..functional.ops.placement import Placement
 from ..functional.ops.recurrent import empty_recurrent_cache, recurrent_prefill, recurrent_step
 from .config import CacheSizes, Config, Layer
 
@@ -56,7 +56,7 @@ def _delta_net_cache(config: Config, params: Params, sizes: CacheSizes, run: F.R
     return empty_recurrent_cache(params, config.delta_key_dim, sizes.slots, sizes.drafts, sizes.dtype)
 
 
-def _delta_net_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+def _delta_net_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:
     qkvz, gates = F.linear(params["qkvz"], x, run=run), F.linear(params["gates"], x, run=run)
     mix = recurrent_step if place.context is None else recurrent_prefill
     return F.linear(params["out"], mix(qkvz, gates, params, cache, place, config.norm_eps, run=run), run=run)
@@ -96,7 +96,7 @@ def _attention_cache(config: Config, params: Params, sizes: CacheSizes, run: F.R
     return {name: params["input_norm"].new_zeros(shape, dtype=sizes.dtype) for name in ("keys", "values")}
 
 
-def _attention_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+def _attention_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:
     qkv, heads = F.linear(params["qkv"], x, run=run), attention_heads(config, run)
     q = store_heads(qkv, params, cache["keys"], cache["values"], place, heads, run=run)
     out = paged_attention(q, cache["keys"], cache["values"], heads.split(qkv)[3], place, run=run)
@@ -115,7 +115,7 @@ def mlp(config: Config, params: Params, x: Tensor, context: F.Context | None, ru
     return F.swiglu(F.linear(params["gate_up"], x, run=run), then=params["down"], run=run)
 
 
-def _mlp_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+def _mlp_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:
     return mlp(config, params, x, None, run)
 
 

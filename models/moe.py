@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .. import functional as F
 from ..functional.numerics import widen
+from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.experts import Dispatch, decoding_dispatch, routed_experts, top_experts
 from ..functional.ops.linear import Params
-from ..functional.ops.placement import Placement
 from .config import Config, Layer
 from .layers import mlp, mlp_spec, projection
 
@@ -65,7 +65,7 @@ def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.R
     return out.view_as(x), _statistics(logits, picks, real, context, run)
 
 
-def _moe_step(config: Config, params: Params, x: Tensor, cache: Params, place: Placement, run: F.Run) -> Tensor:
+def _moe_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:
     tokens = x.flatten(0, 1)
     logits = F.linear(params["router"], tokens, run=run)
     routed = _routed(params, tokens, *decoding_dispatch(logits, config.experts_per_token, run=run), run)

@@ -22,9 +22,9 @@ from ..parallel.placement import SPLIT_AXES, Placement, check
 from ..parallel.weights import unit_of
 from .checkpoint import Source
 from .checkpoint.peft_reading import read_adapter
-from .training.layout import config_with_heads, schedule_of
 from .training.settings import Settings
 from .training.weights import compute_dtype
+from .training.worker import config_with_heads, schedule_of
 
 USABLE = 0.9  # of a device's memory; the rest is for its runtime, communication buffers and fragmentation
 LOGIT_BYTES = 2 << 30  # the most that the fused loss holds at once

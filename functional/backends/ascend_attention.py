@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..context import Context
-from ..ops.placement import Placement
+from ..ops.cache_place import CachePlace
 from ..run import Run
 from . import Declined
 from .ascend_vendor import looped, require_dtype, vendor
@@ -52,7 +52,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = R
 
 
 def paged_attention(
-    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: Placement, *, run: Run = Run()
+    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace, *, run: Run = Run()
 ) -> Tensor:
     fused = vendor("npu_fused_infer_attention_score", "block_table", "block_size", "actual_seq_lengths_kv")
     require_dtype(q, keys, values, among=(torch.bfloat16, torch.float16))
@@ -83,7 +83,7 @@ def paged_attention(
 
 
 @lru_cache(maxsize=1)
-def _pages_and_starts(place: Placement) -> tuple[Tensor, list[int]]:
+def _pages_and_starts(place: CachePlace) -> tuple[Tensor, list[int]]:
     """Only the device knows how many drafts were accepted, so lengths are read back: once for all layers of a pass."""
     return place.table[place.slots].int(), place.starts.tolist()
 

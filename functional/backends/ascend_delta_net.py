@@ -10,9 +10,9 @@ from ..kernels import gated_norm_ascend as gated_norm
 from ..kernels import recurrent_ascend as recurrent
 from ..kernels.delta_ascend import DeltaRule, Kept
 from ..kernels.tiles_ascend import WIDEST_HEAD, token_rows
+from ..ops.cache_place import CachePlace
 from ..ops.delta_net import DeltaHeads, decay_and_beta
 from ..ops.linear import Params, then_linear
-from ..ops.placement import Placement
 from ..run import Run
 from . import Declined
 from .ascend_vendor import require_dtype
@@ -153,7 +153,7 @@ def _net_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
 
 
 def recurrent_step(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, eps: float, *, run: Run = Run()
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, eps: float, *, run: Run = Run()
 ) -> Tensor:
     heads = DeltaHeads.of(params, cache["state"].shape[2])
     require_dtype(projected)

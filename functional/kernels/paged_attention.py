@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..ops.placement import Placement
+from ..ops.cache_place import CachePlace
 from .dependent_launch import admit_next, await_previous, overlapped
 from .launch import ASCEND, ceil_div, launch, power_of_two
 
@@ -108,7 +108,7 @@ def _merge_splits(
     tl.store(out + line * DIM + j, total.to(out.dtype.element_ty), j < DIM)
 
 
-def paged_attention(q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: Placement) -> Tensor:
+def paged_attention(q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace) -> Tensor:
     (page, kv_heads, dim), heads, tokens = keys.shape[1:], q.shape[2], place.positions.numel()
     rows, sequences = place.longest * (heads // kv_heads), len(place.slots)
     tiles = tiles_for(rows if place.context is None else None, dim, q.dtype)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..ops.cache_place import CachePlace
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
-from ..ops.placement import Placement
 from .tiles_ascend import launch_tasks, load_tile, padded, store_tile
 
 VALUE_TILE = 64
@@ -102,7 +102,7 @@ def step_recur(
             tl.store(LogDecays + owner * entries + token - 1, new_decay)
 
 
-def step(qkv: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, heads: DeltaHeads) -> Tensor:
+def step(qkv: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, heads: DeltaHeads) -> Tensor:
     """The rule's output [n * T, Hv * Dv] for the rows `qkv` and `gates` of n sequences' T new tokens."""
     (sequences, count), (key_heads, value_heads, key_dim, value_dim) = place.positions.shape, heads
     sizes = {"HK": key_heads, "HV": value_heads, "DK": key_dim, "DV": value_dim, "count": count}

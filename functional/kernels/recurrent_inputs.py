@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..ops.cache_place import CachePlace
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
-from ..ops.placement import Placement
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 from .launch import ceil_div, launch, power_of_two
 from .tiling import sigmoid, wide
@@ -71,7 +71,7 @@ def _recurrent_inputs(
 
 
 def recurrent_inputs(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[q | k | v]`, which for a step is float32, the log decay and beta."""
     heads, window = DeltaHeads.of(params, cache["state"].shape[2]), cache["window"]

@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..ops.cache_place import CachePlace
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
-from ..ops.placement import Placement
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 from .launch import ASCEND, ceil_div, launch, power_of_two
 from .recurrent_inputs import recurrent_inputs
@@ -81,7 +81,7 @@ def _finish_step(
 
 
 def recurrent_step(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, eps: float
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, eps: float
 ) -> Tensor:
     heads, (sequences, tokens) = DeltaHeads.of(params, cache["state"].shape[2]), projected.shape[:2]
     projected, norm, width = projected.contiguous(), params["norm"].contiguous(), heads.value_heads * heads.value_dim

@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..ops.attention import AttentionHeads
+from ..ops.cache_place import CachePlace
 from ..ops.linear import Params
-from ..ops.placement import Placement
 from .dependent_launch import admit_next, await_previous, overlapped
 from .launch import launch, power_of_two
 from .tiling import ON_ASCEND
@@ -60,7 +60,7 @@ def _store_heads(
 
 
 def store_heads(
-    projected: Tensor, params: Params, keys: Tensor, values: Tensor, place: Placement, heads: AttentionHeads
+    projected: Tensor, params: Params, keys: Tensor, values: Tensor, place: CachePlace, heads: AttentionHeads
 ) -> Tensor:
     q = projected.new_empty(*projected.shape[:2], heads.heads, heads.dim)
     launch(

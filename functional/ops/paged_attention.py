@@ -9,8 +9,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from ..backends import operator
 from ..run import Run
 from .attention import AttentionHeads, norm_rope
+from .cache_place import CachePlace
 from .linear import Params
-from .placement import Placement
 
 
 @operator()
@@ -19,7 +19,7 @@ def store_heads(
     params: Params,
     keys: Tensor,
     values: Tensor,
-    place: Placement,
+    place: CachePlace,
     heads: AttentionHeads,
     *,
     run: Run = Run(),
@@ -35,7 +35,7 @@ def store_heads(
 
 @operator()
 def paged_attention(
-    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: Placement, *, run: Run = Run()
+    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace, *, run: Run = Run()
 ) -> Tensor:
     """`softmax(q k / sqrt(D)) v * sigmoid(gate)` over each token's own and earlier positions, which are in the pages.
 

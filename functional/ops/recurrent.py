@@ -8,7 +8,7 @@ A layer's cache, for steps of at most K + 1 tokens:
     log_decays   [slots, Hv, K]
     window       [slots, W + K, C]    the convolution's latest inputs; position p is in row p % (W + K)
 
-The next call first applies `Placement.unapplied` entries of the log. So to roll back is to lower two counters.
+The next call first applies `CachePlace.unapplied` entries of the log. So to roll back is to lower two counters.
 """
 
 import torch
@@ -18,12 +18,12 @@ from torch.nn.functional import silu
 from ..backends import operator
 from ..numerics import widen
 from ..run import Run
+from .cache_place import CachePlace
 from .convolution import causal_conv
 from .delta_net import DeltaHeads, decay_and_beta
 from .delta_rule import gated_delta_rule
 from .linear import Params
 from .norms import gated_rms_norm, l2_norm
-from .placement import Placement
 
 
 def empty_recurrent_cache(params: Params, key_dim: int, slots: int, drafts: int, dtype: torch.dtype) -> Params:
@@ -51,7 +51,7 @@ def current_state(cache: Params, slots: Tensor, unapplied: Tensor) -> Tensor:
     return state
 
 
-def _convolve_after(window: Tensor, qkv: Tensor, weight: Tensor, place: Placement, index: Tensor) -> Tensor:
+def _convolve_after(window: Tensor, qkv: Tensor, weight: Tensor, place: CachePlace, index: Tensor) -> Tensor:
     """The convolution of the flat tokens `index` of `qkv` [B, T, C], whose earlier inputs may lie in `window`."""
     lags = torch.arange(weight.shape[1] - 1, -1, -1, device=qkv.device)
     sequence = torch.searchsorted(place.bounds, index.int(), right=True) - 1
@@ -65,7 +65,7 @@ def _convolve_after(window: Tensor, qkv: Tensor, weight: Tensor, place: Placemen
 
 @operator()
 def prefill_inputs(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, *, run: Run = Run()
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, *, run: Run = Run()
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The delta rule's `[q | k | v]`, log decay and beta for packed tokens [1, T, ...]. Overwrites the window."""
     assert place.context is not None
@@ -83,7 +83,7 @@ def prefill_inputs(
 
 
 def recurrent_prefill(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, eps: float, *, run: Run
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, eps: float, *, run: Run
 ) -> Tensor:
     """`gated_delta_net` for packed tokens [1, T, ...] that continue from `cache`, which it overwrites."""
     assert place.context is not None
@@ -100,7 +100,7 @@ def recurrent_prefill(
 
 @operator()
 def recurrent_step(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: Placement, eps: float, *, run: Run = Run()
+    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, eps: float, *, run: Run = Run()
 ) -> Tensor:
     """`gated_delta_net` for the next 1 to K + 1 tokens [n, T, ...] of n sequences. Overwrites `cache`."""
     heads, window, slots = DeltaHeads.of(params, cache["state"].shape[2]), cache["window"], place.slots

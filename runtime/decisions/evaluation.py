@@ -21,8 +21,8 @@ from ..devices import choose_dtype
 from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
 from ..training.defaults import open_model
-from ..training.layout import Layout, open_layout
 from ..training.settings import DECIDING, RULES, Paths, Settings
+from ..training.worker import Worker, open_worker
 from . import readout
 from .calibration import fit
 from .comparison import comparison
@@ -40,16 +40,16 @@ logger = logging.getLogger("deltafold")
 def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str, Any]]:
     """Each question's answer and probabilities, also written to the file `settings.out` if that is given."""
     out = None if settings.out is None else Path(settings.out)
-    with _opened(settings, calibration) as (model, layout):
+    with _opened(settings, calibration) as (model, worker):
         if out is not None:
-            layout.on_writer(lambda: require_new(out))
+            worker.on_writer(lambda: require_new(out))
         if model.has_stale_temperatures:
             logger.warning("The temperatures were fitted before this training. Refit them with `deltafold calibrate`.")
         questions = read_questions(settings.data or (), allow_repeats=True)
-        probabilities = model.readout.probabilities(_logits(model, questions, layout), questions)
+        probabilities = model.readout.probabilities(_logits(model, questions, worker), questions)
         answers = [readout.answer(*pair) for pair in zip(questions, probabilities, strict=True)]
         if out is not None:
-            layout.on_writer(lambda: write_files(out.parent, {out.name: json_lines(answers)}))
+            worker.on_writer(lambda: write_files(out.parent, {out.name: json_lines(answers)}))
             logger.info("Wrote %d answers to %s.", len(answers), out)
     return answers
 
@@ -57,17 +57,17 @@ def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str
 @starting_ranks
 def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
     """Base against adapter on gold labels. Returns metrics.json, written beside the predictions and a report."""
-    with _opened(settings) as (model, layout):
+    with _opened(settings) as (model, worker):
         if model.adapter is None:
             raise F.InputError("there is nothing to compare the model with. Give --adapter.")
-        out = Path(settings.out or layout.on_writer(lambda: time.strftime("runs/compare-%Y%m%d-%H%M%S")))
-        layout.on_writer(lambda: require_new(out, is_folder=True))
+        out = Path(settings.out or worker.on_writer(lambda: time.strftime("runs/compare-%Y%m%d-%H%M%S")))
+        worker.on_writer(lambda: require_new(out, is_folder=True))
         questions = read_questions(settings.data or ())
         require_gold(questions)
         overlap = _check_overlap(model, questions, train_data)
-        prompts, params = model.prompts(questions), _load(model, layout)
+        prompts, params = model.prompts(questions), _load(model, worker)
         base, adapter = (
-            model.logits(own, questions, prompts, layout) for own in (models.lora.split(params)[1], params)
+            model.logits(own, questions, prompts, worker) for own in (models.lora.split(params)[1], params)
         )
         metrics, predictions = comparison(questions, base, adapter)
         metrics |= {
@@ -81,7 +81,7 @@ def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
             "report.html": render_report(metrics, predictions, questions),
             "metrics.json": json.dumps(metrics, indent=2) + "\n",
         }
-        layout.on_writer(lambda: write_files(out, files))
+        worker.on_writer(lambda: write_files(out, files))
         logger.info("Wrote %s to %s.", ", ".join(files), out)
     return metrics
 
@@ -89,41 +89,41 @@ def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
 @starting_ranks
 def calibrate(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
     """Refit the temperatures, and write decision_config.json into `settings.out`, by default the adapter's folder."""
-    with _opened(settings) as (model, layout):
+    with _opened(settings) as (model, worker):
         if settings.out is None and not (model.adapter and Path(settings.adapter or settings.model).is_dir()):
             raise F.InputError(f"give --out, the folder for the new {readout.FILE}: only a local adapter's is assumed.")
         out = Path(settings.out or model.adapter or "")
         path = out if out.suffix == ".json" else out / readout.FILE
         is_in_use = path.exists() and model.readout_path is not None and path.samefile(model.readout_path)
-        layout.on_writer(lambda: require_writable(path.parent) if is_in_use else require_new(path))
+        worker.on_writer(lambda: require_writable(path.parent) if is_in_use else require_new(path))
         questions = supervised(read_questions(settings.data or ()))
         _check_overlap(model, questions, train_data)
-        fitted = fit(model.readout, _logits(model, questions, layout), questions)
+        fitted = fit(model.readout, _logits(model, questions, worker), questions)
         text = model.readout.refitted(fitted["temperature_by_type"], _sha256(find_files(settings.data or ())))
-        layout.on_writer(lambda: write_files(path.parent, {path.name: text}))
+        worker.on_writer(lambda: write_files(path.parent, {path.name: text}))
         logger.info("Wrote %s.", path)
     return {**fitted, "out": str(path)}
 
 
 @contextmanager
-def _opened(settings: Settings, calibration: Path | None = None) -> Iterator[tuple[DecisionModel, Layout]]:
+def _opened(settings: Settings, calibration: Path | None = None) -> Iterator[tuple[DecisionModel, Worker]]:
     if settings.data is None:
         raise F.InputError("there are no questions. Give --data FILE; `deltafold records` makes one from a table.")
     if given := settings.given(*(name for name in RULES if name not in DECIDING)):
         raise F.InputError(f"{given[0]} is an option of training. Leave it out.")
-    with logging_to_stderr(), open_layout(settings) as layout:
-        yield DecisionModel.of(settings, open_model(settings), calibration), layout
+    with logging_to_stderr(), open_worker(settings) as worker:
+        yield DecisionModel.of(settings, open_model(settings), calibration), worker
 
 
-def _load(model: DecisionModel, layout: Layout) -> Tree:
+def _load(model: DecisionModel, worker: Worker) -> Tree:
     settings = model.settings
-    dtype = choose_dtype(settings.dtype, layout.device)
-    return load(settings.model, dtype, layout.device, settings.adapter, layout.plan, settings.seed).params
+    dtype = choose_dtype(settings.dtype, worker.device)
+    return load(settings.model, dtype, worker.device, settings.adapter, worker.plan, settings.seed).params
 
 
-def _logits(model: DecisionModel, questions: Sequence[Question], layout: Layout) -> np.ndarray:
+def _logits(model: DecisionModel, questions: Sequence[Question], worker: Worker) -> np.ndarray:
     prompts = model.prompts(questions)
-    return model.logits(_load(model, layout), questions, prompts, layout)
+    return model.logits(_load(model, worker), questions, prompts, worker)
 
 
 def _check_overlap(model: DecisionModel, questions: Sequence[Question], train_data: Paths) -> dict[str, Any]:

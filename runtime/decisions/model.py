@@ -18,9 +18,9 @@ from ...models.candidates import candidate_logits
 from ..checkpoint import Source
 from ..checkpoint.peft_reading import read_adapter
 from ..text import Tokenizer
-from ..training.layout import Layout
 from ..training.objective import Loss
 from ..training.settings import Settings
+from ..training.worker import Worker
 from . import overlap, prompt
 from .dataset import pack_prompts
 from .readout import FILE as READOUT_FILE
@@ -83,14 +83,14 @@ class DecisionModel:
         return prompts
 
     def logits(
-        self, params: Tree, questions: Sequence[Question], prompts: Sequence[np.ndarray], layout: Layout
+        self, params: Tree, questions: Sequence[Question], prompts: Sequence[np.ndarray], worker: Worker
     ) -> np.ndarray:
         """The 26 letters' scores for each question, [n, 26], on every rank."""
-        size, passes = (self.settings.batch or _QUESTIONS_A_PASS) * layout.data_ranks, []
+        size, passes = (self.settings.batch or _QUESTIONS_A_PASS) * worker.data_ranks, []
         order = np.argsort([len(ids) for ids in prompts], kind="stable")[::-1]  # ranks get even work; the most first
         last_line = time.monotonic()
         for start in range(0, len(order), size):
-            passes.append(self._pass(params, [prompts[row] for row in order[start : start + size]], layout))
+            passes.append(self._pass(params, [prompts[row] for row in order[start : start + size]], worker))
             if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
                 logger.info("Scored %d of %d questions.", sum(map(len, passes)), len(order))
                 last_line = time.monotonic()
@@ -101,18 +101,18 @@ class DecisionModel:
             )
         return logits
 
-    def _pass(self, params: Tree, prompts: Sequence[np.ndarray], layout: Layout) -> Tensor:
+    def _pass(self, params: Tree, prompts: Sequence[np.ndarray], worker: Worker) -> Tensor:
         config = self.source.config
-        ((own, batch),) = layout.own(pack_prompts(prompts, layout.data_ranks, config.bidirectional_prompt))
-        letters = torch.tensor(self.readout.letters, device=layout.device)
+        ((own, batch),) = worker.own(pack_prompts(prompts, worker.data_ranks, config.bidirectional_prompt))
+        letters = torch.tensor(self.readout.letters, device=worker.device)
 
         def own_rows(params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:
             """Zero in the other ranks' rows, so that the sum over ranks is the whole."""
-            rows = torch.zeros(len(prompts), len(letters), device=layout.device)
+            rows = torch.zeros(len(prompts), len(letters), device=worker.device)
             rows[own] = candidate_logits(config, params, batch, letters, run=run)[: len(prompts[own])]
             return rows, {}
 
-        return layout.value(own_rows, params, [batch.to(layout.device)], F.Run(self.settings.backend))[0]
+        return worker.value(own_rows, params, [batch.to(worker.device)], F.Run(self.settings.backend))[0]
 
 
 def _first_file(name: str, *folders: Path | None) -> Path | None:

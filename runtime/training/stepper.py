@@ -21,11 +21,11 @@ from .defaults import warmup_steps, with_defaults
 from .evaluation import mean_metrics
 from .flops import Cost
 from .language_model import LOSS_OPTIONS
-from .layout import Layout, LossFunction, config_with_heads
 from .objective import Data, Loss, objective_class
 from .readings import Moment, Reading
 from .settings import Settings
 from .weights import load_weights
+from .worker import LossFunction, Worker, config_with_heads
 
 
 @contextmanager
@@ -55,31 +55,31 @@ class Stepper:
         model: Source | Checkpoint | models.Config,
         settings: Settings,
         loss: Callable[..., Any] | None = None,
-        layout: Layout | None = None,
+        worker: Worker | None = None,
     ) -> None:
         source, held = _source_and_params(model)
-        self.layout = layout or Layout(choose_device(settings.device))
-        self.settings = settings = with_defaults(settings, source, self.layout.device)
+        self.worker = worker or Worker(choose_device(settings.device))
+        self.settings = settings = with_defaults(settings, source, self.worker.device)
         if settings.steps is None:
             raise F.InputError("a Stepper needs Settings.steps, the length of its learning-rate schedule")
         schedule = F.schedule(
             settings.lr or 0.0, settings.steps, warmup_steps(settings), str(settings.schedule), settings.final_lr
         )
-        self.backend = resolve(settings.backend, self.layout.device.type)
-        implementations(self.backend, self.layout.device.type)  # refuses a wrong one before the weights are read
+        self.backend = resolve(settings.backend, self.worker.device.type)
+        implementations(self.backend, self.worker.device.type)  # refuses a wrong one before the weights are read
         config = config_with_heads(source.config, settings)
         self.objective = objective_class(settings.objective)(settings, dataclasses.replace(source, config=config))
         self._loss, self._held_out_loss = self.objective.loss, self.objective.held_out_loss
         if loss is not None:
-            self._loss = self._held_out_loss = _own_loss(loss, config, settings, self.layout)
+            self._loss = self._held_out_loss = _own_loss(loss, config, settings, self.worker)
 
-        self.weights = load_weights(source, settings, self.layout, held)
+        self.weights = load_weights(source, settings, self.worker, held)
         self.objective.audit(self.weights.shapes, self.weights.frozen)
         self.optimizer, self.state = self._optimizer(schedule)
         self.done = 0
         self._run = F.Run(settings.backend, settings.remat)
         self._cost = Cost.of(config, settings)
-        self._peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_flops(self.layout.device)
+        self._peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_flops(self.worker.device)
         self._last: Moment | None = None
 
     @property
@@ -89,14 +89,14 @@ class Stepper:
     @_without_garbage_collection()
     def step(self, batch: Any) -> Reading:
         """Queue one optimizer step on the whole step's `batch`, which is on the host."""
-        layout, weights, start = self.layout, self.weights, self._last or Moment(self.layout.device)
-        parts = self.objective.split(batch, (self.settings.accumulate or 1) * layout.data_ranks)
-        own = [part.to(layout.device) for part in layout.own(parts)]
+        worker, weights, start = self.worker, self.weights, self._last or Moment(self.worker.device)
+        parts = self.objective.split(batch, (self.settings.accumulate or 1) * worker.data_ranks)
+        own = [part.to(worker.device) for part in worker.own(parts)]
         run = dataclasses.replace(self._run, key=fold(self.settings.seed, "dropout", self.done))
-        (loss, metrics), grads = layout.value_and_grad(self._loss, weights.trainable, weights.frozen, own, run)
+        (loss, metrics), grads = worker.value_and_grad(self._loss, weights.trainable, weights.frozen, own, run)
         grads = _not_finite_unless(loss, grads)
         weights.trainable, self.state, stats = F.step(
-            self.optimizer, weights.trainable, grads, self.state, donate=True, norm=layout.norm, run=run
+            self.optimizer, weights.trainable, grads, self.state, donate=True, norm=worker.norm, run=run
         )
         weights.masters = self.state.get("master", {})
         self.done += 1
@@ -105,7 +105,7 @@ class Stepper:
         flops = sum(self._cost.mixing(part.context) for part in parts)
         flops += self._cost.scored * self.objective.scored_tokens(batch)
         reading = Reading(
-            self.done, {"loss": loss, **metrics, **stats}, start, tokens, flops / layout.ranks, self._peak
+            self.done, {"loss": loss, **metrics, **stats}, start, tokens, flops / worker.ranks, self._peak
         )
         self._last = reading.end
         return reading
@@ -117,12 +117,12 @@ class Stepper:
     def evaluate(self, data: Data) -> dict[str, Any]:
         """The mean loss and metrics over all of `data`, without dropout."""
         rows, run = self.settings.batch or 1, F.Run(self.settings.backend)
-        return mean_metrics(self._held_out_loss, self.params, data, rows, self.objective, self.layout, run)
+        return mean_metrics(self._held_out_loss, self.params, data, rows, self.objective, self.worker, run)
 
     def is_finite(self) -> bool:
         """Whether the weights and the optimizer's state are, on every rank. It waits for the device."""
         leaves = F.tree.leaves([self.weights.trainable, self.state])
-        return not self.layout.agree(int(not torch.stack([leaf.isfinite().all() for leaf in leaves]).all()))
+        return not self.worker.agree(int(not torch.stack([leaf.isfinite().all() for leaf in leaves]).all()))
 
     def _optimizer(self, schedule: Callable[[Tensor], Tensor | float]) -> tuple[F.Optimizer, Tree]:
         settings, weights, lean = self.settings, self.weights, self.settings.precision == "lean"
@@ -132,7 +132,7 @@ class Stepper:
             schedule, settings.beta1, settings.beta2, settings.eps, settings.weight_decay, matrices, moments
         )
         if settings.clip:
-            inner = F.chain(F.clip_by_global_norm(settings.clip, self.layout.norm), inner)
+            inner = F.chain(F.clip_by_global_norm(settings.clip, self.worker.norm), inner)
         if lean:
             optimizer = F.stochastic_rounding(inner)
             return optimizer, optimizer.init(weights.trainable)
@@ -155,14 +155,14 @@ def _not_finite_unless(loss: Tensor, grads: Tree) -> Tree:
     return F.tree.unflatten(structure, leaves)
 
 
-def _own_loss(loss: Callable[..., Any], config: models.Config, settings: Settings, layout: Layout) -> LossFunction:
+def _own_loss(loss: Callable[..., Any], config: models.Config, settings: Settings, worker: Worker) -> LossFunction:
     """A user's `loss(config, params, batch)`, which gets `run` and `options` if it takes them."""
     parameters = inspect.signature(loss).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     needed_by = {
         "run": settings.given("remat", "backend")
         + ["--lora-dropout"] * bool(settings.lora_dropout)
-        + ["a mesh"] * (layout.ranks > 1),
+        + ["a mesh"] * (worker.ranks > 1),
         "options": settings.given(*(name for name in LOSS_OPTIONS if name != "mtp_depth"))
         + ["--mtp-depth"] * ((settings.mtp_depth or 0) > len(config.mtp_blocks)),
     }

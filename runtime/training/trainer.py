@@ -22,7 +22,6 @@ from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
 from .defaults import open_model, read_template, warmup_steps, with_defaults, with_steps
 from .folder import RunFolder, checkpoint_path, inspect
-from .layout import Layout, open_layout
 from .objective import Data, objective_class
 from .progress import showing_progress
 from .readings import Reading
@@ -31,6 +30,7 @@ from .settings import Settings
 from .signals import StopRequest, deferred_signals, exit_for
 from .stepper import Stepper
 from .weights import is_adapter, write_result
+from .worker import Worker, open_worker
 
 log = logging.getLogger("deltafold")
 
@@ -57,7 +57,7 @@ def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: O
     settings = recalled(settings)
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise F.InputError("--tensorboard needs the extra: pip install 'deltafold[tensorboard]'")
-    with logging_to_stderr(), open_layout(settings) as layout, ExitStack() as stack:
+    with logging_to_stderr(), open_worker(settings) as worker, ExitStack() as stack:
         folder: list[RunFolder] = []
 
         def claim() -> tuple[Path, Record | None, int]:
@@ -65,27 +65,27 @@ def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: O
             folder.append(stack.enter_context(closing(RunFolder(out, str(settings.model)))))
             return folder[0].path, *inspect(folder[0].path, settings.resume)
 
-        out, earlier, done = layout.on_writer(claim)
+        out, earlier, done = worker.on_writer(claim)
         if earlier is not None and settings.dtype is None:  # the default depends on the device, which may change
             settings = dataclasses.replace(settings, dtype=earlier.settings.dtype)
         source = open_model(settings)
-        settings = with_defaults(dataclasses.replace(settings, out=out), source, layout.device)
-        record, data, held_out = _read_data(settings, source, layout, loss)
+        settings = with_defaults(dataclasses.replace(settings, out=out), source, worker.device)
+        record, data, held_out = _read_data(settings, source, worker, loss)
         if earlier is not None:
             earlier.check_continued_by(record, out)
         with _advice_on_memory(record.settings):
-            reset_peak_memory(layout.device)
-            stepper = Stepper(source, record.settings, loss, layout)
+            reset_peak_memory(worker.device)
+            stepper = Stepper(source, record.settings, loss, worker)
             run = _Run(stepper, source, record, out, folder[0] if folder else None, on_step)
             return run.finish(data, held_out, done)
 
 
-def _read_data(settings: Settings, source: Source, layout: Layout, loss: object) -> tuple[Record, Data, Data | None]:
+def _read_data(settings: Settings, source: Source, worker: Worker, loss: object) -> tuple[Record, Data, Data | None]:
     data, held_out = objective_class(settings.objective)(settings, source).datasets()
     log.info("data: %s%s", "the built-in sample, " * (settings.data is None), data.describe())
     if held_out is not None:
         log.info("held out: %s", held_out.describe())
-    rows = (settings.batch or 1) * (settings.accumulate or 1) * layout.data_ranks
+    rows = (settings.batch or 1) * (settings.accumulate or 1) * worker.data_ranks
     settings = with_steps(settings, data.steps_per_epoch(rows))
     warmup_steps(settings)  # a refusal should come before the weights are read
     if rows > (count := data.steps_per_epoch(1)):
@@ -109,7 +109,7 @@ class _Run:
         self, stepper: Stepper, source: Source, record: Record, out: Path, folder: Any, on_step: OnStep | None
     ) -> None:
         self.stepper, self.source, self.record, self.out, self.folder = stepper, source, record, out, folder
-        self.settings, self.layout, self.on_step = record.settings, stepper.layout, on_step
+        self.settings, self.worker, self.on_step = record.settings, stepper.worker, on_step
         self.steps = record.settings.steps or 0
         heads, name = len(stepper.weights.config.mtp_blocks), portable_name(str(self.settings.model))
         self.origin = origin(name, source, self.settings.seed, heads, read_template(self.settings))
@@ -120,7 +120,7 @@ class _Run:
     def finish(self, data: Data, held_out: Data | None, done: int) -> Result:
         if done:
             self._restore(done)
-        self.layout.on_writer(lambda: self.folder.begin(self.record, done))
+        self.worker.on_writer(lambda: self.folder.begin(self.record, done))
         self._announce(data)
         if held_out is not None and not done:
             self.initial_eval_loss = self.stepper.evaluate(held_out)["loss"]
@@ -140,9 +140,9 @@ class _Run:
         self._require_finite_weights()
         weights, objective = self.stepper.weights, self.stepper.objective
         result = self.out / ("adapter" if is_adapter(weights) else "model")
-        write_result(result, self.source, weights, self.settings, self.layout)
-        self.layout.on_writer(lambda: objective.annotate(data, result))
-        objective.finish(weights.frozen, self.out, result if self.layout.writes else None, metrics)
+        write_result(result, self.source, weights, self.settings, self.worker)
+        self.worker.on_writer(lambda: objective.annotate(data, result))
+        objective.finish(weights.frozen, self.out, result if self.worker.writes else None, metrics)
         log.info("saved %s", result)
         return result
 
@@ -154,22 +154,22 @@ class _Run:
         waiting: Reading | None = None
         with (
             closing(batches),
-            showing_progress(stepper.done, self.steps, settings.log_every, self.layout.writes) as show,
+            showing_progress(stepper.done, self.steps, settings.log_every, self.worker.writes) as show,
         ):
             for batch in batches:
                 reading, step = stepper.step(batch), stepper.done
                 if waiting is not None:
                     self._report(self._checked(waiting, per_epoch), show)
-                stop = self.layout.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
+                stop = self.worker.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
                 evaluates = held_out is not None and self._is_due(step, settings.eval_every)
                 saves = bool(settings.save_every) and self._is_due(step, settings.save_every)
                 waiting = reading
-                if stop or evaluates or saves or step == self.steps or not self.layout.reads_late:
+                if stop or evaluates or saves or step == self.steps or not self.worker.reads_late:
                     metrics, waiting = self._checked(reading, per_epoch), None
                     if evaluates and held_out is not None:
                         metrics |= {f"eval_{name}": value for name, value in stepper.evaluate(held_out).items()}
                     self._report(metrics, show)
-                    stop = self.layout.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
+                    stop = self.worker.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
                     if stop or saves:
                         self._save(step, data)
                     if evaluates or saves:
@@ -188,14 +188,14 @@ class _Run:
                 f"step {reading.step} has the loss {metrics['loss']:.4g} and the gradient norm "
                 f"{metrics['grad_norm']:.4g}, so its update was not applied"
             )
-        metrics |= {"epoch": reading.step / steps_per_epoch, "memory_gib": peak_memory(self.layout.device) / 2**30}
+        metrics |= {"epoch": reading.step / steps_per_epoch, "memory_gib": peak_memory(self.worker.device) / 2**30}
         if reading.step == 1 and self.initial_eval_loss is not None:
             metrics["initial_eval_loss"] = self.initial_eval_loss
         return metrics
 
     def _report(self, metrics: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
         self.last = metrics
-        if self.layout.writes:
+        if self.worker.writes:
             self.folder.log(metrics)
             show(metrics)
         if self.on_step is not None and self.on_step(dict(metrics)) is True:
@@ -208,25 +208,25 @@ class _Run:
 
     def _save(self, step: int, data: Data) -> None:
         def beside(folder: Path) -> None:
-            if self.layout.writes:
+            if self.worker.writes:
                 (folder / RECORD).write_text(self.record.to_json(), encoding="utf-8")
                 self.stepper.objective.annotate(data, folder)
             if is_adapter(self.stepper.weights):  # small, and it lets PEFT open the checkpoint too
-                write_result(folder, self.source, self.stepper.weights, self.settings, self.layout)
+                write_result(folder, self.source, self.stepper.weights, self.settings, self.worker)
 
         self._require_finite_weights()
-        self.layout.on_writer(lambda: self.folder.flush())
+        self.worker.on_writer(lambda: self.folder.flush())
         state = {**self._state(), "origin": self.origin}
-        save_state(checkpoint_path(self.out, step), state, self.layout.plan, beside=beside)
+        save_state(checkpoint_path(self.out, step), state, self.worker.plan, beside=beside)
         self.saved = step
-        self.layout.on_writer(lambda: self.folder.prune(step, self.settings.keep))
+        self.worker.on_writer(lambda: self.folder.prune(step, self.settings.keep))
 
     def _restore(self, step: int) -> None:
-        progress = load_state(checkpoint_path(self.out, step), self._state(), self.layout.plan)["progress"]
+        progress = load_state(checkpoint_path(self.out, step), self._state(), self.worker.plan)["progress"]
         if progress["step"] != step:
             raise F.InputError(f"{checkpoint_path(self.out, step)} holds step {progress['step']}. Rename it back.")
         self.stepper.done, self.saved, self.initial_eval_loss = step, step, progress["initial_eval_loss"]
-        self.last = self.layout.on_writer(lambda: [{}, *self.folder.rows(step)][-1])
+        self.last = self.worker.on_writer(lambda: [{}, *self.folder.rows(step)][-1])
         log.info("resuming after step %d", step)
 
     def _require_finite_weights(self) -> None:
@@ -238,13 +238,13 @@ class _Run:
         raise FloatingPointError(f"{what}.{kept} Try a lower --lr, a longer --warmup or --dtype float32.")
 
     def _announce(self, data: Data) -> None:
-        settings, layout, stepper = self.settings, self.layout, self.stepper
+        settings, worker, stepper = self.settings, self.worker, self.stepper
         random = self.source.folder is None and not self.source.trained
         log.info("model: %s%s", settings.model, f", a preset with random weights (seed {settings.seed})" * random)
         log.info("training: %s", stepper.weights.describe())
         log.info(
             "device: %s (%s)%s, %s operators, %s, %s precision",
-            *(layout.device, device_name(layout.device), f" x {layout.ranks} ranks" * (layout.ranks > 1)),
+            *(worker.device, device_name(worker.device), f" x {worker.ranks} ranks" * (worker.ranks > 1)),
             *(stepper.backend, settings.dtype, settings.precision),
         )
         log.info(

@@ -17,8 +17,8 @@ from ..checkpoint import Checkpoint, Source, save, save_adapter
 from ..checkpoint.loading import Unread, fp8_serves
 from ..checkpoint.peft_reading import read_adapter
 from ..checkpoint.trained import open_reader
-from .layout import Layout, config_with_heads
 from .settings import Settings
+from .worker import Worker, config_with_heads
 
 log = logging.getLogger("deltafold")
 
@@ -46,30 +46,30 @@ def compute_dtype(settings: Settings) -> torch.dtype:
     return torch.bfloat16 if settings.dtype == "float8" else getattr(torch, str(settings.dtype))
 
 
-def load_weights(source: Source, settings: Settings, layout: Layout, held: Tree = None) -> Weights:
+def load_weights(source: Source, settings: Settings, worker: Worker, held: Tree = None) -> Weights:
     """The weights of `source`, or the parameters `held` in their place. Those that train are always copies."""
     compute = compute_dtype(settings)
     exact = torch.float32 if settings.precision == "mixed" else compute
     adapter, held = ({}, None) if held is None else models.lora.split(held)
-    adapter, shapes = _adapter(source, settings, layout, adapter)
+    adapter, shapes = _adapter(source, settings, worker, adapter)
 
     def trains(path: str, _: object) -> bool:
         return ".lora." in path if adapter else path.startswith("mtp.") or not settings.mtp_only
 
     def load(dtype: torch.dtype, trainable: bool) -> Tree:
-        quantized = settings.dtype == "float8" and not trainable and fp8_serves(layout.device)
+        quantized = settings.dtype == "float8" and not trainable and fp8_serves(worker.device)
         if held is None:
             reader = open_reader(source, dtype, "quantize" if quantized else "expand", settings.seed)
             spec = F.tree.partition(trains, _in_use(reader.spec, settings))[not trainable]
-            return F.tree.map_with_path(lambda path, _: layout.read(reader, path), spec)
+            return F.tree.map_with_path(lambda path, _: worker.read(reader, path), spec)
         part = F.tree.partition(trains, _in_use(held, settings))[not trainable]
         part = models.fp8.quantize(source.config, part) if quantized else models.fp8.expand(part, dtype)
-        return _cast(layout.place(part), source.config, dtype, copy=trainable)
+        return _cast(worker.place(part), source.config, dtype, copy=trainable)
 
     params = F.tree.merge(load(compute, trainable=False), {} if adapter else load(exact, trainable=True))
     config = config_with_heads(source.config, settings)
     if config != source.config:
-        _, params = models.add_mtp(source.config, params, len(config.mtp_blocks), settings.seed, layout.plan)
+        _, params = models.add_mtp(source.config, params, len(config.mtp_blocks), settings.seed, worker.plan)
     if adapter:
         models.lora.attach(params, adapter)  # which checks that it fits
         trainable, frozen = adapter, params
@@ -98,7 +98,7 @@ def _cast(params: Tree, config: models.Config, dtype: torch.dtype, copy: bool = 
 
 
 def _adapter(
-    source: Source, settings: Settings, layout: Layout, attached: Tree
+    source: Source, settings: Settings, worker: Worker, attached: Tree
 ) -> tuple[Tree, dict[str, tuple[int, ...]]]:
     """The adapter to train in float32, which is `{}` in full training, and its leaves' whole shapes."""
     if attached and (settings.lora_rank or settings.adapter):
@@ -116,15 +116,15 @@ def _adapter(
         raise F.InputError(f"the adapter changes a prediction head that --mtp-depth {settings.mtp_depth} does not run.")
     models.lora.audit(whole)
     whole = _cast(_in_use(whole, settings), source.config, torch.float32, copy=True)
-    return layout.place(whole), {path: tuple(leaf.shape) for path, leaf in F.tree.paths(whole).items()}
+    return worker.place(whole), {path: tuple(leaf.shape) for path, leaf in F.tree.paths(whole).items()}
 
 
-def write_result(folder: Path, source: Source, weights: Weights, settings: Settings, layout: Layout) -> None:
+def write_result(folder: Path, source: Source, weights: Weights, settings: Settings, worker: Worker) -> None:
     """Write the adapter, or the model. What did not train goes from the source's files, so it loses no precision."""
     learned = F.tree.map_with_path(weights.masters.get, weights.trainable)
     if is_adapter(weights):
         adapter = F.tree.map(Tensor.float, learned)
-        save_adapter(Checkpoint(weights.config, adapter, source.tokenizer, source), folder, layout.plan)
+        save_adapter(Checkpoint(weights.config, adapter, source.tokenizer, source), folder, worker.plan)
         return
     reader, trained = open_reader(source, None, "expand", settings.seed), F.tree.paths(learned)
 
@@ -132,7 +132,7 @@ def write_result(folder: Path, source: Source, weights: Weights, settings: Setti
         return trained[path] if path in trained else Unread(param.shape, reader.dtype(path), partial(reader.read, path))
 
     params = F.tree.map_with_path(leaf, models.spec(weights.config))
-    save(Checkpoint(weights.config, params, source.tokenizer, source), folder, plan=layout.plan)
+    save(Checkpoint(weights.config, params, source.tokenizer, source), folder, plan=worker.plan)
 
 
 def is_adapter(weights: Weights) -> bool:

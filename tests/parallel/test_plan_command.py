@@ -10,8 +10,8 @@ from deltafold import runtime
 from deltafold.runtime.checkpoint import describe
 from deltafold.runtime.cli import main
 from deltafold.runtime.estimates import Estimator
-from deltafold.runtime.training.layout import open_layout
 from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.worker import open_worker
 from support.ranks import on_ranks
 from support.traffic import watching
 
@@ -35,12 +35,12 @@ def planned(options, capsys):
 def test_estimates_match_a_real_step(options):
     settings = runtime.Settings(**options, batch=1, seq_len=128, steps=1, device="cpu")
     source = describe(settings.model)
-    with open_layout(settings) as layout:
-        stepper = Stepper(source, settings, layout=layout)
-        rows = layout.data_ranks * stepper.settings.accumulate
+    with open_worker(settings) as worker:
+        stepper = Stepper(source, settings, worker=worker)
+        rows = worker.data_ranks * stepper.settings.accumulate
         with watching() as events:
             stepper.step(F.pack(list(torch.randint(256, (rows, 128), generator=torch.manual_seed(0))), 128))
-    estimate = Estimator(source, stepper.settings).estimate(layout.plan.mesh.layout)
+    estimate = Estimator(source, stepper.settings).estimate(worker.plan.mesh.layout)
     for name, tree in ("weights", stepper.params), ("optimizer", stepper.state):
         assert estimate.memory[name] == pytest.approx(sum(x.nbytes for x in F.tree.leaves(tree)), rel=0.01)
     assert sum(estimate.traffic.values()) == pytest.approx(sum(event.sent for event in events), rel=0.15)

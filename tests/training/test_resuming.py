@@ -16,7 +16,7 @@ import torch
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.runtime.checkpoint import export
-from deltafold.runtime.training.layout import Layout
+from deltafold.runtime.training.worker import Worker
 from support.model_folders import assert_same_bytes, edit_settings, read_tensors
 from support.runs import assert_identical, leaves, logged, phrases, small_model, stop_after
 
@@ -35,7 +35,7 @@ def checkpoints(out):
 @pytest.fixture
 def reading_late(monkeypatch):
     """As on an accelerator, where a step's metrics are read after the next step has been queued."""
-    monkeypatch.setattr(Layout, "reads_late", property(lambda _: True, lambda *_: None), raising=False)
+    monkeypatch.setattr(Worker, "reads_late", property(lambda _: True, lambda *_: None), raising=False)
 
 
 @pytest.mark.parametrize(

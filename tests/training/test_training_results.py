@@ -10,9 +10,9 @@ from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.functional.backends import say_once
 from deltafold.runtime.training.flops import Cost
-from deltafold.runtime.training.layout import Layout
 from deltafold.runtime.training.readings import Moment, Reading
 from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.worker import Worker
 from support.data_files import BYTES, jsonl
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
 from support.oracles import oracle_logits, random_documents, random_qwen, relative_error
@@ -176,7 +176,7 @@ def test_a_step_reads_no_device_value(settings, dense, options, monkeypatch):
     monkeypatch.setattr(module, "Reading", lambda step, values, *rest: type("Read", (), {"end": None, **values}))
     monkeypatch.setattr(module, "Moment", lambda device: None)
     monkeypatch.setattr(module, "peak_flops", lambda device: None)
-    stepper = Stepper(runtime.load(dense), settings(**options), layout=Layout(torch.device("meta")))
+    stepper = Stepper(runtime.load(dense), settings(**options), worker=Worker(torch.device("meta")))
     reading = stepper.step(F.pack(random_documents(30, 20, 7), 32))
     assert reading.loss.is_meta and reading.skipped.is_meta
 

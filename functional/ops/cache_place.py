@@ -8,7 +8,7 @@ from ..context import Context
 
 
 @dataclass(frozen=True, eq=False)
-class Placement:
+class CachePlace:
     """New tokens [B, T] for n sequences, each of which owns one slot of the cache. Every layer reads the same one.
 
     A prefill packs its sequences into one row, which `context` describes. A step has a row for each, and no context.

@@ -25,7 +25,7 @@ T = TypeVar("T")
 LossFunction = Callable[..., Loss]  # (params, micro-batch, *, run)
 
 
-class Layout:
+class Worker:
     """One process, with no process group. Every method is called by all ranks, in the same order."""
 
     ranks = 1
@@ -75,7 +75,7 @@ class Layout:
         return action()
 
 
-class MeshLayout(Layout):
+class MeshWorker(Worker):
     """One rank of several, each of which holds its shards of every tree."""
 
     def __init__(self, mesh: parallel.Mesh, config: models.Config, schedule: parallel.Schedule) -> None:
@@ -135,7 +135,7 @@ def config_with_heads(config: models.Config, settings: Settings) -> models.Confi
 
 
 @contextmanager
-def open_layout(settings: Settings) -> Iterator[Layout]:
+def open_worker(settings: Settings) -> Iterator[Worker]:
     """Make this rank's device current and hold it on the cores nearby. A mesh that cannot cut the model is refused."""
 
     @cache
@@ -151,6 +151,6 @@ def open_layout(settings: Settings) -> Iterator[Layout]:
         if rank.mesh is None:
             if given := settings.given(*SHARDING):
                 log.warning("%s has no effect on one rank.", given[0])
-            yield Layout(rank.device)
+            yield Worker(rank.device)
         else:
-            yield MeshLayout(rank.mesh, config(), schedule_of(settings))
+            yield MeshWorker(rank.mesh, config(), schedule_of(settings))
