@@ -37,10 +37,10 @@ logger = logging.getLogger("deltafold")
 
 
 @starting_ranks
-def decide(settings: Settings, calibration: Path | None = None) -> list[dict[str, Any]]:
+def decide(settings: Settings, calibration: str | Path | None = None) -> list[dict[str, Any]]:
     """Each question's answer and probabilities, also written to the file `settings.out` if that is given."""
     out = None if settings.out is None else Path(settings.out)
-    with _opened(settings, calibration) as (model, worker):
+    with _opened(settings, None if calibration is None else Path(calibration)) as (model, worker):
         if out is not None:
             worker.on_writer(lambda: require_new(out))
         if model.has_stale_temperatures:
@@ -99,7 +99,8 @@ def calibrate(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
         questions = supervised(read_questions(settings.data or ()))
         _check_overlap(model, questions, train_data)
         fitted = fit(model.readout, _logits(model, questions, worker), questions)
-        text = model.readout.refitted(fitted["temperature_by_type"], _sha256(find_files(settings.data or ())))
+        data_sha256 = _sha256(find_files(settings.data or ()))
+        text = model.readout.refitted(fitted["temperature_by_type"], data_sha256, model.training_cases.runs)
         worker.on_writer(lambda: write_files(path.parent, {path.name: text}))
         logger.info("Wrote %s.", path)
     return {**fitted, "out": str(path)}
@@ -128,7 +129,7 @@ def _logits(model: DecisionModel, questions: Sequence[Question], worker: Worker)
 
 def _check_overlap(model: DecisionModel, questions: Sequence[Question], train_data: Paths) -> dict[str, Any]:
     named = TrainingCases.of(read_questions(train_data, allow_repeats=True) if train_data else [])
-    same_evidence = (model.training_cases() | named).check(questions)
+    same_evidence = (model.training_cases | named).check(questions)
     unknown = model.adapter is not None and not train_data and not (model.adapter / CASES_FILE).exists()
     if unknown:
         logger.warning("The adapter does not list its training cases. Give --train-data to rule out an overlap.")

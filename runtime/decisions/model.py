@@ -3,9 +3,8 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import or_
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +15,7 @@ from ... import functional as F
 from ...functional.tree import Tree
 from ...models.candidates import candidate_logits
 from ..checkpoint import Source
+from ..checkpoint.files import read_json
 from ..checkpoint.peft_reading import read_adapter
 from ..text import Tokenizer
 from ..training.objective import Loss
@@ -59,16 +59,25 @@ class DecisionModel:
 
     @property
     def has_stale_temperatures(self) -> bool:
-        """Whether they came with the base model, and there has been training since."""
-        if not self.readout.temperatures or self.readout_path is None or self.readout_path.parent != self.source.folder:
+        """Whether there has been training since they were fitted."""
+        if not self.readout.temperatures:
             return False
-        was_merged = (self.readout_path.parent / overlap.FILE).exists()
-        return self.adapter is not None or (was_merged and "deltafold" not in self.readout.settings)
+        runs, settings = self.training_cases.runs, self.readout.settings
+        if "deltafold" in settings:
+            return type(fitted_after := settings["deltafold"].get("runs")) is int and fitted_after < runs
+        published = _first_file(READOUT_FILE, self.source.folder)  # other trainers copy it into their adapters
+        return runs > 0 and published is not None and read_json(published) == settings
 
+    @cached_property
     def training_cases(self) -> overlap.TrainingCases:
-        """What the adapter, or the model that it was merged into, was trained on here; empty if unknown."""
-        paths = filter(None, (_first_file(overlap.FILE, folder) for folder in (self.adapter, self.source.folder)))
-        return reduce(or_, map(overlap.TrainingCases.read, paths), overlap.TrainingCases.of([]))
+        """What the model and its adapter were trained on here. An adapter from elsewhere is a run on unknown cases."""
+
+        def listed(folder: Path | None) -> overlap.TrainingCases:
+            path = _first_file(overlap.FILE, folder)
+            return overlap.TrainingCases.read(path) if path else overlap.TrainingCases.of([])
+
+        base = listed(self.source.folder)
+        return listed(self.adapter) | replace(base, runs=base.runs + (self.adapter is not None))
 
     def prompts(self, questions: Sequence[Question]) -> list[np.ndarray]:
         config, letters = self.source.config, self.readout.letters

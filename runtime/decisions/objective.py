@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -72,7 +72,8 @@ class Decision(Objective):
         return QuestionSet(questions, prompts, letters, self.model.config.bidirectional_prompt)
 
     def _trained_on(self, data: QuestionSet) -> overlap.TrainingCases:
-        return self._decider.training_cases() | overlap.TrainingCases.of(data.questions)
+        earlier = self._decider.training_cases
+        return replace(earlier, runs=earlier.runs + 1) | overlap.TrainingCases.of(data.questions)
 
     def split(self, batch: QuestionSet, parts: int) -> list[Packed]:
         return batch.micro_batches(parts)

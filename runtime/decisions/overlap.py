@@ -25,6 +25,7 @@ class TrainingCases:
 
     cases: dict[str, str]
     states: dict[str, str]
+    runs: int = 0  # the training runs behind the weights, which dates a calibration
 
     @classmethod
     def of(cls, questions: Sequence[Question]) -> "TrainingCases":
@@ -38,13 +39,16 @@ class TrainingCases:
         columns = [stored.get(name) for name in ("cases", "states")]
         if not all(isinstance(column, list) and all(isinstance(item, str) for item in column) for column in columns):
             raise InputError(f"{path} is damaged: 'cases' and 'states' must be lists of hashes. Copy it again")
-        return cls(dict.fromkeys(stored["cases"], str(path)), dict.fromkeys(stored["states"], str(path)))
+        if type(runs := stored.get("runs", 1)) is not int:
+            raise InputError(f"{path} is damaged: 'runs' must be a whole number. Copy it again")
+        return cls(dict.fromkeys(stored["cases"], str(path)), dict.fromkeys(stored["states"], str(path)), runs)
 
     def __or__(self, other: "TrainingCases") -> "TrainingCases":
-        return TrainingCases(self.cases | other.cases, self.states | other.states)
+        return TrainingCases(self.cases | other.cases, self.states | other.states, max(self.runs, other.runs))
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, "cases": sorted(self.cases), "states": sorted(self.states)}) + "\n"
+        hashes = {"cases": sorted(self.cases), "states": sorted(self.states)}
+        return json.dumps({"version": VERSION, "runs": self.runs, **hashes}) + "\n"
 
     def check(self, questions: Sequence[Question]) -> int:
         """Refuse a case that was trained on. Returns the number that share only their evidence with one."""

@@ -66,9 +66,14 @@ class Readout:
         temperatures = np.array([self.temperatures.get(question.type, 1.0) for question in questions])
         return np.exp(log_probabilities((logits + np.array(self.bias)) / temperatures[:, None], questions))
 
-    def refitted(self, temperatures: dict[str, float], data_sha256: str) -> str:
-        """The text of a decision_config.json with new temperatures, and all else kept."""
-        note = {"version": VERSION, "data_sha256": data_sha256, "previous_temperatures": self.temperatures}
+    def refitted(self, temperatures: dict[str, float], data_sha256: str, runs: int) -> str:
+        """The text of a decision_config.json with temperatures fitted after `runs` training runs, and all else kept."""
+        note = {
+            "version": VERSION,
+            "runs": runs,
+            "data_sha256": data_sha256,
+            "previous_temperatures": self.temperatures,
+        }
         changes = {"letter_token_ids": self.letters, "temperature_by_type": temperatures, "deltafold": note}
         return json.dumps({**self.settings, **changes}, indent=2) + "\n"
 

@@ -113,7 +113,7 @@ def test_decide_uses_what_calibrate_fitted_also_after_a_merge(adapter, data, tmp
         runtime.calibrate(Settings(model=tmp_path / "merged", data=data / "train.jsonl", out=tmp_path / "again"))
 
 
-def test_a_published_models_temperatures_are_stale_until_refitted(adapter, tmp_path, caplog):
+def test_temperatures_are_stale_after_each_training_until_refitted(run_training, adapter, tmp_path, caplog):
     def decided(**options):
         caplog.clear()
         runtime.decide(Settings(data=kiln, **options))
@@ -127,9 +127,25 @@ def test_a_published_models_temperatures_are_stale_until_refitted(adapter, tmp_p
     runtime.save(runtime.load(base, adapter=adapter), merged)
     tuned = [{"model": base, "adapter": adapter}, {"model": merged}]
     assert [decided(model=base), *(decided(**options) for options in tuned)] == ["fresh", "stale", "stale"]
+    foreign = shutil.copytree(adapter, tmp_path / "foreign", ignore=shutil.ignore_patterns("training_cases.json"))
+    shutil.copy(base / "decision_config.json", foreign)
+    assert decided(model=base, adapter=foreign) == "stale"
+    (foreign / "decision_config.json").write_text(json.dumps(published | {"temperature_by_type": {"choice": 3}}))
+    assert decided(model=base, adapter=foreign) == "fresh"
     runtime.calibrate(Settings(data=kiln, **tuned[0]))
     runtime.calibrate(Settings(data=kiln, **tuned[1], out=merged))
     assert [decided(**options) for options in tuned] == ["fresh", "fresh"]
+
+    again = run_training(tmp_path / "again", model=merged, steps=1, batch=1).folder
+    runtime.save(runtime.load(merged, adapter=again), tmp_path / "twice")
+    assert decided(model=merged, adapter=again) == decided(model=tmp_path / "twice") == "stale"
+
+
+def test_a_calibration_may_be_named_by_a_string(tmp_path):
+    kiln = Settings(data=write_jsonl(tmp_path / "kiln.jsonl", [KILN]))
+    cold = {"format": "deltafold", "letter_token_ids": list(range(65, 91)), "temperature_by_type": {"choice": 1e-6}}
+    (tmp_path / "decision_config.json").write_text(json.dumps(cold))
+    assert runtime.decide(kiln, str(tmp_path))[0]["confidence"] == 1
 
 
 def test_calibrate_replaces_only_the_file_that_it_read(adapter, data, tmp_path):

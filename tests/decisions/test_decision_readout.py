@@ -91,7 +91,7 @@ def test_calibration_recovers_temperatures_and_pools_rare_types(readout):
     assert temperatures["choice"] == pytest.approx(2, rel=0.003)
     assert 0.8 < temperatures["score"] == temperatures["noul"] < 1.6
     assert fitted["after_loss"] < fitted["before_loss"]
-    after = readout(**json.loads(before.refitted(temperatures, "")))
+    after = readout(**json.loads(before.refitted(temperatures, "", 1)))
     assert (after.temperatures, after.bias, after.settings["release_date"]) == (temperatures, before.bias, "kept")
 
 
