@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -118,6 +119,10 @@ class Dataset:
         read += [[] for _ in range(rows - len(chosen))]
         tokens, labels = ([[document[part] for document in row] for row in read] for part in (0, 1))
         return pack_rows(tokens, self.length, labels=labels)
+
+
+def steps_in(epochs: float, steps_per_epoch: int) -> int:
+    return math.ceil(round(epochs * steps_per_epoch, 6)) or 1  # 0.1 * 30 is a little above 3
 
 
 def hold_out(total: int, held_out: float, seed: int, noun: str) -> tuple[np.ndarray, np.ndarray]:

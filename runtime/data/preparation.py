@@ -12,7 +12,7 @@ from ...functional import Batch
 from ...functional.errors import InputError
 from ..text import Tokenizer
 from . import store
-from .dataset import Dataset, plural
+from .dataset import Dataset, plural, steps_in
 from .documents import SKIPPED_BY_TRUNCATION, TRUNCATED, Encoder
 from .files import Paths, find_files, open_binary
 from .prefetching import prefetch
@@ -86,7 +86,7 @@ def batches(
         raise InputError(f"start must be 0 or more and epochs above 0 or None, not {start} and {epochs}")
     dataset = prepare(files, tokenizer, length=length, vocab_size=vocab_size, columns=columns)
     per_epoch = dataset.steps_per_epoch(rows)
-    steps = itertools.count(start) if epochs is None else range(start, math.ceil(epochs * per_epoch))
+    steps = itertools.count(start) if epochs is None else range(start, steps_in(epochs, per_epoch))
     return prefetch(dataset.batch(step, rows=rows, seed=seed) for step in steps)
 
 

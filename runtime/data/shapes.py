@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+from ...functional.batch import IGNORE
 from ...functional.errors import InputError
 from ..text.messages import Message, normalize_messages, normalize_tools, parse_embedded, refuse_media
 from .json_values import SpelledFloat
@@ -38,11 +39,13 @@ NAMES = {
     "tools": ("tools", "functions"),
     "variables": ("chat_template_kwargs",),
     "attention_mask": ("attention_mask",),
+    "completion_mask": ("completion_mask", "loss_mask"),
+    "assistant_masks": ("assistant_masks", "assistant_mask"),
     "text": ("text", "content", "document"),
 }
 # The required and the optional parts of each shape. The first that fits wins: Alpaca sets often have a `text` too.
 _SHAPES = (
-    (("input_ids",), ("labels", "attention_mask")),
+    (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
     (("messages",), ("system", "tools", "variables")),
     (("prompt", "completion"), ("input", "system", "history", "reasoning", "tools", "variables")),
     (("text",), ()),
@@ -201,6 +204,7 @@ def _chat(parts: dict[str, Any]) -> Chat:
     is_sharegpt = False
     if "messages" in parts:
         turns = _list(parts["messages"], "messages")
+        turns = [turn for entry in turns for turn in _turns(entry)]
         messages, is_sharegpt = normalize_messages(turns), "from" in (str(key).lower() for key in turns[0])
     else:
         messages = normalize_messages(messages + _prompt(parts) + _completion(parts))
@@ -217,6 +221,13 @@ def _chat(parts: dict[str, Any]) -> Chat:
         tools = [tool if "type" in tool else {"type": "function", "function": tool} for tool in tools]
     is_pair = isinstance(parts.get("prompt"), str) and not tools and [len(message) for message in messages] == [2, 2]
     return Chat(messages, tools, variables, is_pair)
+
+
+def _turns(entry: Any) -> list[Any]:
+    """ms-swift's kind of ShareGPT has a whole exchange in one object."""
+    if isinstance(entry, dict) and entry.keys() == {"human", "assistant"}:
+        return [{"role": role, "content": entry[role]} for role in ("human", "assistant")]
+    return [entry]
 
 
 def _prompt(parts: dict[str, Any]) -> list[Message]:
@@ -249,6 +260,11 @@ def _ids(parts: dict[str, Any]) -> Ids:
             raise InputError(f"its {part} must be whole numbers, and one is {reprlib.repr(wrong)}")
         if len(values) != len(lists["input_ids"]):
             raise InputError(f"it has {len(lists['input_ids'])} input_ids and {len(values)} {part}; they must line up")
+    for part in lists.keys() & {"completion_mask", "assistant_masks"}:  # TRL's ways to say what is learned
+        if not set(mask := lists.pop(part)) <= {0, 1}:
+            raise InputError(f"its {part} can hold only 1 (learn this token) and 0 (context only)")
+        labels = lists.get("labels", lists["input_ids"])
+        lists["labels"] = [label if learned else IGNORE for label, learned in zip(labels, mask, strict=True)]
     if 0 in (mask := lists.pop("attention_mask", [])):  # padding has no place in a packed row
         lists = {
             part: [value for value, real in zip(values, mask, strict=True) if real] for part, values in lists.items()

@@ -1,6 +1,7 @@
 """Chat messages and tool definitions, checked and brought into the one form that templates expect."""
 
 import json
+import re
 import reprlib
 from typing import Any, NoReturn
 
@@ -25,6 +26,7 @@ ROLES = {
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT and ms-swift give a call a turn of its own
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 
 
@@ -39,7 +41,7 @@ def normalize_messages(messages: Any) -> list[Message]:
         except InputError as error:
             raise InputError(f"message {number}: {error}") from None
         if is_call_turn and result and result[-1]["role"] == "assistant":
-            result[-1]["tool_calls"] = result[-1].get("tool_calls", []) + message["tool_calls"]
+            result[-1] = message | result[-1] | {"tool_calls": result[-1].get("tool_calls", []) + message["tool_calls"]}
         else:
             result.append(message)
     return result
@@ -83,7 +85,9 @@ def _message(turn: Any) -> tuple[Message, bool]:
     content = fields.pop("content" if "content" in fields else "value", None)
     name = role.strip().lower() if isinstance(role, str) else None
     if name in _CALL_ROLES:
-        return {"role": "assistant", "content": "", "tool_calls": _calls(content)}, True
+        if isinstance(content, str) and (thinking := _LEADING_THOUGHT.match(content)):  # as LLaMA-Factory allows
+            fields["reasoning_content"], content = thinking[1].strip(), content[thinking.end() :]
+        return {**fields, "role": "assistant", "content": "", "tool_calls": _calls(content)}, True
     if name not in ROLES:
         raise InputError(f"its role is {reprlib.repr(role)}; use system, user, assistant or tool")
     role = ROLES[name]

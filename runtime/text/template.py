@@ -61,7 +61,7 @@ class ChatTemplate:
         return reveal(Rendered(self.text(messages, tools, prompt, **variables)), originals, self._controls)
 
     def for_training(self, messages: list[Message], tools: Any, variables: dict[str, Any]) -> Rendered:
-        """The chat with its assistant turns as targets, less those marked `weight: 0` or `loss: false`."""
+        """The chat with its assistant turns as targets, less those that are marked as context only."""
         (messages, tools, variables), originals = self._frame.markers.disguise((messages, tools, variables))
         text = self.text(messages, tools, **variables)
         turns = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
@@ -172,7 +172,7 @@ def _check_calls(message: Message, turn: str, index: int) -> None:
 
 
 def _is_learned(message: Message, index: int) -> bool:
-    weight = message.get("weight", message.get("loss", 1))
+    weight = next((message[key] for key in ("weight", "loss", "loss_scale", "train") if key in message), 1)
     if weight not in (0, 1):
         raise InputError(f"message {index + 1} has the weight {weight!r}; it can be 1 (learn it) or 0 (context only)")
     return bool(weight)

@@ -161,6 +161,7 @@ def test_the_end_token_is_learned_when_it_is_also_the_pad_token(tmp_path):
 
 def test_turns_of_weight_zero_are_context(tmp_path):
     chat = [user("a"), assistant("b", weight=0), user("c"), assistant("d", loss=False), user("e"), assistant("f")]
+    chat += [user("g"), assistant("h", loss_scale=0), user("i"), assistant("j", train=False)]
     assert lessons(jsonl(tmp_path, [chat]))[0][1] == "f<|im_end|>"
 
 

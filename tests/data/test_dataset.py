@@ -51,6 +51,7 @@ def test_a_resumed_stream_continues_the_unbroken_one(path):
     assert stream(epochs=3, start=7) == unbroken[7:]
     assert stream(epochs=None, start=7)[:8] == unbroken[7:]
     assert stream(epochs=1.5) == unbroken[:8]
+    assert stream(epochs=0.2 * 3) == unbroken[:3]  # a hair above 0.6, which the trainer also takes for 3 steps
 
 
 def test_the_order_of_a_seed_never_changes(path):

@@ -25,6 +25,7 @@ EARLIER = [user("q"), assistant("a")]
         ({"prompt": "Q", "reasoning": "R", "answer": "A"}, [user("Q"), assistant("A", reasoning_content="R")]),
         ({"prompt": "Q", "answer": "<think>R</think>\nA"}, [user("Q"), assistant("A", reasoning_content="R")]),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]}, PAIR),
+        ({"conversation": [{"human": "q", "assistant": "a"}, {"human": "Q", "assistant": "A"}]}, [*EARLIER, *PAIR]),
         ({"messages": json.dumps(PAIR), "system": "S"}, [SYSTEM, *PAIR]),
         ({"messages": [{"role": "developer", "content": "S"}, *PAIR]}, [SYSTEM, *PAIR]),
         (
@@ -57,6 +58,31 @@ def test_sharegpt_tool_calls_equal_the_openai_form(tmp_path):
     first, second = lessons(jsonl(tmp_path, [sharegpt, openai]), tokenizer)
     assert first == second
     assert first[1] == "\n".join(f"<tool_call>{json.dumps(c)}</tool_call>" for c in calls) + "<|im_end|>A<|im_end|>"
+
+
+def test_a_call_in_a_turn_of_its_own_keeps_its_reasoning_and_its_weight(tmp_path):
+    spelled, calls = '{"name": "f", "arguments": {}}', [call("f", {})]
+    result = [{"role": "tool", "content": "3"}, assistant("A")]
+    pairs = [
+        ({"content": f"<think>\nR\n</think>\n\n{spelled}"}, {"reasoning_content": "R"}),
+        ({"content": spelled, "loss": False}, {"weight": 0}),
+    ]
+    for own, usual in pairs:
+        chats = [
+            [user("Q"), turn, *result]
+            for turn in ({"role": "tool_call", **own}, assistant("", tool_calls=calls, **usual))
+        ]
+        first, second = lessons(jsonl(tmp_path, chats))
+        assert first == second
+    assert first[1] == "A<|im_end|>"
+
+
+def test_trls_masks_say_what_is_learned(tmp_path):
+    record = {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}
+    dataset = prepare(jsonl(tmp_path, [record, record | {"assistant_masks": [0, 1, 1, 0]}]), BYTES, length=8)
+    assert [entry.value[1].tolist() for entry in dataset.records()] == [[-100, -100, 7, 8], [-100, -100, 7, -100]]
+    with pytest.raises(InputError, match="line 1: its completion_mask can hold only"):
+        prepare(jsonl(tmp_path, [record | {"completion_mask": [0, 0, 2, 1]}]), BYTES, length=8)
 
 
 def test_answers_inside_a_prompt_are_not_learned(tmp_path):
