@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -76,12 +77,15 @@ class Record:
             raise InputError("\n  ".join([f"--resume: this is not the run in {out}:", *differences]) + f"\n{cure}")
 
 
-def recalled(settings: Settings) -> Settings:
-    """A bare `--resume --out X` means X's own settings, apart from those that are given and those of the machine."""
+def recalled(settings: Settings, named: Collection[str] = ()) -> Settings:
+    """A bare `--resume --out X` means X's own settings, apart from those that are given and those of the machine.
+
+    `named` are the options that a user wrote out, which count as given even at their default values.
+    """
     defining = [name for name, rule in RULES.items() if not rule.may_change or name in _CONTENTS]
     if not settings.resume or settings.given(*defining) or not os.path.isfile(Path(str(settings.out), RECORD)):
         return settings
-    own = [name for name in RULES if settings.given(name) or name in _OF_THE_MACHINE]
+    own = [name for name in RULES if settings.given(name) or name in (*named, *_OF_THE_MACHINE)]
     return replace(Record.read(Path(str(settings.out))).settings, **{name: getattr(settings, name) for name in own})
 
 

@@ -195,7 +195,8 @@ class Settings:
         return [flag(name) for name in names if getattr(self, name) != getattr(Settings, name)]
 
 
-_EXCLUSIVE = (("steps", "epochs"), ("eval_data", "eval_split"), ("mtp_only", "lora_rank"), ("mtp_only", "adapter"))
+ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"))  # two ways to say one thing
+_EXCLUSIVE = (*ALTERNATIVES, ("mtp_only", "lora_rank"), ("mtp_only", "adapter"))
 SCORING = (  # the options that evaluation shares
     *("model", "adapter", "dtype", "device", "backend", "nproc", "mesh", "data", "columns", "chat_template"),
     *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss"),

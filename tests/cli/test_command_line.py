@@ -69,6 +69,22 @@ def test_yaml_gives_defaults_that_flags_override(parsed, encoding):
     assert parsed("--data", "c.yaml", "--no-remat", "run.yaml", "--lr=0.5") == overridden
 
 
+def test_a_flag_also_overrides_the_files_other_way_to_say_it(parsed):
+    Path("run.yaml").write_text("epochs: 3\neval-data: a.txt\n")
+    assert parsed("run.yaml", "--steps", 2, "--eval-split", 4) == runtime.Settings(steps=2, eval_split=4)
+
+
+def test_a_bare_resume_heeds_options_that_are_typed_at_their_defaults(deltafold, tmp_path):
+    model, data = small_model(tmp_path / "base"), phrases(tmp_path / "texts.jsonl")
+    options = "--model", model, "--data", data, "--seq-len", 40, "--steps", 1, "--seed", 5, "--remat", "--device", "cpu"
+    assert deltafold("train", *options, "--out", "run")[0] == 0
+    resume = "train", "--out", "run", "--resume", "--device", "cpu"
+    status, _, error = deltafold(*resume, "--seed", 0)
+    assert status == 2 and "--seed was 5 and is now 0" in error
+    assert deltafold(*resume, "--no-remat")[0] == 0
+    assert "remat: false" in Path("run/settings.yaml").read_text()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
