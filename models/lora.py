@@ -117,9 +117,9 @@ def audit(trainable: Params) -> dict[str, Any]:
     return {"parameters": sum(sizes.values()), "tensors": sizes}
 
 
-def merged_weight(projection: Params) -> Tensor:
+def merged_weight(projection: Params, run: F.Run = F.Run()) -> Tensor:
     """A projection's weight with its scales and updates applied, in at least float32."""
-    weight = widen(dense_weight(projection, torch.float32, F.Run()))
+    weight = widen(dense_weight(projection, torch.float32, run))
     for pair in projection.get("lora", {}).values():
         update = pair["spec"].scale * pair["b"].to(weight.dtype) @ pair["a"].to(weight.dtype)
         start, rows = pair["spec"].start, update.shape[-2]

@@ -4,8 +4,8 @@ import torch
 
 from ...functional import InputError
 from ...models import fp8
+from ..devices import DTYPES
 
-NAMED = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16, "float8": fp8.DTYPE}
 STORED = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -16,10 +16,10 @@ STORED = {
 
 
 def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
-    parsed = NAMED.get(dtype, dtype) if isinstance(dtype, str) else dtype
+    parsed = DTYPES.get(dtype, dtype) if isinstance(dtype, str) else dtype
     if parsed is None or (isinstance(parsed, torch.dtype) and parsed in STORED.values()):
         return parsed
-    raise InputError(f"weights cannot have the dtype {dtype!r}. Choose one of: {', '.join(NAMED)}.")
+    raise InputError(f"weights cannot have the dtype {dtype!r}. Choose one of: {', '.join(DTYPES)}.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,6 +1,5 @@
 """Loading a model, with an adapter if there is one."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Callable
@@ -67,14 +66,13 @@ def load(
         raise F.InputError(f"fp8={fp8!r} does not go with dtype={dtype!r}. Its values are: {', '.join(FP8_MODES)}.")
     if compute == FP8:
         compute, fp8 = torch.bfloat16, "quantize"
-    found, reader = _open(source, compute, device, fp8 or ("keep" if compute is None else "expand"), seed)
+    found, reader, pairs = _open(source, adapter, compute, device, fp8 or ("expand" if compute else "keep"), seed)
 
     def place(path: str, param: F.Param) -> Tensor:
         if torch.device(device).type == "meta":
             return torch.empty(param.shape, dtype=reader.dtype(path), device=device)
         return read_shard(reader, path, plan) if plan else reader.read(path).to(device)
 
-    found, pairs = _with_adapter(found, adapter)
     if plan:
         plan.include(F.tree.merge(reader.spec, models.lora.spec_of(found.config, pairs)))
         pairs = parallel.shard(plan, pairs)
@@ -93,8 +91,7 @@ def read_shard(reader: LeafReader, path: str, plan: parallel.Plan) -> Tensor:
 
 def load_unread(source: Location, device: torch.device | str, adapter: Location | None, seed: int) -> Checkpoint:
     """A checkpoint that only `save` can use, whose weights stay in their files."""
-    found, reader = _open(source, None, device, "keep", seed)
-    found, pairs = _with_adapter(found, adapter)
+    found, reader, pairs = _open(source, adapter, None, device, "keep", seed)
 
     def place(path: str, param: F.Param) -> Unread:
         return Unread(param.shape, reader.dtype(path), lambda: reader.read(path).to(device))
@@ -111,20 +108,17 @@ def fp8_serves(device: torch.device | str) -> bool:
 
 
 def _open(
-    source: Location, dtype: torch.dtype | None, device: torch.device | str, fp8: str, seed: int
-) -> tuple[Source, LeafReader]:
-    found = describe(source, weights=True)
-    if found.folder is None and found.seed is None:
-        log.info("%s is a preset: its weights are random", found.name)
+    source: Location,
+    adapter: Location | None,
+    dtype: torch.dtype | None,
+    device: torch.device | str,
+    fp8: str,
+    seed: int,
+) -> tuple[Source, LeafReader, Params]:
+    found = describe(source, True, adapter).with_seed(seed)
+    if found.is_preset:
+        log.info("%s is a preset: its weights are random (seed %d)", found.name, found.seed)
     if fp8 != "expand" and (found.fp8 or fp8 == "quantize") and not fp8_serves(device):
         fp8 = "expand"
-    return found, open_reader(found, dtype, fp8, seed)
-
-
-def _with_adapter(source: Source, adapter: Location | None) -> tuple[Source, Params]:
-    if adapter is None and source.adapter_folder is None:
-        return source, {}
-    folder, pairs = read_adapter(adapter or str(source.adapter_folder), source.config)
-    if source.adapter_folder not in (None, folder):
-        raise F.InputError(f"{source.adapter_folder} brings its own adapter. Export it before adding {adapter}.")
-    return dataclasses.replace(source, adapter_folder=folder), pairs
+    reader, adapter = open_reader(found, dtype, fp8, seed), adapter or found.adapter_folder
+    return found, reader, read_adapter(adapter, found.config)[1] if adapter else {}

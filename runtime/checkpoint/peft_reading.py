@@ -20,7 +20,7 @@ from . import hub
 from .dtypes import STORED
 from .files import blaming, read_json
 from .shards import ShardReader, header
-from .source import ADAPTER_CONFIG
+from .source import ADAPTER_CONFIG, locate_adapter
 
 log = logging.getLogger("deltafold")
 
@@ -49,10 +49,7 @@ Settings = Mapping[str, Any]
 
 def read_adapter(location: str | os.PathLike[str], config: models.Config) -> tuple[Path, Params]:
     """The local folder of an adapter, and its tree on the CPU."""
-    folder = hub.locate(location, "a PEFT adapter's folder or hub id")
-    if not os.path.exists(folder / ADAPTER_CONFIG):
-        hint = f" Did you mean {folder / 'adapter'}?" if os.path.exists(folder / "adapter" / ADAPTER_CONFIG) else ""
-        raise F.InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not an adapter's folder.{hint}")
+    folder = locate_adapter(location)
     settings = read_json(folder / ADAPTER_CONFIG)
     with blaming(folder / ADAPTER_CONFIG):
         _check_options(settings)

@@ -60,6 +60,7 @@ def peft_files(
         "peft_version": PEFT_VERSION,
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": source.name if source else None,
+        "revision": f"seed-{source.seed}" if source and source.is_preset and source.seed is not None else None,
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": max(pair["spec"].dropout for pair in pairs.values()),

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models, parallel
+from ...functional.backends import implementations, resolve
 from ...functional.ops.linear import Params
 from ...models import config_json
+from ..text.tokenizer import TEMPLATE
 from .dtypes import dtype_name, parse_dtype
 from .files import STAGING, copy_side_files, staged, write_json
 from .loading import Checkpoint, Location, Unread, load, load_unread
@@ -41,7 +43,7 @@ def save(
     Names, expert layouts, side files and unused tensors are the source's, and with no `dtype` so are the dtypes.
     With a `plan`, all ranks call this, and rank 0 writes each leaf as it is gathered.
     """
-    _write(plan, ckpt.params, partial(_save, ckpt, folder, dtype, plan is None))
+    _write(plan, ckpt.params, partial(_save, ckpt, folder, dtype, plan is None, F.Run()))
 
 
 def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], None]) -> None:
@@ -53,7 +55,9 @@ def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], 
         )
 
 
-def _save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None, is_whole: bool, fetch: Fetch) -> None:
+def _save(
+    ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None, is_whole: bool, run: F.Run, fetch: Fetch
+) -> None:
     source = ckpt.source or Source("", ckpt.config, ckpt.tokenizer)
     config = ckpt.config if "mtp" in ckpt.params else ckpt.config.with_mtp_heads(0)
     heads = len(config.mtp_blocks) or (len(source.config.mtp_blocks) if source.tensors else 0)
@@ -61,7 +65,7 @@ def _save(ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None, i
     if source.settings is None and ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
         settings["eos_token_id"] = ckpt.tokenizer.stop_tokens[0]
     _check_leaves(config, ckpt.params, check_shapes=is_whole)
-    tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), fetch)
+    tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), fetch, run)
     if source.fp8 and not tensors.fp8 and dtype is None:
         log.info("the FP8 weights are saved as %s; the dtype float8 would quantise them", dtype_name(tensors.dtype))
     with staged(Path(folder).expanduser(), CONFIG, _REPLACED) as staging:
@@ -84,12 +88,16 @@ def save_adapter(
     adapter, _ = models.lora.split(ckpt.params)
     if not adapter:
         raise F.InputError("these parameters have no adapter to save. Attach one with models.lora.attach.")
+    path = Path(folder).expanduser()
+    stale = () if os.path.exists(path / CONFIG) else (TEMPLATE,)  # beside a model, that file is the model's
 
     def write(fetch: Fetch) -> None:
         whole = F.tree.map_with_path(lambda path, leaf: fetch(path, leaf).cpu(), adapter)
         settings, tensors = peft_files(ckpt.config, whole, ckpt.source, text_only)
-        with staged(Path(folder).expanduser(), ADAPTER_CONFIG) as staging:
+        with staged(path, ADAPTER_CONFIG, stale) as staging:
             write_file(staging / ADAPTER_WEIGHTS, tensors)
+            if ckpt.tokenizer and ckpt.tokenizer.given_template is not None:
+                (staging / TEMPLATE).write_bytes(ckpt.tokenizer.given_template.encode())
             write_json(staging / ADAPTER_CONFIG, settings)
 
     _write(plan, adapter, write)
@@ -103,19 +111,21 @@ def export(
     device: torch.device | str = "cpu",
     seed: int = 0,
     mesh: parallel.Mesh | None = None,
+    run: F.Run = F.Run(),
 ) -> None:
     """`load`, then `save` into a new folder, holding one leaf and one shard at a time. `device` merges and casts.
 
-    On a `mesh`, the ranks first read a slice of the model each, all at once.
+    FP8 weights are multiplied out there by `run`'s back end. On a `mesh`, the ranks first read a slice of the model
+    each, all at once.
     """
+    kind = torch.device(device).type
+    implementations(resolve(run.backend, kind), kind)  # refuses a wrong one, even if no weight would need it
     path, dtype = Path(folder).expanduser(), parse_dtype(dtype)
     if os.path.exists(path) and (not path.is_dir() or set(os.listdir(path)) - {STAGING}):
         raise F.InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
-    if mesh is None:
-        save(load_unread(source, device, adapter, seed), path, dtype)
-    else:
-        plan = parallel.plan(mesh, models.spec(describe(source).config))
-        save(load(source, None, device, adapter, plan, seed), path, dtype, plan)
+    plan = None if mesh is None else parallel.plan(mesh, models.spec(describe(source).config))
+    ckpt = load(source, None, device, adapter, plan, seed) if plan else load_unread(source, device, adapter, seed)
+    _write(plan, ckpt.params, partial(_save, ckpt, path, dtype, plan is None, run))
 
 
 def _whole(path: str, leaf: Tensor | Unread) -> Tensor:

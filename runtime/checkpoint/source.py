@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,9 +16,10 @@ from ... import models
 from ...functional.batch import MAX_LOOKAHEAD
 from ...models import config_json, fp8, names
 from ...models.qwen import PRESETS
-from ..text import Tokenizer
+from ..devices import DTYPES
+from ..text.tokenizer import Tokenizer, with_template_in
 from . import hub
-from .dtypes import NAMED, STORED
+from .dtypes import STORED
 from .files import blaming, read_json
 from .shards import SINGLE, ShardReader, Stored, model_headers, read_index
 from .state import MANIFEST, StoredState
@@ -39,9 +41,16 @@ class Source:
     settings: Mapping[str, Any] | None = field(default=None, repr=False)  # config.json, as read
     tensors: Mapping[str, Stored] = field(default_factory=dict, repr=False)  # by canonical name, if the files are here
     adapter_folder: Path | None = None
-    # Of a run's checkpoint: the seed of the preset that it began with, and the saved state that has each trained leaf.
-    seed: int | None = None
+    seed: int | None = None  # of a preset's weights, once it is settled: a checkpoint or an adapter brings its own
+    # Of a run's checkpoint: the saved state that has each trained leaf.
     trained: Mapping[str, StoredState] = field(default_factory=dict, repr=False)
+
+    @property
+    def is_preset(self) -> bool:
+        return self.folder is None and not self.trained
+
+    def with_seed(self, seed: int) -> "Source":
+        return dataclasses.replace(self, seed=seed) if self.seed is None else self
 
     @property
     def dtype(self) -> torch.dtype:
@@ -51,7 +60,7 @@ class Source:
             return STORED[embedding.dtype]
         if self.settings is None:
             return torch.float32
-        declared = NAMED.get(str(config_json.declared_dtype(self.settings)), fp8.DTYPE)
+        declared = DTYPES.get(str(config_json.declared_dtype(self.settings)), fp8.DTYPE)
         return torch.bfloat16 if declared == fp8.DTYPE else declared
 
     @property
@@ -78,11 +87,42 @@ class Source:
         return name
 
 
-def describe(source: str | os.PathLike[str], weights: bool = False) -> Source:
+def describe(
+    source: str | os.PathLike[str], weights: bool = False, adapter: str | os.PathLike[str] | None = None
+) -> Source:
     """The config, tokenizer and folder of a preset, a folder or a hub id.
 
     With `weights`, the weight files must be there: a hub repository's are fetched, and every header is checked.
+    An `adapter` brings what it was trained with: its chat template if it has one, and the seed of a preset.
     """
+    found = _describe_model(source, weights)
+    if adapter is None:
+        return found
+    folder = locate_adapter(adapter)
+    if found.adapter_folder and found.adapter_folder.resolve() != folder.resolve():
+        raise F.InputError(
+            f"{source} brings its own adapter. If {adapter} was trained further from that, give {found.name} as the "
+            "model. To apply both, export the first."
+        )
+    settings = read_json(folder / ADAPTER_CONFIG)
+    drawn = re.fullmatch(r"seed-(-?\d{1,99})", str(settings.get("revision")))
+    if drawn and found.is_preset and settings.get("base_model_name_or_path") == found.name:
+        found = found.with_seed(int(drawn[1]))
+    tokenizer = found.tokenizer and with_template_in(folder, found.tokenizer)
+    return dataclasses.replace(found, adapter_folder=folder, tokenizer=tokenizer)
+
+
+def locate_adapter(location: str | os.PathLike[str]) -> Path:
+    folder = hub.locate(location, "a PEFT adapter's folder or hub id")
+    if os.path.exists(folder / ADAPTER_CONFIG):
+        return folder
+    hint = f" Did you mean {folder / 'adapter'}?" if os.path.exists(folder / "adapter" / ADAPTER_CONFIG) else ""
+    if os.path.exists(folder / CONFIG) or os.path.exists(folder / MANIFEST):
+        hint = " Give it as the model."
+    raise F.InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not an adapter's folder.{hint}")
+
+
+def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
     if isinstance(source, str) and source in PRESETS:
         if os.path.exists(os.path.join(source, CONFIG)):
             log.warning("%s means the preset. For the folder of that name, write ./%s", source, source)

@@ -1,7 +1,7 @@
 """From parameters to the named tensors of a model folder, one leaf at a time."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -27,20 +27,22 @@ class StoredTensors:
     """Iterates over what a folder should hold: the model's tensors, merged and cast, then those only its source has.
 
     `fetch(path, leaf)` gives a whole leaf. With no `dtype`, tensors take their source's, except that FP8 weights that
-    were expanded or adapted take 16 bits: quantising them again would round a small update away.
+    were expanded, trained or adapted take 16 bits: quantising them again would round a small update away.
     """
 
     def __init__(
-        self, config: models.Config, params: Params, source: Source, dtype: torch.dtype | None, fetch: Fetch
+        self, config: models.Config, params: Params, source: Source, dtype: torch.dtype | None, fetch: Fetch, run: F.Run
     ) -> None:
-        self._config, self._source, self._fetch = config, source, fetch
+        self._config, self._source, self._fetch, self._run = config, source, fetch, run
         self._leaves, self._projections = F.tree.paths(params), projections(params)
         self._spec: dict[str, F.Param] = F.tree.paths(models.spec(config))
         self._files = ShardReader()
         self._asked = None if dtype == fp8.DTYPE else dtype
         self._quantizes = dtype == fp8.DTYPE
-        held = list(self._projections.values())
-        as_held = any("scale" in own for own in held) and not any("lora" in own for own in held)
+        backbone = (own for path, own in self._projections.items() if not path.startswith("mtp."))
+        as_held = any("scale" in own for own in backbone) and not any(
+            "lora" in own for own in self._projections.values()
+        )
         self.fp8 = self._quantizes or (dtype is None and as_held)
         self.dtype = self._asked or (source.dtype if source.folder else self._leaves["embed.weight"].dtype)
         if self._quantizes and not source.fp8 and self.dtype.itemsize > 2:
@@ -80,7 +82,7 @@ class StoredTensors:
                 yield from self._quantized(name, whole, piece)
                 continue
             dtype = self._dtype_of(param, stored)
-            values = _by_expert(whole, piece, lambda own, box: (_values(own, box).to(dtype),))[0]  # noqa: B023
+            values = _by_expert(whole, piece, lambda own, box: (_values(own, box, self._run).to(dtype),))[0]  # noqa: B023
             if not is_finite(values):
                 raise F.InputError(f"{name} has values that are not finite in {dtype_name(dtype)}; nothing was saved")
             if plain and stored and self._is_rounded_source(stored, values, whole["weight"].dtype):
@@ -92,9 +94,11 @@ class StoredTensors:
     def _writes_fp8(self, owner: str, whole: Params, stored: Stored | None) -> bool:
         if not self.fp8 or owner not in self._projections:
             return False
-        if stored and self._source.fp8 and (STORED[stored.dtype] == fp8.DTYPE or self._quantizes):
+        if not self._quantizes:
+            return "scale" in whole
+        if stored and self._source.fp8:
             return STORED[stored.dtype] == fp8.DTYPE and owner != "embed"
-        return "scale" in whole or (self._quantizes and fp8.quantizable(owner))
+        return "scale" in whole or fp8.quantizable(owner)
 
     def _dtype_of(self, param: F.Param, stored: Stored | None) -> torch.dtype:
         original = STORED[stored.dtype] if stored and STORED[stored.dtype] != fp8.DTYPE else None
@@ -110,7 +114,7 @@ class StoredTensors:
         return self._moved(stored) is not None and torch.equal(self._read(stored).to(held).to(values.dtype), values)
 
     def _quantized(self, name: str, whole: Params, piece: Piece) -> Named:
-        codes, scales = _by_expert(whole, piece, _codes_and_scales)
+        codes, scales = _by_expert(whole, piece, partial(_codes_and_scales, run=self._run))
         if not scales.isfinite().all():
             raise F.InputError(f"{name} has values that are not finite; nothing was saved")
         stored = self._source.tensors.get(names.scale_name(piece.name))
@@ -187,17 +191,17 @@ def _within(projection: Params, rows: slice) -> Params:
     return own
 
 
-def _values(projection: Params, box: tuple[slice, ...]) -> Tensor:
+def _values(projection: Params, box: tuple[slice, ...], run: F.Run) -> Tensor:
     own = _within(projection, box[0])
-    return own["weight"] if own.keys() == {"weight"} else merged_weight(own)
+    return own["weight"] if own.keys() == {"weight"} else merged_weight(own, run)
 
 
-def _codes_and_scales(projection: Params, box: tuple[slice, ...]) -> tuple[Tensor, Tensor]:
+def _codes_and_scales(projection: Params, box: tuple[slice, ...], run: F.Run) -> tuple[Tensor, Tensor]:
     """E4M3 codes, and one scale a block. Weights that are FP8 already, in these blocks, keep their bytes."""
     own = _within(projection, box[0])
     codes, scales = own["weight"], own.get("scale")
     if scales is None or "lora" in own or not scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales):
-        values = merged_weight(own)
+        values = merged_weight(own, run)
         codes, scales = quantize(values.cpu() if values.device.type == "npu" else values)
         scales = scales if is_finite(values) else scales * torch.nan
     return codes.view(torch.uint8), scales[::BLOCK]

@@ -21,8 +21,9 @@ from .state import StoredState
 _SAMPLES, _SAMPLE_BYTES = 256, 512
 
 
-def origin(name: str, source: Source, seed: int, heads: int, template: str | None) -> dict[str, Any]:
+def origin(name: str, source: Source, heads: int) -> dict[str, Any]:
     """What a checkpoint keeps, under the key `origin`, to find the frozen part of its model again."""
+    seed, template = source.seed, source.tokenizer and source.tokenizer.given_template
     return {"model": name, "seed": seed, "fingerprint": fingerprint(source), "mtp_heads": heads, "template": template}
 
 
@@ -42,8 +43,7 @@ def describe_trained(folder: Path, weights: bool) -> Source:
     config, tokenizer = base.config.with_mtp_heads(began["mtp_heads"]), base.tokenizer
     if tokenizer and began["template"] is not None:
         tokenizer = tokenizer.with_template(began["template"])
-    seed = began["seed"] if base.seed is None else base.seed
-    source = dataclasses.replace(base, config=config, tokenizer=tokenizer, seed=seed)
+    source = dataclasses.replace(base.with_seed(began["seed"]), config=config, tokenizer=tokenizer)
     if (folder / ADAPTER_CONFIG).exists():
         return dataclasses.replace(source, adapter_folder=folder)
     trained = {path.removeprefix("params."): stored for path in stored.tensors if path.startswith("params.")}

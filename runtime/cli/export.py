@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from ..terminal import printable
-from .options import Adapter, AsJson, Device, Dtype, Mesh, Model, Nproc
+from .options import Adapter, AsJson, Backend, Device, Dtype, Mesh, Model, Nproc
 
 
 def export(
@@ -16,18 +16,20 @@ def export(
     adapter: Adapter = None,
     dtype: Dtype = None,
     device: Device = "cpu",
+    backend: Backend = "auto",
     nproc: Nproc = 1,
     mesh: Mesh = None,
     seed: Annotated[int, Option(metavar="N", help="The seed of a preset's random weights.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Write a Hugging Face folder: merge an adapter, change the dtype, or quantise to FP8."""
+    from ...functional import Run
     from .. import checkpoint
     from ..checkpoint.shards import model_headers
     from ..launch import ranks
 
     with ranks(nproc, mesh, device) as rank:
-        checkpoint.export(model, out, adapter, dtype, rank.device, seed, rank.mesh)
+        checkpoint.export(model, out, adapter, dtype, rank.device, seed, rank.mesh, Run(backend))
     if not rank.leads:
         return
     tensors = model_headers(out.expanduser()).values()

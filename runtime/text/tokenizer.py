@@ -20,10 +20,11 @@ from .template import ChatTemplate, Rendered, Span
 logger = logging.getLogger("deltafold")
 
 MAX_FILE_BYTES = 256 << 20
+TEMPLATE = "chat_template.jinja"
 _TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "chat_template.jinja", "chat_template.json", _TOOL_TEMPLATE),
+    *("vocab.json", "merges.txt", "tokenizer.model", TEMPLATE, "chat_template.json", _TOOL_TEMPLATE),
 )
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -33,6 +34,7 @@ class Tokenizer:
 
     def __init__(self, files: Mapping[str, bytes], stop_tokens: Iterable[int] = (), folder: Path = Path()) -> None:
         self._files = dict(files)
+        self.given_template: str | None = None  # set by `with_template`, so that a saved adapter can keep it
         try:
             self._backend = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
         except Exception as error:  # the library has no exception class of its own
@@ -73,7 +75,9 @@ class Tokenizer:
     def with_template(self, source: str) -> "Tokenizer":
         """The same tokenizer with another chat template, given as Jinja text."""
         files = {name: content for name, content in self._files.items() if name != _TOOL_TEMPLATE}
-        return Tokenizer({**files, "chat_template.jinja": source.encode()}, self.stop_tokens)
+        changed = Tokenizer({**files, TEMPLATE: source.encode()}, self.stop_tokens)
+        changed.given_template = source
+        return changed
 
     def save(self, folder: str | Path) -> None:
         """Write the files that this was read from, unchanged, and the stop tokens if the folder does not name them."""
@@ -179,7 +183,7 @@ class Tokenizer:
         return backend
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._files, self.stop_tokens)
+        return Tokenizer, (self._files, self.stop_tokens), {"given_template": self.given_template}
 
 
 class TextStream:
@@ -206,6 +210,17 @@ class TextStream:
             self._window = self._window[self._shown :]
             self._shown = len(self._window)
         return piece
+
+
+def with_template_in(folder: Path, tokenizer: Tokenizer) -> Tokenizer:
+    """`tokenizer` with the template that `folder` holds, if that is another one."""
+    if not (folder / TEMPLATE).is_file():
+        return tokenizer
+    try:
+        source = _read(folder / TEMPLATE).decode("utf-8-sig")
+    except UnicodeError:
+        raise InputError(f"{folder / TEMPLATE} is not UTF-8 text. Save it as UTF-8") from None
+    return tokenizer if source == tokenizer._templates.get("default") else tokenizer.with_template(source)
 
 
 def _token_span(span: Span, count: int, characters_of: Callable[[int], Span]) -> Span:
@@ -284,8 +299,8 @@ def _register_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) ->
 
 
 def _template_sources(files: Mapping[str, bytes], settings: dict[str, Any]) -> dict[str, str]:
-    if "chat_template.jinja" in files:
-        names = {"default": "chat_template.jinja", "tool_use": _TOOL_TEMPLATE}
+    if TEMPLATE in files:
+        names = {"default": TEMPLATE, "tool_use": _TOOL_TEMPLATE}
         return {name: files[file].decode("utf-8-sig") for name, file in names.items() if file in files}
     source = settings.get("chat_template") or []
     if isinstance(source, str):

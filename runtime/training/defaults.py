@@ -2,7 +2,6 @@
 
 import codecs
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,8 @@ from ... import functional as F
 from ... import models
 from ..checkpoint import Source, describe
 from ..checkpoint.dtypes import dtype_name
+from ..checkpoint.peft_reading import read_adapter
+from ..data.dataset import steps_in
 from ..devices import choose_dtype
 from .objective import objective_class
 from .settings import RULES, USUAL_LENGTH, Settings
@@ -25,13 +26,8 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 
 def open_model(settings: Settings, weights: bool = True) -> Source:
     """The model that the settings name, with their chat template. No weights are read yet."""
-    source, template = describe(settings.model, weights), read_template(settings)
-    if (
-        source.adapter_folder
-        and settings.adapter
-        and Path(settings.adapter).resolve() != source.adapter_folder.resolve()
-    ):
-        raise F.InputError(f"--model {settings.model} brings its own adapter. Export it before adding --adapter.")
+    source = describe(settings.model, weights, settings.adapter).with_seed(settings.seed)
+    template = _read_template(settings)
     if template is None:
         return source
     if source.tokenizer is None:
@@ -39,7 +35,7 @@ def open_model(settings: Settings, weights: bool = True) -> Source:
     return dataclasses.replace(source, tokenizer=source.tokenizer.with_template(template))
 
 
-def read_template(settings: Settings) -> str | None:
+def _read_template(settings: Settings) -> str | None:
     if settings.chat_template is None:
         return None
     path = Path(settings.chat_template)
@@ -66,7 +62,6 @@ def with_defaults(settings: Settings, source: Source, device: torch.device) -> S
     if settings.lora_rank:
         lora = {"lora_alpha": 2 * settings.lora_rank, "lora_dropout": 0, "lora_targets": "all-linear"}
         settings = _filled(settings, lora)
-    heads_train = "mtp" in (settings.lora_targets or "") if adapts else bool(config.mtp_blocks)
     settings = _filled(
         settings,
         {
@@ -74,7 +69,7 @@ def with_defaults(settings: Settings, source: Source, device: torch.device) -> S
             "dtype": "bfloat16" if settings.precision == "lean" else dtype_name(choose_dtype(None, device)),
             "seq_len": row_length(settings, config),
             "lr": _usual_rate(source, small_part=adapts or settings.mtp_only),
-            "mtp_depth": settings.mtp_heads or int(heads_train),
+            "mtp_depth": settings.mtp_heads or int(_heads_train(settings, config)),
         },
     )
     _check_precision(settings, frozen_base=adapts or settings.mtp_only)
@@ -93,7 +88,7 @@ def row_length(settings: Settings, config: models.Config) -> int:
 
 
 def with_steps(settings: Settings, steps_per_epoch: int) -> Settings:
-    steps = settings.steps or math.ceil(round((settings.epochs or 1) * steps_per_epoch, 6)) or 1
+    steps = settings.steps or steps_in(settings.epochs or 1, steps_per_epoch)
     return dataclasses.replace(settings, steps=steps, epochs=None)
 
 
@@ -107,6 +102,12 @@ def warmup_steps(settings: Settings) -> int:
 
 def _filled(settings: Settings, values: dict[str, Any]) -> Settings:
     return dataclasses.replace(settings, **{k: value for k, value in values.items() if getattr(settings, k) is None})
+
+
+def _heads_train(settings: Settings, config: models.Config) -> bool:
+    if settings.adapter:
+        return "mtp" in read_adapter(settings.adapter, config)[1]
+    return "mtp" in str(settings.lora_targets) if settings.lora_rank else bool(config.mtp_blocks)
 
 
 def _usual_rate(source: Source, small_part: bool) -> float:

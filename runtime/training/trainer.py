@@ -20,7 +20,7 @@ from ..data.dataset import plural
 from ..devices import OutOfMemory, device_name, is_out_of_memory, peak_memory, reset_peak_memory
 from ..launch import starting_ranks
 from ..terminal import logging_to_stderr
-from .defaults import open_model, read_template, warmup_steps, with_defaults, with_steps
+from .defaults import open_model, warmup_steps, with_defaults, with_steps
 from .folder import RunFolder, checkpoint_path, inspect
 from .objective import Data, objective_class
 from .progress import showing_progress
@@ -112,7 +112,7 @@ class _Run:
         self.settings, self.worker, self.on_step = record.settings, stepper.worker, on_step
         self.steps = record.settings.steps or 0
         heads, name = len(stepper.weights.config.mtp_blocks), portable_name(str(self.settings.model))
-        self.origin = origin(name, source, self.settings.seed, heads, read_template(self.settings))
+        self.origin = origin(name, source, heads)
         self.saved, self.asked_to_stop = 0, False
         self.initial_eval_loss: float | None = None
         self.last: dict[str, Any] = {}
@@ -239,8 +239,8 @@ class _Run:
 
     def _announce(self, data: Data) -> None:
         settings, worker, stepper = self.settings, self.worker, self.stepper
-        random = self.source.folder is None and not self.source.trained
-        log.info("model: %s%s", settings.model, f", a preset with random weights (seed {settings.seed})" * random)
+        random = f", a preset with random weights (seed {self.source.seed})" * self.source.is_preset
+        log.info("model: %s%s", settings.model, random)
         log.info("training: %s", stepper.weights.describe())
         log.info(
             "device: %s (%s)%s, %s operators, %s, %s precision",

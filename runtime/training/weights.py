@@ -126,12 +126,14 @@ def write_result(folder: Path, source: Source, weights: Weights, settings: Setti
         adapter = F.tree.map(Tensor.float, learned)
         save_adapter(Checkpoint(weights.config, adapter, source.tokenizer, source), folder, worker.plan)
         return
-    reader, trained = open_reader(source, None, "expand", settings.seed), F.tree.paths(learned)
+    reader, trained = open_reader(source, None, "keep", settings.seed), F.tree.paths(learned)
+    scaled = (path.removesuffix(".scale") for path in F.tree.paths(reader.spec) if path.endswith(".scale"))
+    spec = models.fp8.spec(weights.config, {path for path in scaled if f"{path}.weight" not in trained})
 
     def leaf(path: str, param: F.Param) -> Tensor | Unread:
         return trained[path] if path in trained else Unread(param.shape, reader.dtype(path), partial(reader.read, path))
 
-    params = F.tree.map_with_path(leaf, models.spec(weights.config))
+    params = F.tree.map_with_path(leaf, spec)
     save(Checkpoint(weights.config, params, source.tokenizer, source), folder, plan=worker.plan)
 
 

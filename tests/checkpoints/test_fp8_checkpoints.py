@@ -8,6 +8,7 @@ import transformers
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from deltafold.functional.backends import implementations
 from deltafold.functional.ops.fp8 import dequantize
 from deltafold.runtime import checkpoint
 from deltafold.runtime.checkpoint.loading import _open
@@ -23,6 +24,7 @@ from support.model_folders import (
     write_folder,
 )
 from support.oracles import oracle_logits, random_documents, random_qwen, relative_error
+from support.runs import command
 
 FP8 = torch.float8_e4m3fn
 BATCH = F.pack(random_documents(12))
@@ -143,6 +145,19 @@ def test_merging_into_an_fp8_base(tmp_path, published, dtype, with_head):
     assert read_settings(tmp_path / "out") == published[1]
 
 
+def test_export_multiplies_out_on_the_back_end_that_is_named(tmp_path, published, capsys, monkeypatch):
+    source = write_folder(tmp_path / "in", *block_quantized(*published, pattern=TEXT))
+    export = "export", "--model", source, "--dtype", "bfloat16"
+    status, _, error = command(capsys, *export, "--out", tmp_path / "out", "--backend", "fastest")
+    assert status == 2 and "'fastest' is unknown" in error and not (tmp_path / "out").exists()
+
+    calls = []
+    own = implementations("cpu", "cpu")
+    monkeypatch.setitem(own, "dequantize", lambda *args, run: calls.append(run) or dequantize.__wrapped__(*args))
+    assert command(capsys, *export, "--out", tmp_path / "plain", "--backend", "reference")[0] == 0 and not calls
+    assert command(capsys, *export, "--out", tmp_path / "tuned")[0] == 0 and calls
+
+
 def test_an_adapter_exported_as_fp8(tmp_path, published):
     tensors, settings = LAYOUTS["per expert, 16-bit scales"](*published)
     ckpt = runtime.load(write_folder(tmp_path / "in", tensors, settings))
@@ -180,7 +195,7 @@ def test_a_preset_in_fp8(tmp_path):
 
 
 def test_an_npu_gets_expanded_weights(tmp_path, published):
-    _, reader = _open(write_folder(tmp_path, *block_quantized(*published)), None, "npu:1", "keep", 0)
+    _, reader, _ = _open(write_folder(tmp_path, *block_quantized(*published)), None, None, "npu:1", "keep", 0)
     assert {reader.dtype(path) for path in F.tree.paths(reader.spec)} == {torch.bfloat16, torch.float32}
 
 

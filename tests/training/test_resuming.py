@@ -242,9 +242,46 @@ def test_a_lora_checkpoint_opens_as_a_model_or_an_adapter(settings):
     result = runtime.train(settings(model="tiny", seed=3, lora_rank=2, steps=1, batch=1))
     step, expected = result.out / "checkpoints/step-1", leaves("tiny", seed=3, adapter=result.folder)
     assert_identical(leaves(step), expected)
-    assert_identical(leaves("tiny", seed=3, adapter=step), expected)
+    assert_identical(leaves("tiny", adapter=step), expected)  # the adapter knows its preset's seed
+    assert_identical(expected["embed.weight"], leaves("tiny", seed=3)["embed.weight"])
     with pytest.raises(F.InputError, match="brings its own adapter"):
         runtime.load(step, adapter=result.folder)
+    further = runtime.train(settings(model="tiny", adapter=result.folder, steps=1, batch=1))
+    assert_identical(leaves(further.out / "checkpoints/step-1")["embed.weight"], expected["embed.weight"])
+
+
+def test_an_adapter_keeps_the_template_that_it_was_trained_with(settings, dense, tmp_path):
+    template = "{% for m in messages %}<|im_start|>{{ m.role | upper }}: {{ m.content }}<|im_end|>{% endfor %}"
+    Path("own.jinja").write_text(template)
+    Path("pairs.csv").write_text("question,answer\nQ,A\n")
+    result = runtime.train(settings(data="pairs.csv", chat_template="own.jinja", lora_rank=1, steps=1))
+    export(dense, tmp_path / "merged", result.folder)
+    assert (tmp_path / "merged/chat_template.jinja").read_text() == template
+    scoring = {"model": dense, "adapter": result.folder, "data": "pairs.csv", "seq_len": 40, "device": "cpu"}
+    told = runtime.evaluate(runtime.Settings(**scoring, chat_template="own.jinja"))
+    assert runtime.evaluate(runtime.Settings(**scoring)) == told
+
+    plain = runtime.train(settings(lora_rank=1, steps=1))
+    runtime.save_adapter(runtime.load(dense, adapter=plain.folder), result.folder)
+    assert not (result.folder / "chat_template.jinja").exists()
+
+
+def test_an_adapter_of_the_head_trains_further_at_depth_1(settings):
+    first = runtime.train(settings(lora_rank=1, lora_targets="mtp.*", steps=1))
+    assert runtime.train(settings(adapter=first.folder, steps=1)).settings.mtp_depth == 1
+
+
+@pytest.mark.parametrize("options", [{"mtp_only": True}, {"mtp_depth": 0}])
+def test_what_trained_is_never_rounded_back_into_fp8(settings, tmp_path, options):
+    base = small_model(tmp_path / "fp8", dtype="float8")
+    result = runtime.train(settings(model=base, steps=1, **options))
+    export(result.out / "checkpoints/step-1", tmp_path / "exported")
+    saved, stored = read_tensors(result.folder), read_tensors(base)
+    assert_same_bytes(read_tensors(tmp_path / "exported"), saved)
+    narrow = {name for name, tensor in saved.items() if tensor.itemsize == 1}
+    frozen = {name for name, tensor in stored.items() if tensor.itemsize == 1 and not name.startswith("mtp.")}
+    assert narrow == (frozen if "mtp_only" in options else set())
+    assert_same_bytes({name: saved[name] for name in narrow}, {name: stored[name] for name in narrow})
 
 
 def test_a_version_1_run_resumes(tmp_path):
