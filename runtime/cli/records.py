@@ -30,11 +30,14 @@ def records(
 ) -> None:
     """Turn a table of texts and labels, and a question, into decision records."""
     from ...functional.errors import InputError
+    from ..data.files import named_format
     from ..decisions.stored import json_lines, require_new, write_files
     from ..decisions.table import hold_out, records_from_table
 
     if out is None and held_out is not None:
         raise InputError("--held-out makes two files, so it needs --out.")
+    if out is not None and (named_format(out) not in (None, "json") or out.suffix.lower() == ".gz"):
+        raise InputError(f"--out {out}: records are written as plain JSON Lines. Give a name that ends in .jsonl.")
     paths = [] if out is None else [out] if held_out is None else [out, out.parent / f"{out.stem}.held-out.jsonl"]
     for path in paths:
         require_new(path)

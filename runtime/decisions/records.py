@@ -195,11 +195,11 @@ def _question(case: Case, key: str, fields: Any, notes: dict[str, str]) -> Quest
         raise InputError(f"a {kind} question takes 2 to {MAX_OPTIONS[kind]} options, and this has {len(criteria)}")
     if kind == "choice":
         return Question(case, key, kind, instructions, _choice_options(criteria))
+    numbers = in_numeric_order([name if isinstance(name, str) else _text(name) for name in criteria])
+    if numbers and list(map(float, numbers)) != list(range(len(numbers))):
+        notes.setdefault("Labels and answers count a score's levels from 0, not by the numbers in criteria", case.where)
     if isinstance(criteria, dict):
-        names = in_numeric_order(list(criteria))
-        if names and names != [str(level) for level in range(len(names))]:
-            notes.setdefault("Targets and gold count a score's levels from 0, not by the keys of criteria", case.where)
-        criteria = [criteria[name] for name in names or criteria]
+        criteria = [criteria[name] for name in numbers or criteria]
     levels = tuple(Option(str(level), _text(text)) for level, text in enumerate(criteria))
     return Question(case, key, kind, instructions, levels)
 

@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from ...functional.errors import InputError
@@ -44,6 +45,7 @@ def records_from_table(
     label_column: str | None = None,
 ) -> list[dict[str, Any]]:
     """A record for each distinct text. `options` are `LABEL` or `LABEL=DESCRIPTION`; by default the labels, sorted."""
+    kind = "noul" if kind == "bool" else kind
     if kind not in MAX_OPTIONS:
         raise InputError(f"--type {shown(kind)} is unknown. Choose choice, noul (yes or no) or score")
     if not question.strip():
@@ -108,6 +110,11 @@ def _read_texts(paths: Paths, named: dict[str, str | None], labels_optional: boo
                 logger.warning("%s has no label column: the records can be decided, but not trained on.", record.path)
         if labelled or _columns(record, wanted["label"]):
             cell = _cell(record, "label", wanted["label"])
+            if (columns := _columns(record, wanted["label"])) == _columns(record, wanted["text"]):
+                raise InputError(
+                    f"{record.where}: the column {shown(columns[0])} cannot be both text and label, or each prompt "
+                    "would hold its answer. Give --text-column and --label-column"
+                )
             if (label := as_id(cell)) is None:
                 raise InputError(f"{record.where}: the label must be one word or number, not {shown(cell)}")
             text.labels.append((unicodedata.normalize("NFC", label).strip(), record.where))
@@ -159,6 +166,9 @@ def _criteria(kind: str, described: dict[str, str | None], texts: Sequence[_Text
         )
     if kind == "choice":
         return described, {name: name for name in described}
+    logger.info(
+        "Answers count the levels from 0: %s.", ", ".join(f"{n} is {shown(x)}" for n, x in enumerate(described))
+    )
     return [text or name for name, text in described.items()], {name: str(n) for n, name in enumerate(described)}
 
 
@@ -177,7 +187,13 @@ def _labels_in(texts: Sequence[_Text], kind: str) -> list[str]:
                 "Spell it one way, or list the labels with --option, which ignores case"
             )
     labels = list(spellings.values())
-    return in_numeric_order(labels) or sorted(labels, key=_folded)
+    labels = in_numeric_order(labels) or sorted(labels, key=_folded)
+    if kind == "score" and len({round(float(high) - float(low), 9) for low, high in pairwise(labels)}) > 1:
+        logger.warning(
+            "The labels %s are unevenly spaced, but levels are one apart. If some are missing, list all with --option.",
+            shown(labels),
+        )
+    return labels
 
 
 def _option_of(label: str, where: str, ids: dict[str, str]) -> str:

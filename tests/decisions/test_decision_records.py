@@ -143,6 +143,12 @@ def test_what_is_not_used_is_said(tmp_path, caplog):
         supervised(questions_of(case()))
 
 
+@pytest.mark.parametrize(("levels", "said"), [([1, 2], True), (["1", "2"], True), ([0, 1], False), ([None, 5], False)])
+def test_a_list_of_numbers_is_told_that_levels_count_from_0(tmp_path, caplog, levels, said):
+    (question,) = read_questions(write_jsonl(tmp_path / "cases.jsonl", [case(type="score", criteria=levels, gold=1)]))
+    assert (question.gold, "levels from 0" in caplog.text) == (1, said)
+
+
 def test_gold_is_never_taken_from_the_target():
     with pytest.raises(InputError, match="line 2, question 'q': there is no gold"):
         require_gold(questions_of(BANK, case(target={"x": 1})))

@@ -36,6 +36,7 @@ def test_a_table_becomes_records_with_sorted_options(convert):
     [
         ("B a", ["--option", "b=x=y", "--option", "a", "--option", "c"], [("b", "x=y"), ("a", ""), ("c", "")], [0, 1]),
         ("0 Yes", ["--type", "noul", "--option", "no=Ham"], [("true", ""), ("false", "Ham")], [1, 0]),
+        ("y n", ["--type", "bool"], [("true", ""), ("false", "")], [0, 1]),
         ("10 9", ["--type", "score"], [("0", "9"), ("1", "10")], [1, 0]),
         ("hi lo", ["--type", "score", "--option", "lo", "--option", "hi=High"], [("0", "lo"), ("1", "High")], [1, 0]),
     ],
@@ -50,6 +51,13 @@ def test_repeated_texts_are_merged_and_disputes_get_no_gold(convert, caplog):
     agreed, disputed = questions_of(*convert("text,label\ns,a\nt,a\ns,a\nt,b\nt,b\nt,b\n"))
     assert (agreed.target, agreed.gold, disputed.target, disputed.gold) == ((1, 0), 0, (0.25, 0.75), None)
     assert "'a' 3, 'b' 3" in caplog.text and "first record: 4" in caplog.text and "no gold label: 1" in caplog.text
+
+
+@pytest.mark.parametrize(("last", "uneven"), [(0.3, False), (0.5, True)])
+def test_a_scale_is_told_its_levels_and_its_gaps(convert, caplog, last, uneven):
+    convert(f"text,label\na,0.1\nb,0.2\nc,{last}\n", "--type", "score")
+    assert f"0 is '0.1', 1 is '0.2', 2 is '{last}'" in caplog.text
+    assert ("unevenly spaced" in caplog.text) == uneven
 
 
 def test_texts_without_labels_can_be_asked_about(convert):
@@ -77,6 +85,9 @@ def test_json_lines_with_numbers_and_structured_text(tmp_path):
         ("text,label\n" + "".join(f"t{n},{n}\n" for n in range(27)), [], "27 in all"),
         ("text,label\na,1\nb,nan\n", ["--type", "score"], "line 3: the label 'nan' is no number"),
         ("text,label\na,x\nb,y\n", ["--held-out", "0.5"], "--out"),
+        ("text,label\na,x\nb,y\n", ["--out", "missing/cases.csv"], "ends in .jsonl"),
+        ("text,label\na,x\nb,y\n", ["--out", "missing/cases.jsonl.gz"], "ends in .jsonl"),
+        ("text,label\na,x\nb,y\n", ["--text-column", "label"], "both text and label"),
         ("text,kind\na,x\n", [], "--label-column"),
         ("text,message,label\na,b,x\n", [], "--text-column"),
     ],
@@ -88,9 +99,10 @@ def test_a_bad_table_is_refused(convert, capsys, table, options, message):
 
 
 def test_an_existing_file_is_kept(convert, tmp_path):
+    (tmp_path / "cases.jsonl").write_text("mine")
     with pytest.raises(SystemExit, match="2"):
-        convert("text,label\na,x\nb,y\n", "--out", tmp_path / "table.csv")
-    assert (tmp_path / "table.csv").read_text() == "text,label\na,x\nb,y\n"
+        convert("text,label\na,x\nb,y\n", "--out", tmp_path / "cases.jsonl")
+    assert (tmp_path / "cases.jsonl").read_text() == "mine"
 
 
 def test_every_text_and_label_lands_on_exactly_one_side(tmp_path):
