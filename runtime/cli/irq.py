@@ -7,9 +7,13 @@ from typing import Annotated
 
 import typer
 
+from ..training.settings import MAX_NPROC
+
 
 def irq(
-    nproc: Annotated[int | None, typer.Option(min=1, help="Local ranks.", show_default="one a device")] = None,
+    nproc: Annotated[
+        int | None, typer.Option(min=1, max=MAX_NPROC, help="Local ranks.", show_default="one a device")
+    ] = None,
     binding: Annotated[Path | None, typer.Option(help="Follow this file from `deltafold affinity --out`.")] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Change the host. Needs root; lasts until reboot.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,

@@ -11,6 +11,7 @@ from .affinity import plan_binding
 from .binding_file import read_binding
 from .cpu_sets import format_cpu_list
 from .machine import Machine
+from .topology import UnknownTopology, locate_devices
 
 log = logging.getLogger("deltafold")
 
@@ -53,17 +54,31 @@ def bound_to_device(
 
 def _stored_cpus(path: Path, device_type: str, devices: list[int], rank: int, machine: Machine) -> tuple[int, ...]:
     binding = read_binding(path)
-    stored = {share.device: share.cpus for share in binding.shares if binding.device_type == device_type}
+    stored = {share.device: share for share in binding.shares if binding.device_type == device_type}
     for device in devices:  # all of them, so that every rank stops together
         if device not in stored:
             raise InputError(
                 f"{path} has no cores for {device_type}:{device}. Write it again on this host with "
                 "`deltafold affinity --out FILE`, or use --affinity auto."
             )
-    cpus = set(stored[devices[rank]])
+    share = stored[devices[rank]]
+    if share.bus_id and (actual := _bus_id(device_type, share.device, machine)) not in (None, share.bus_id):
+        log.warning(
+            "%s was written when %s:%d was the device at %s. Now it is the one at %s, so its cores may be far away. "
+            "Write the file again with the devices that this run sees.",
+            *(path, device_type, share.device, share.bus_id, actual),
+        )
+    cpus = set(share.cpus)
     if denied := cpus - machine.allowed:
         log.warning("%s names cores %s, which this process may not use.", path, format_cpu_list(denied))
     return tuple(sorted(cpus - denied))
+
+
+def _bus_id(device_type: str, device: int, machine: Machine) -> str | None:
+    try:
+        return locate_devices(device_type, machine)[device].bus_id
+    except (UnknownTopology, IndexError):
+        return None
 
 
 @contextmanager

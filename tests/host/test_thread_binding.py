@@ -5,7 +5,7 @@ import pytest
 
 from deltafold.functional.errors import InputError
 from deltafold.runtime.host import bound_to_device
-from deltafold.runtime.host.affinity import Binding, Share
+from deltafold.runtime.host.affinity import Binding, Share, plan_binding
 from deltafold.runtime.host.binding_file import write_binding
 from support.mock_hosts import PAIRED, mock_machine, write_files
 
@@ -68,6 +68,15 @@ def test_a_file_overrides_the_plan_within_the_allowed_set(tmp_path, threads, cap
         bound_to_device("npu", 0, 3, affinity=path, machine=machine),
     ):
         pass
+
+
+@pytest.mark.parametrize(("visible", "warns"), [("", False), ("4,5", True), ("unknown", False)])
+def test_a_file_that_was_written_for_other_devices_gives_a_warning(tmp_path, threads, caplog, visible, warns):
+    write_binding(plan_binding("npu", None, mock_machine(tmp_path, PAIRED)), tmp_path / "binding.json")
+    machine = mock_machine(tmp_path, PAIRED, environ={"ASCEND_RT_VISIBLE_DEVICES": visible})
+    with bound_to_device("npu", 0, 2, affinity=tmp_path / "binding.json", machine=machine):
+        assert threads[7] == set(range(146, 156))
+    assert ("Now it is the one at 0000:91:00.0" in caplog.text) == warns
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="Linux only")
