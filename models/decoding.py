@@ -182,6 +182,8 @@ def decode(
 ) -> tuple[Tensor, Params]:
     """Append `tokens` [n, T] to prefilled `slots`. Returns the logits [n, T, V] after each, and the new cache."""
     most = cache["sizes"].drafts + 1
+    if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64):
+        raise F.InputError(f"tokens must be an int32 or int64 tensor, not {getattr(tokens, 'dtype', type(tokens))}")
     if tokens.ndim != 2 or not 1 <= tokens.shape[1] <= most:
         raise F.InputError(
             f"this cache decodes tokens of shape [sequences, 1 to {most}], not {tuple(tokens.shape)}. "
@@ -192,6 +194,8 @@ def decode(
     if not starts.all():
         raise F.InputError(f"slot {int(index[starts.argmin()])} is empty. Prefill it first.")
     _check_room(cache, int(starts.max()) + count)
+    if outside := [token for token in tokens.flatten().tolist() if not 0 <= token < config.vocab_size]:
+        raise F.InputError(f"token id {outside[0]} is outside the model's vocabulary of {config.vocab_size}")
     cache = _writable(cache, donate)
     place = place_step(config, cache, index, starts, count, run)
     hidden = extend(config, params, cache, tokens, place, run)

@@ -1,11 +1,10 @@
 """Continuous batching: requests join and leave between steps."""
 
-import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ... import functional as F
-from ...functional.backends import resolve
+from ...functional.backends import resolve, say_once
 from ...functional.batch import MAX_LOOKAHEAD
 from .request import Prompt, Request, check_settings, check_whole, encode_prompt, token_ids
 from .runner import Runner
@@ -13,8 +12,6 @@ from .scheduler import Scheduler, pages_for
 
 if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
-
-log = logging.getLogger("deltafold")
 
 TOKENS_A_REQUEST = 2048  # sizes the cache where the caller does not
 
@@ -47,9 +44,12 @@ class Engine:
         check_whole("cache_tokens", cache_tokens, 1)
         check_drafts(drafts, heads := len(ckpt.params.get("mtp", ())))
         if drafts > 1 and heads > 1:
-            log.info("This model has %d prediction heads. The first makes every draft.", heads)
+            say_once(
+                f"This model has {heads} separate prediction heads, and only the first drafts. The text is right, "
+                "but later drafts are accepted less often than training suggested. One shared head drafts best."
+            )
         if ckpt.config.bidirectional_prompt:
-            log.warning("This model was trained to read a prompt in both directions, but generation reads it causally.")
+            say_once("This model was trained to read a prompt in both directions, but generation reads it causally.")
         pages, length = pages_for(cache_tokens, drafts, page_size), min(cache_tokens, ckpt.config.max_positions)
         self._config, self._tokenizer = ckpt.config, ckpt.tokenizer
         self._cache_tokens, self._prefill_tokens = cache_tokens, prefill_tokens

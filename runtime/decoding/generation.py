@@ -1,13 +1,14 @@
 """Complete a list of prompts with an engine that is sized for them."""
 
-from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
 
 from ... import functional as F
 from ...models import Config
 from ..text import Tokenizer
 from .engine import Engine, check_drafts, check_fits, default_page_size
-from .request import Prompt, Request, check_settings, check_whole, encode_prompt
+from .request import Prompt, Request, check_settings, check_whole, encode_prompt, token_ids
 from .scheduler import pages_for
 
 if TYPE_CHECKING:
@@ -35,11 +36,12 @@ def generate(
 
     `on_tokens(i, request)` is called whenever prompt i has got more tokens.
     """
-    if isinstance(prompts, str):
-        raise F.InputError("prompts must be a list. For one prompt, write [prompt].")
+    prompts = _listed(prompts)
     check_settings(max_new_tokens, temperature, top_k, top_p, seed)
     check_whole("max_batch", max_batch, 1)
     check_drafts(drafts, len(ckpt.params.get("mtp", ())))
+    if stop_tokens is not None:
+        stop_tokens = token_ids(stop_tokens, ckpt.config.vocab_size, "stop_tokens")
     encoded = encode_prompts(ckpt.config, ckpt.tokenizer, prompts, max_new_tokens)
     if not encoded:
         return []
@@ -59,6 +61,16 @@ def generate(
                 if on_tokens is not None:
                     on_tokens(numbers[request], request)
     return list(numbers)
+
+
+def _listed(prompts: Any) -> list[Prompt]:
+    if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping | Set):
+        listed = list(prompts)
+        if not (
+            listed and all(isinstance(item, Integral | Mapping) for item in listed)
+        ):  # one prompt's ids or messages
+            return listed
+    raise F.InputError("prompts must be a list of prompts. For one string, list of ids or chat, write [prompt].")
 
 
 def encode_prompts(

@@ -2,7 +2,7 @@
 
 import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
@@ -71,8 +71,9 @@ def check_settings(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any
 def token_ids(values: Any, vocabulary: int, what: str) -> list[int]:
     """`values`, which may be an array or a tensor, as a list of ids that the model has."""
     ids = values.tolist() if hasattr(values, "tolist") else values
-    if not isinstance(ids, list | tuple | set | frozenset | range):
+    if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
         raise InputError(f"{what} must be a list of token ids, not {reprlib.repr(values)}")
+    ids = list(ids)
     for token in ids:
         if not isinstance(token, Integral) or isinstance(token, bool) or not 0 <= int(token) < vocabulary:
             raise InputError(f"{what} holds {reprlib.repr(token)}, but the model's ids are 0 to {vocabulary - 1}")
@@ -81,6 +82,8 @@ def token_ids(values: Any, vocabulary: int, what: str) -> list[int]:
 
 def encode_prompt(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
     """A string is taken as it is, and messages go through the chat template."""
+    if isinstance(prompt, Set):
+        raise InputError("the prompt is a set, which has no order. Give a list of token ids.")
     is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
     if is_chat or (isinstance(prompt, str) and prompt):
         if tokenizer is None:

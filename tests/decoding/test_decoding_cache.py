@@ -115,6 +115,9 @@ def test_mistakes_are_named():
         "1 to 2": lambda: decode(cache, torch.tensor([[1, 2, 3]])),
         "one slot each": lambda: prefill(cache, [[1], [2]], [1, 1]),
         "outside the model's vocabulary": lambda: prefill(cache, [[272]]),
+        "token id -1 is outside": lambda: decode(cache, -one),
+        "int64 tensor, not <class 'list'>": lambda: decode(cache, [[1]]),
+        "int64 tensor, not torch.float32": lambda: decode(cache, one.float()),
         "cannot take back": lambda: models.rollback(decode(cache, one)[1], [1]),
         "multiple of 16": lambda: init_cache(1, 16, page_size=10),
     }

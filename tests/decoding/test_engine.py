@@ -12,6 +12,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import runtime
+from deltafold.functional.backends import say_once
 from deltafold.runtime.decoding.runner import Runner
 from deltafold.runtime.text import Tokenizer
 from support.decoding_models import (
@@ -160,6 +161,7 @@ def test_seeds_repeat_and_differ():
         ([], {}, "prompt is empty"),
         ([1, 272], {}, "holds 272"),
         ([1.5], {}, "holds 1.5"),
+        ({1, 2}, {}, "no order"),
         (7, {}, "list of token ids"),
         ([1] * 40, {"max_new_tokens": 30}, "exceed the cache .* of 64. Ask for at most 24"),
         ([1] * 100, {}, "exceed the model's context of 100. Shorten"),
@@ -187,10 +189,28 @@ def test_what_generate_refuses():
         runtime.generate(ckpt, ["a"], drafts=2)
     with pytest.raises(F.InputError, match="prompt 2: the prompt is empty"):
         runtime.generate(ckpt, ["a", ""])
-    with pytest.raises(F.InputError, match="must be a list"):
-        runtime.generate(ckpt, "a")
+    message = {"role": "user", "content": "a"}
+    for one_prompt in "a", [1, 2], [message], message, {"a"}, None:
+        with pytest.raises(F.InputError, match=r"write \[prompt\]"):
+            runtime.generate(ckpt, one_prompt)
     with pytest.raises(F.InputError, match="no tokenizer"):
         runtime.generate(dataclasses.replace(ckpt, tokenizer=None), ["a"])
+
+
+def test_stop_tokens_that_can_be_read_only_once_serve_every_prompt():
+    done = runtime.generate(random_model(), ["a", "b"], 3, stop_tokens=iter(range(272)))
+    assert [request.finish_reason for request in done] == ["stop", "stop"]
+
+
+def test_separate_heads_give_plain_decodings_text_and_one_warning(caplog):
+    ckpt = random_model(mtp_heads=2)
+    say_once.cache_clear()
+    runtime.generate(ckpt, ["a"], 2, drafts=1)
+    assert not caplog.text
+    assert [greedy_regret(ckpt, runtime.generate(ckpt, ["a"], 6, drafts)[0]) for drafts in (2, 3)] == [0, 0]
+    assert [(record.levelname, "only the first drafts" in record.message) for record in caplog.records] == [
+        ("WARNING", True)
+    ]
 
 
 def test_a_failed_step_cancels_the_admitted_and_keeps_the_waiting(monkeypatch):
