@@ -22,7 +22,7 @@ def peft_files(
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """`adapter_config.json`, and the tensors of `adapter_model.safetensors`."""
     if text_only is None:
-        text_only = not (source and source.settings and source.settings.get("text_config"))
+        text_only = not (source and source.is_multimodal)
     held, every = {path: own["lora"] for path, own in projections(adapter).items()}, sites(config)
     pairs = {site: held[site.path][site.name] for site in every if site.name in held.get(site.path, ())}
     if len(pairs) != sum(map(len, held.values())):

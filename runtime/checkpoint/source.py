@@ -49,6 +49,10 @@ class Source:
     def is_preset(self) -> bool:
         return self.folder is None and not self.trained
 
+    @property
+    def is_multimodal(self) -> bool:
+        return bool(self.settings and self.settings.get("text_config"))
+
     def with_seed(self, seed: int) -> "Source":
         return dataclasses.replace(self, seed=seed) if self.seed is None else self
 

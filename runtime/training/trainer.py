@@ -144,6 +144,10 @@ class _Run:
         self.worker.on_writer(lambda: objective.annotate(data, result))
         objective.finish(weights.frozen, self.out, result if self.worker.writes else None, metrics)
         log.info("saved %s", result)
+        if is_adapter(weights) and self.source.is_multimodal:
+            log.info(
+                "For PEFT, load its base with AutoModelForImageTextToText: on the text-only class it does nothing."
+            )
         return result
 
     def _loop(self, data: Data, held_out: Data | None, request: StopRequest) -> int:
