@@ -70,6 +70,6 @@ def gated_delta_net(
     qkv, z = projected.split([heads.channels, heads.value_heads * heads.value_dim], -1)
     q, k, v = heads.split(causal_conv(qkv, params["conv"], context, run=run))
     g, beta = decay_and_beta(gates, params["a_log"], params["dt_bias"])
-    out, _ = gated_delta_rule(l2_norm(q), l2_norm(k), v, g, beta, context, run=run)
+    out, _ = gated_delta_rule(l2_norm(q, run=run), l2_norm(k, run=run), v, g, beta, context, run=run)
     out = gated_rms_norm(out, z.unflatten(-1, (-1, heads.value_dim)), params["norm"], eps, run=run)
     return then_linear(out.flatten(2), then, run)

@@ -8,6 +8,8 @@ from ..backends import operator
 from ..numerics import widen
 from ..run import Run
 
+L2_EPS = 1e-6
+
 
 def _rms(x: Tensor, eps: float) -> Tensor:
     x = widen(x)
@@ -35,7 +37,8 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, *
     return (_rms(x, eps) * widen(weight) * silu(widen(gate))).to(x.dtype)
 
 
-def l2_norm(x: Tensor) -> Tensor:
+@operator()
+def l2_norm(x: Tensor, *, run: Run = Run()) -> Tensor:
     """Unit length along the last axis."""
     wide = widen(x)
-    return (wide * torch.rsqrt((wide * wide).sum(-1, keepdim=True) + 1e-6)).to(x.dtype)
+    return (wide * torch.rsqrt((wide * wide).sum(-1, keepdim=True) + L2_EPS)).to(x.dtype)

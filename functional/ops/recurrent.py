@@ -75,7 +75,7 @@ def prefill_inputs(
     if place.edges is not None:
         mixed[0, place.edges] = _convolve_after(window, qkv, params["conv"], place, place.edges)
     for part in heads.split(mixed)[:2]:
-        part.copy_(l2_norm(part))
+        part.copy_(l2_norm(part, run=run))
     back = torch.arange(1, params["conv"].shape[1], device=qkv.device)
     tails = (place.bounds[1:, None] - back).maximum(place.bounds[:-1, None])
     window[place.slots[:, None], place.positions[0, tails] % window.shape[1]] = qkv[0, tails]
@@ -108,7 +108,7 @@ def recurrent_step(
     every = torch.arange(place.positions.numel(), device=qkv.device)
     q, k, v = heads.split(widen(_convolve_after(window, qkv, params["conv"], place, every)).view(qkv.shape))
     window[place.token_slots, place.positions % window.shape[1]] = qkv
-    q, k = (l2_norm(x).repeat_interleave(heads.value_heads // heads.key_heads, 2) for x in (q, k))
+    q, k = (l2_norm(x, run=run).repeat_interleave(heads.value_heads // heads.key_heads, 2) for x in (q, k))
     g, beta = decay_and_beta(gates, params["a_log"], params["dt_bias"])
 
     state, outputs = current_state(cache, slots, place.unapplied), []

@@ -1,5 +1,7 @@
 """The chunked delta rule against the token recurrence in float64, where chunking is known to go wrong."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from deltafold import functional as F
 from support import recurrence
 
 
+@pytest.mark.parametrize("backend", ["reference", "auto", "triton"], indirect=True)
 @pytest.mark.parametrize("case", recurrence.CASES)
 def test_values_states_and_gradients(case, backend):
     lengths = (1, 63, 64, 65) if case == "mild decay" else (128,) if case == "strong decay" else (200,)
@@ -25,8 +28,10 @@ def test_a_document_continues_from_its_final_state(backend):
     F.testing.assert_close((torch.cat([first, second], 1), state), rule(0, 70, initial), 1e-5)
 
 
-def test_the_reference_s_gradients_match_differences():
-    F.testing.check_grads(F.gated_delta_rule, *recurrence.inputs("mild decay", (3, 66), dims=(4, 6)))
+@pytest.mark.parametrize("backend", ["reference", "auto"])
+def test_gradients_match_differences(backend):
+    rule = partial(F.gated_delta_rule, run=F.Run(backend))
+    F.testing.check_grads(rule, *recurrence.inputs("mild decay", (3, 66), dims=(4, 6)))
 
 
 @pytest.mark.parametrize(("argument", "message"), [(1, "q and k"), (4, "g and beta"), (6, "initial_state")])
