@@ -9,7 +9,7 @@ from .. import functional as F
 from ..functional.numerics import widen
 from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.experts import Dispatch, decoding_dispatch, routed_experts, top_experts
-from ..functional.ops.linear import Params
+from ..functional.ops.linear import Params, drops_out
 from .config import Config, Layer
 from .layers import mlp, mlp_spec, projection
 
@@ -57,11 +57,19 @@ def shared_expert(config: Config, params: Params, x: Tensor, run: F.Run) -> Tens
 def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> tuple[Tensor, Routing]:
     flat, real = x.flatten(0, 1), run.exchange.real_tokens(context)
     padded = len(real) < len(flat)
+
+    def spread(rows: Tensor) -> Tensor:
+        return rows.new_zeros(flat.shape).index_copy(0, real, rows)
+
     tokens = flat.index_select(0, real) if padded else flat
     logits, picks, weights = route(config, params, tokens, run)
     routed = _routed(params, tokens, weights, Dispatch.of(picks, config.experts), run)
-    shared = shared_expert(config, params, x, run).flatten(0, 1)
-    out = shared.index_add(0, real, routed) if padded else shared + routed
+    if padded and any(drops_out(own, run) for own in (params["shared_gate"], *params["shared"].values())):
+        # Dropout's masks go by place, so the real tokens keep theirs, with zeros between them.
+        shared = shared_expert(config, params, spread(tokens), run).index_select(0, real)
+    else:
+        shared = shared_expert(config, params, tokens, run)
+    out = spread(shared + routed) if padded else shared + routed
     return out.view_as(x), _statistics(logits, picks, real, context, run)
 
 

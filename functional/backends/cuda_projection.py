@@ -13,7 +13,7 @@ from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
 from ..kernels import low_rank
 from ..kernels.tiling import by_token
-from ..ops.linear import LowRank, Params, add_low_rank, then_linear
+from ..ops.linear import LowRank, Params, add_low_rank, drops_out, then_linear
 from ..run import Run
 
 
@@ -110,12 +110,8 @@ def _project_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
 _project = Kernel(_project_forward, _project_backward)
 
 
-def _drops_out(params: Params, run: Run) -> bool:
-    return run.key is not None and any(pair["spec"].dropout for pair in params.get("lora", {}).values())
-
-
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
-    if _drops_out(params, run):  # each adapter then reads an input of its own
+    if drops_out(params, run):  # each adapter then reads an input of its own
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)
     return _project(*_Projection.arguments(params, x.dtype), by_token(x)).unflatten(0, x.shape[:-1])
@@ -134,7 +130,7 @@ class Replaying:
     def __call__(self, like: Tensor, *args: Any, then: Params | None, run: Run) -> Tensor:
         """Run on `args`, then through the projection `then`. The result has the leading axes of `like` [..., width]."""
         fused = then is not None and then.keys() <= {"weight", "scale", "lora"}
-        if then is None or not fused or _drops_out(then, run) or run.decoding:
+        if then is None or not fused or drops_out(then, run) or run.decoding:
             return then_linear(self._alone(*args).unflatten(0, like.shape[:-1]), then, run)
         return self._projected(*_Projection.arguments(then, like.dtype), *args).unflatten(0, like.shape[:-1])
 

@@ -99,6 +99,10 @@ def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:
     return dequantize(params["weight"], params["scale"], dtype, run=run) if "scale" in params else params["weight"]
 
 
+def drops_out(params: Params, run: Run) -> bool:
+    return run.key is not None and any(pair["spec"].dropout for pair in params.get("lora", {}).values())
+
+
 def dropped(x: Tensor, spec: LowRank, run: Run) -> Tensor:
     if not spec.dropout or run.key is None:
         return x

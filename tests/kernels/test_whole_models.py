@@ -63,6 +63,19 @@ def test_grad_and_vmap_of_grad_equal_a_loop(model, backend):
     F.testing.assert_close(mapped, F.tree.map(lambda *leaves: torch.stack(leaves), *expected))
 
 
+def test_experts_with_some_padding_and_with_nothing_else(backend):
+    config = small.hybrid(4)
+    config = dataclasses.replace(config, blocks=((models.MOE,),))
+    params, adapter = small.lively(config), F.tree.map(lambda leaf: leaf + 0.1, models.lora.init(config, 2))
+    batches = F.split(F.pack_rows([[], small.documents((3, 2))], 8), 2)
+
+    def step(backend):
+        grad_fn = F.value_and_grad(lambda own, batch: models.loss(config, own, batch, run=F.Run(backend))[0])
+        return F.accumulate(grad_fn)(models.lora.attach(params, adapter), batches)
+
+    F.testing.assert_close(step(backend), step("reference"))
+
+
 def test_no_function_changes_its_inputs(model, backend):
     config, params, batch = model
     options = models.LossOptions(mtp_loss="tv")

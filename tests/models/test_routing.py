@@ -1,5 +1,6 @@
 import dataclasses
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -65,7 +66,7 @@ def test_micro_batches_add_up_to_the_whole_step(model, by, mtp_loss):
 
 
 @pytest.mark.parametrize("remat", [False, True])
-def test_padding_reaches_neither_experts_nor_statistics(model, remat):
+def test_padding_reaches_neither_experts_nor_statistics(model, remat, monkeypatch):
     config, params = model
     seen = []
 
@@ -75,11 +76,26 @@ def test_padding_reaches_neither_experts_nor_statistics(model, remat):
             return compute(rows, weights, counts)
 
     tight = grad_fn(config)(params, F.pack(ROWS[1]))
+    shared = mock.Mock(wraps=models.moe.shared_expert)
+    monkeypatch.setattr(models.moe, "shared_expert", shared)
     batch = F.pack_rows([[], ROWS[1]], 32)
     noisy = dataclasses.replace(batch, tokens=torch.where(batch.tokens == 0, 99, batch.tokens))
     assert 0 not in ROWS[1][0] + ROWS[1][1]
     assert_same_step(F.accumulate(grad_fn(config, remat=remat, exchange=Counting()))(params, F.split(noisy, 2)), tight)
     assert set(seen) == {(0, 0), (14, 14)}
+    assert {len(call.args[2]) for call in shared.call_args_list} == {0, 7}
+
+
+def test_the_shared_expert_s_dropout_is_the_same_under_every_split(model):
+    config, params = model
+    adapter = models.lora.init(config, 2, dropout=0.5, targets="shared_expert.*")
+    adapter = F.tree.map(lambda leaf: leaf + 0.1, adapter)
+
+    def loss(own, batch):
+        return models.loss(config, models.lora.attach(params, own), batch, run=F.Run(key=3))[0]
+
+    batch, step = F.pack_rows([ROWS[0], ROWS[1], ROWS[1][:1]], 7), F.value_and_grad(loss)  # the middle row is full
+    assert_same_step(F.accumulate(step)(adapter, F.split(batch, 3)), step(adapter, batch))
 
 
 def test_vmap_of_grad_equals_a_loop(model):
