@@ -47,7 +47,7 @@ def generate(
         raise F.InputError("--top-k and --top-p have no effect on greedy decoding. Add --temperature 1.")
     run = F.Run(backend)
     with ranks(nproc, mesh, device) as rank:
-        source, texts = checkpoint.describe(model), _read(prompt, alone=rank.mesh is None)
+        source, texts = checkpoint.describe(model, adapter=adapter), _read(prompt, alone=rank.mesh is None)
         if source.tokenizer is None:
             raise F.InputError(f"--model {model} has no tokenizer.json, so it cannot read text. Add one to its folder.")
         if not raw and not source.tokenizer.has_template:

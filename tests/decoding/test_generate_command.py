@@ -52,6 +52,16 @@ def test_a_piped_prompt_goes_through_the_template_and_is_sampled(capfd, folder, 
     assert json.loads(generate(capfd, folder, *args, "--json").out)["tokens"] == expected.tokens
 
 
+def test_an_adapter_s_own_template_makes_the_prompt(capfd, folder, tmp_path):
+    runtime.save_adapter(with_adapter(runtime.load(folder)), tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("many {{ messages[0].content }} ")
+    chat, raw = (
+        json.loads(generate(capfd, folder, "--adapter", str(tmp_path), "--json", *args).out)
+        for args in (["--prompt", "a"], ["--raw", "--prompt", "many a "])
+    )
+    assert chat == raw
+
+
 def test_generated_escapes_do_not_reach_the_terminal(capfd, folder):
     args = ["--raw", "--temperature", "100", *["--prompt", "a"] * 8]
     assert re.search(r"\\u00[01]", generate(capfd, folder, *args, "--json").out)
