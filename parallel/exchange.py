@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any
@@ -16,6 +16,7 @@ from ..functional.ops.linear import Around, LowRank, Params
 from ..functional.run import Exchange
 from ..functional.tree import Tree
 from .collectives import all_gather, all_reduce, all_to_all, deal, reorder
+from .joins import EXPERT_COLUMNS, EXPERTS, Joins
 from .meshes import Mesh
 from .placement import SPLIT_AXES, Placement, copies, share, share_ranges
 from .weights import Sharded
@@ -28,6 +29,7 @@ class MeshExchange(Exchange):
     mesh: Mesh
     fetcher: Callable[["MeshExchange", Tree], Tree]
     meanwhile: Callable[[], None] = lambda: None
+    joins: Joins = field(default_factory=Joins)
     splits_tokens: bool = True
     context: Context | None = None
 
@@ -101,6 +103,7 @@ class MeshExchange(Exchange):
         return all_reduce(self.mesh.sequence, x) if self.context else x
 
     def sum_features(self, x: Tensor) -> Tensor:
+        self.joins.note(EXPERT_COLUMNS)
         return all_reduce(self.mesh.tensor, x)
 
     def sum_batches(self, x: Tensor) -> Tensor:
@@ -110,6 +113,7 @@ class MeshExchange(Exchange):
         group = self.mesh.experts
         if group.size == 1:
             return compute(rows, weights, counts)
+        self.joins.note(EXPERTS)
         sent = counts.view(group.size, -1)
         arriving = group.all_to_all(sent)()  # [ranks, own experts]
         send, receive = torch.stack([sent.sum(1), arriving.sum(1)]).tolist()  # the layer's one wait for the device
@@ -121,11 +125,9 @@ class MeshExchange(Exchange):
     def equip(self, node: Tree, value: Callable[[Sharded], Tensor]) -> Tree:
         """`node` with each `Sharded` leaf replaced by its `value`, and with hooks in the projections that are split."""
         if isinstance(node, Sharded):
-            return self._own_heads(node.place, value(node))
-        if isinstance(node, list):
-            return [self.equip(child, value) for child in node]
+            return self._own_heads(node.place, self._local(node, value))
         if not isinstance(node, dict):
-            return tree.map(lambda leaf: self.equip(leaf, value) if isinstance(leaf, Sharded) else leaf, node)
+            return _map_children(partial(self.equip, value=value), node)
         weight = node.get("weight")
         if (
             isinstance(weight, Sharded)
@@ -133,8 +135,15 @@ class MeshExchange(Exchange):
             and len(weight.place.shape) > 1
             and weight.place.parts
         ):
-            return self._projection(node, weight.place, value)
+            return self._projection(node, weight, value)
         return {key: self.equip(child, value) for key, child in node.items()}
+
+    def _local(self, leaf: Sharded, value: Callable[[Sharded], Tensor]) -> Tensor:
+        if leaf.place.is_expert and self.mesh.experts.size > 1:
+            self.joins.expect(EXPERTS, leaf.path)
+        if leaf.place.is_expert and self.mesh.tensor.size > 1 and leaf.place.parts:
+            self.joins.expect(EXPERT_COLUMNS, leaf.path)
+        return value(leaf)
 
     def _own_heads(self, place: Placement, x: Tensor) -> Tensor:
         if not self.context or "heads" not in place.param.axes:
@@ -143,10 +152,16 @@ class MeshExchange(Exchange):
         runs = share_ranges(place.local_parts, group.size, group.index)
         return torch.cat([x.narrow(dim, run.start, len(run)) for run in runs], dim)
 
-    def _projection(self, node: Params, place: Placement, value: Callable[[Sharded], Tensor]) -> Params:
-        params = tree.map(lambda leaf: value(leaf) if isinstance(leaf, Sharded) else leaf, node)
-        if "bias" in node:  # it is added after the exchange
-            params["bias"] = self.equip(node["bias"], value)
+    def _projection(self, node: Params, weight: Sharded, value: Callable[[Sharded], Tensor]) -> Params:
+        def factors(leaf: Any) -> Any:
+            return self._local(leaf, value) if isinstance(leaf, Sharded) else leaf
+
+        # Under sp the product has all local heads. Anything else here, such as a bias, comes after the exchange.
+        place = weight.place
+        params = {
+            key: tree.map(factors, child) if key in ("weight", "scale", "lora") else self.equip(child, value)
+            for key, child in node.items()
+        }
         for pair in params.get("lora", {}).values():
             pair["spec"] = _local_low_rank(pair["spec"], place)
         if place.is_expert:  # their partial sums are added once the picks are combined, by `sum_features`
@@ -158,8 +173,16 @@ class MeshExchange(Exchange):
         if self.context and inputs == "heads":
             hooks["before"] = self._to_tokens
         if self.mesh.tensor.size > 1 and inputs in SPLIT_AXES:
-            hooks["after"] = self.sum_features
-        return {**params, "exchange": Around(**hooks)} if hooks else params
+            hooks["after"] = partial(all_reduce, self.mesh.tensor)
+        if not hooks:
+            return params
+        self.joins.expect(weight.path, weight.path)
+        noting = {when: partial(self._noting, weight.path, hook) for when, hook in hooks.items()}
+        return {**params, "exchange": Around(before=noting.get("before"), after=noting.get("after"))}
+
+    def _noting(self, path: str, hook: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        self.joins.note(path)
+        return hook(x)
 
     def _to_heads(self, parts: tuple[Part, ...], x: Tensor) -> Tensor:
         """Own tokens and all heads, [1, n, features], to all tokens and own heads, [B, T, features / sp]."""
@@ -173,6 +196,15 @@ class MeshExchange(Exchange):
     def _to_tokens(self, x: Tensor) -> Tensor:
         """The way back: [B, T, features / sp] -> [1, n, features]."""
         return all_to_all(self.mesh.sequence, self._by_rank(x)).transpose(0, 1).flatten(1)[None]
+
+
+def _map_children(f: Callable[[Tree], Tree], node: Tree) -> Tree:
+    """`f` of each direct child of a list, a tuple or any other node. A leaf stays as it is."""
+    if (structure := tree.flatten(node)[1]) is None:
+        return node
+    kind, fixed, children = structure
+    shallow = kind, fixed, (None,) * len(children)
+    return tree.unflatten(shallow, map(f, tree.leaves_like(shallow, node)))
 
 
 def _transposition(counts: Tensor, total: int) -> Tensor:

@@ -54,6 +54,8 @@ class Layout:
     @classmethod
     def parse(cls, text: str | None, ranks: int | None = None) -> "Layout":
         """Read `fsdp=4,sp=2`. If `fsdp` is not given, it takes the `ranks` that the other axes leave."""
+        if not isinstance(text, str | None):
+            raise InputError(f"a mesh is written as text, like 'fsdp=4,sp=2', and not as {text!r}")
         sizes: dict[str, int] = {}
         for item in filter(None, (item.strip() for item in (text or "").split(","))):
             axis, _, size = (word.strip() for word in item.partition("="))

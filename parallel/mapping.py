@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,15 +14,24 @@ from ..functional.tree import Tree
 
 def stack(members: Sequence[Tree]) -> Tree:
     """Trees of one structure as one tree, whose leaves have a new first axis."""
-    if not members:
-        raise InputError("stack needs at least one tree")
+    if isinstance(members, dict) or not (members := list(members)):
+        raise InputError("stack needs a list of at least one tree")
 
     def leaf(path: str, *values: Tensor) -> Tensor:
+        _check_tensors((path, value) for value in values)
         if len(shapes := {tuple(value.shape) for value in values}) > 1:
             raise InputError(f"cannot stack {path!r}, whose shapes differ: {sorted(shapes)}")
+        if len(dtypes := {str(value.dtype) for value in values}) > 1:
+            raise InputError(f"cannot stack {path!r}, whose dtypes differ: {sorted(dtypes)}")
         return torch.stack(values)
 
     return tree.map_with_path(leaf, *members)
+
+
+def _check_tensors(leaves: Iterable[tuple[str, Any]]) -> None:
+    for path, leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise InputError(f"what differs between members must be a tensor, but {path!r} is {leaf!r}")
 
 
 def unstack(stacked: Tree) -> list[Tree]:
@@ -31,7 +40,9 @@ def unstack(stacked: Tree) -> list[Tree]:
 
 
 def _size(stacked: Tree) -> int:
-    sizes = {path: leaf.shape[:1] for path, leaf in tree.paths(stacked).items()}
+    leaves = tree.paths(stacked)
+    _check_tensors(leaves.items())
+    sizes = {path: leaf.shape[:1] for path, leaf in leaves.items()}
     if not sizes:
         raise InputError("there are no members: the stacked tree is empty")
     first = next(iter(sizes.values()))
@@ -46,7 +57,12 @@ def ensemble(f: Callable[..., Tree], mapped: int = 1, chunk: int | None = None) 
     Whatever `f` closes over, such as a frozen base, is shared too. `chunk` limits how many members run together.
     """
 
+    if chunk is not None and chunk < 1:
+        raise InputError(f"chunk must be at least 1, or None for all at once, not {chunk}")
+
     def over_members(*args: Any, **kwargs: Any) -> Tree:
+        if not 1 <= mapped <= len(args):
+            raise InputError(f"mapped={mapped} must count from 1 to the {len(args)} positional arguments of this call")
         _size(args[:mapped])
         return torch.func.vmap(lambda *own: f(*own, *args[mapped:], **kwargs), chunk_size=chunk)(*args[:mapped])
 
@@ -81,6 +97,15 @@ def per_example(f: Callable[..., Tree], chunk: int | None = None) -> Callable[..
         if len(results) == 1:
             return results[0]
         order = torch.tensor([number for numbers in by_length.values() for number in numbers]).argsort()
-        return tree.map(lambda *groups: torch.cat(groups)[order], *results)
+        return tree.map_with_path(lambda path, *groups: _joined(path, groups)[order], *results)
 
     return over_documents
+
+
+def _joined(path: str, groups: Sequence[Tensor]) -> Tensor:
+    if len({group.shape[1:] for group in groups}) > 1:
+        raise InputError(
+            f"cannot stack the result{f' {path!r}' if path else ''}, whose shape depends on the document's length. "
+            "Reduce it over the tokens; or run the whole batch, and cut it into documents with F.unpack."
+        )
+    return torch.cat(tuple(groups))

@@ -27,7 +27,13 @@ _latest: list["Mesh"] = []
 
 
 class Mesh:
-    """Made by `parallel.mesh`. `device_mesh` is torch's view of the same `dp x fsdp x sp x tp` grid."""
+    """Made by `parallel.mesh`. `device_mesh` is torch's view of the same `dp x fsdp x sp x tp` grid.
+
+    Supported are `rank`, `device`, `device_mesh`, `sum`, `collect` and `barrier`. The rest serves `runtime`.
+    """
+
+    rank: int
+    device: torch.device
 
     def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
         self.layout, self.device, self.rank = layout, device, dist.get_rank()
@@ -175,6 +181,8 @@ def mesh(
     """
     layout = Layout.parse(axes, world_size())
     owned = not dist.is_initialized()
+    if backend and not owned and backend not in dist.get_backend_config():
+        raise InputError(f"this process's group runs on {dist.get_backend_config()}, not {backend}. Leave backend out.")
     device = _own_device(device, backend if owned else dist.get_backend())
     with ExitStack() as stack:
         if device.type != "cpu":

@@ -1,8 +1,9 @@
 """Where one leaf lives. It follows from the leaf's logical axes, the mesh's sizes and the rank."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, product
 
@@ -46,6 +47,7 @@ class Placement:
     param: Param
     layout: Layout
     rank: int
+    weight_parts: tuple[Part, ...] = ()  # of a bias: the runs of its weight's outputs
 
     @cached_property
     def split_dim(self) -> int | None:
@@ -59,7 +61,7 @@ class Placement:
             return ()
         if self.param.parts and self.split_dim == len(self.param.shape) - 2:
             return self.param.parts
-        return (Part("", self.param.shape[self.split_dim]),)
+        return self.weight_parts or (Part("", self.param.shape[self.split_dim]),)
 
     @cached_property
     def local_parts(self) -> tuple[Part, ...]:
@@ -167,6 +169,16 @@ class Placement:
         return shard
 
 
+def place_all(spec: Tree, layout: Layout, rank: int) -> dict[str, Placement]:
+    """Every leaf's placement, by path. The bias of a projection is cut as its weight's outputs are."""
+    places = {path: Placement(param, layout, rank) for path, param in tree.paths(spec).items()}
+    for path, own in places.items():
+        weight = places.get(path.removesuffix("bias") + "weight") if path.rpartition(".")[2] == "bias" else None
+        if weight and weight.param.shape[:-1] == own.param.shape and weight.split_dim == len(own.param.shape) - 1:
+            places[path] = Placement(replace(own.param, axes=weight.param.axes[:-1]), layout, rank, weight.parts)
+    return places
+
+
 def scale_of(weight: Param) -> Param:
     """The FP8 scales that go with `weight`: the same rows, and a column for each block of inputs."""
     return Param((*weight.shape[:-1], math.ceil(weight.shape[-1] / BLOCK)), weight.axes, parts=weight.parts)
@@ -200,21 +212,41 @@ def _fits(path: str, place: Placement, ranks: int) -> bool:
     return all(map(cuttable, place.parts)) and not (path.endswith("weight") and most % ranks)
 
 
+def _check_declared(layout: Layout, path: str, place: Placement, siblings: list[Placement]) -> None:
+    """Refuse a leaf whose description shows that cutting it would change the result."""
+    axes, dim, name = place.param.axes, place.split_dim or 0, path.rpartition(".")[2]
+    uneven = len({part.heads for part in place.parts}) > 1 and dim
+    if uneven or sum(axis in SPLIT_AXES for axis in axes) > 1:
+        raise InputError(f"cannot split {path!r}: it needs one heads or mlp axis, the first if its heads differ")
+    if layout.tp == 1 and axes[dim] != "heads":
+        return
+    if name not in ("weight", "bias") and ".lora." not in f".{path}" and ("embed" in axes or dim):
+        raise InputError(
+            f"the mesh {layout} would cut the matrix {path!r}, and nothing would join the ranks' results. Store "
+            'it as {"weight": ...} and apply it with F.linear, or name its heads or mlp axis None.'
+        )
+    # Outputs wider than what the next projection reads are several results in one, such as a gate and a value.
+    inputs = [other.param.shape[-1] for other in siblings if other.param.axes[-1] == axes[dim]]
+    widest = max((part.size for part in place.parts if not part.heads), default=0)
+    if name == "weight" and dim < len(axes) - 1 and inputs and widest > max(inputs):
+        raise InputError(
+            f"the mesh {layout} would cut the {widest} outputs of {path!r} as one run, but the next projection reads "
+            f"{max(inputs)}. List what it joins, as in parts=(F.Part('gate', n), F.Part('up', n)); or, if they "
+            "alternate, give the F.Part its number of `heads`."
+        )
+
+
 def check(layout: Layout, spec: Tree) -> None:
     """Refuse a mesh that cannot cut this model, naming the sizes that can."""
-    places = {path: Placement(param, layout, 0) for path, param in tree.paths(spec).items()}
-    split = {path: place for path, place in places.items() if place.parts}
+    places = place_all(spec, layout, 0)
+    split = {path: place for path, place in places.items() if place.parts and layout.batch.size > 1}
     heads = {path: place for path, place in split.items() if "heads" in place.param.axes}
+    projections = defaultdict(list)  # by the dict that holds them
     for path, place in split.items():
-        uneven = len({part.heads for part in place.parts}) > 1 and place.split_dim
-        if layout.batch.size > 1 and (uneven or sum(axis in SPLIT_AXES for axis in place.param.axes) > 1):
-            raise InputError(f"cannot split {path!r}: it needs one heads or mlp axis, the first if its heads differ")
-        is_cut = layout.tp > 1 or (layout.sp > 1 and path in heads)
-        if is_cut and "embed" in place.param.axes and path.rpartition(".")[2] != "weight":
-            raise InputError(
-                f"the mesh {layout} would cut the matrix {path!r}, and nothing would join the ranks' results. Store "
-                'it as {"weight": ...} and apply it with F.linear, or name its heads or mlp axis None.'
-            )
+        if path.endswith("weight") and len(place.param.shape) > 1:
+            projections[tuple(path.split(".")[:-2])].append(place)
+    for path, place in split.items():
+        _check_declared(layout, path, place, projections[tuple(path.split(".")[:-2])])
     for name, ranks, leaves in ("tp", layout.tp, split), ("sp x tp", layout.batch.size, heads):
         for path, place in leaves.items():
             if not _fits(path, place, ranks):

@@ -3,20 +3,19 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..functional import InputError, Param, Run, global_norm, tree
-from ..functional.ops.linear import Around, Params, check_ids
+from ..functional.ops.linear import Params
 from ..functional.tree import Tree
-from .collectives import all_gather, all_reduce
 from .exchange import MeshExchange
 from .groups import Group
 from .layout import Span
 from .meshes import Mesh
-from .placement import Index, Placement, check, copies, place_scale
+from .placement import Index, Placement, check, copies, place_all, place_scale
+from .tables import split_table, whole_table
 from .weights import Gathered, Sharded, unit_of
 
 
@@ -26,11 +25,16 @@ def _weight_of(path: str) -> str:
 
 
 class Plan:
-    """Made by `parallel.plan`. `placements` maps each leaf's path to this rank's `Placement`."""
+    """Made by `parallel.plan`. `placements` maps each leaf's path to this rank's `Placement`.
+
+    Supported are `mesh`, `placements`, `include`, `init`, `norm`, `whole` and `local`. The rest serves `runtime`.
+    """
+
+    mesh: Mesh
+    placements: dict[str, Placement]
 
     def __init__(self, mesh: Mesh, spec: Tree) -> None:
-        self.mesh = mesh
-        self.placements: dict[str, Placement] = {}
+        self.mesh, self.placements = mesh, {}
         self.include(spec)
 
     def include(self, spec: Tree) -> None:
@@ -38,6 +42,10 @@ class Plan:
         layout, known = self.mesh.layout, {path: place.param for path, place in self.placements.items()}
         new = {}
         for path, param in tree.paths(spec).items():
+            if not isinstance(param, Param):
+                raise InputError(
+                    f"a plan places F.Param leaves, not a {type(param).__name__}. Use models.spec(config)."
+                )
             if path in known and known[path].shape != param.shape:
                 raise InputError(f"{path!r} is {param.shape} here, but {known[path].shape} in the plan. Make another.")
             if path not in known:
@@ -47,8 +55,9 @@ class Plan:
         known |= new
         every = {path: param for path, param in known.items() if _weight_of(path) not in known}
         check(layout, every)
+        places = place_all(every, layout, self.mesh.rank)
         for path in (path for path in new if path in every):
-            place = self.placements[path] = Placement(new[path], layout, self.mesh.rank)
+            place = self.placements[path] = places[path]
             repeats = [Span(copies(part, layout.tp), 1) for part in place.parts]
             # Groups are made here, because later not every rank will need every one.
             for span in filter(None, [place.shards, place.replicas, layout.tensor, *repeats]):
@@ -143,7 +152,7 @@ class Plan:
         Heads, MLPs and the vocabulary stay split over `tp`, and experts over `ep`. Tokens are not split. All ranks of
         those two axes must then make the same calls.
         """
-        exchange = MeshExchange(self.mesh, _whole_table, splits_tokens=False)
+        exchange = MeshExchange(self.mesh, whole_table, splits_tokens=False)
         marked, tables = self.placeholders(params, trainable=False), {}
         for key, node in marked.items():
             if isinstance(node, dict) and list(node) == ["weight"] and self._splits_vocabulary(node["weight"].place):
@@ -160,25 +169,7 @@ class Plan:
         own = leaf.shard
         if leaf.place.shards != self.mesh.layout.tensor:
             own = self.whole(leaf.path, own).chunk(group.size)[group.index].clone()
-        return {"weight": own, "exchange": Around(after=partial(_join_logits, group), lookup=partial(_look_up, group))}
-
-
-def _join_logits(group: Group, logits: Tensor) -> Tensor:
-    return all_gather(group, logits).movedim(0, -2).flatten(-2)
-
-
-def _look_up(group: Group, weight: Tensor, tokens: Tensor) -> Tensor:
-    check_ids(tokens, len(weight) * group.size, "token id")
-    rows = tokens - group.index * len(weight)
-    own = rows.clamp(0, len(weight) - 1)
-    return all_reduce(group, torch.where((own == rows)[..., None], torch.nn.functional.embedding(own, weight), 0.0))
-
-
-def _whole_table(exchange: MeshExchange, params: Tree) -> Tree:
-    """`fetch` for local parameters, of which only a split vocabulary is not ready for every use."""
-    if isinstance(params, dict) and params.get("exchange", Around()).lookup is not None:
-        return {"weight": all_gather(exchange.mesh.tensor, params["weight"]).flatten(0, 1)}
-    return params
+        return split_table(group, own)
 
 
 def _stacked(group: Group, x: Tensor) -> Tensor:

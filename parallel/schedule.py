@@ -19,6 +19,7 @@ from ..functional import InputError, Run, remat, tree
 from ..functional.tree import Tree
 from .exchange import MeshExchange
 from .gradients import Gradients
+from .joins import Joins
 from .lanes import Lanes
 from .meshes import Mesh
 from .weights import Gathered, Sharded, unit_of
@@ -74,6 +75,7 @@ class _Lane:
     visits: list[Visit] = field(default_factory=list)
     taped: list[Visit] = field(default_factory=list)  # those that the backward will come back to
     needed: set[str] = field(default_factory=set)
+    joins: Joins = field(default_factory=Joins)
     inside_layer: bool = False
 
 
@@ -115,8 +117,8 @@ class Step:
             self._copy(unit).start()
 
         def start(job: Callable[[Tree, Run], Any], lane: _Lane) -> Any:
-            exchange = MeshExchange(self.mesh, partial(self._fetch, lane), self.lanes.switch)
-            tensors = self._hand_out({unit: self._copy(unit) for unit in self.resident})
+            exchange = MeshExchange(self.mesh, partial(self._fetch, lane), self.lanes.switch, lane.joins)
+            tensors = self._hand_out(lane, {unit: self._copy(unit) for unit in self.resident})
             params = self._with_resident(self.params, exchange, tensors)
             return job(params, dataclasses.replace(run, exchange=exchange, scan=partial(self._scan, lane)))
 
@@ -144,22 +146,24 @@ class Step:
         self._copies.clear()
         self._live.clear()
 
-    def _hand_out(self, copies: dict[str, Gathered]) -> dict[str, Tensor]:
+    def _hand_out(self, lane: _Lane, copies: dict[str, Gathered]) -> dict[str, Tensor]:
         """The units' tensors by path, the trainable ones behind a marker that receives their gradients."""
         tensors: dict[str, Tensor] = {}
         for unit, copy in copies.items():
             tensors |= copy.wait()
             paths = [leaf.path for leaf in self.units[unit] if leaf.trainable]
             if paths and torch.is_grad_enabled():
-                marked = _Marker.apply(partial(self._receive, unit, paths), self.anchor, *map(tensors.get, paths))
+                receive = partial(self._receive, lane, unit, paths)
+                marked = _Marker.apply(receive, self.anchor, *map(tensors.get, paths))
                 tensors.update(zip(paths, marked, strict=True))
                 self._open_uses[unit] += 1
                 self.used[unit] = None
         return tensors
 
-    def _receive(self, unit: str, paths: list[str], *grads: Tensor | None) -> None:
+    def _receive(self, lane: _Lane, unit: str, paths: list[str], *grads: Tensor | None) -> None:
         for path, grad in zip(paths, grads, strict=True):
             if grad is not None:
+                lane.joins.check([path])  # outside layers, only a gradient shows that a weight was used
                 self.gradients.add(path, grad)
         self._open_uses[unit] -= 1
         # A loss may use a resident leaf on some ranks only, so those wait until all ranks have left the backward.
@@ -210,7 +214,7 @@ class Step:
         copies = {unit: self._copy(unit, fetched=True) for unit in units}
         for unit in units:
             del self._copies[unit, True]
-        tensors = self._hand_out(copies)
+        tensors = self._hand_out(lane, copies)
         self._prefetch(upcoming)
         return exchange.equip(params, lambda leaf: tensors[leaf.path])
 
@@ -226,12 +230,13 @@ class Step:
                 continue
             remembered = self._record(lane, visit)
             copies = self._arrive(lane, visit, following or remembered)
-            equip = partial(run.exchange.equip, value=partial(_tensor_of, self._hand_out(copies)))
+            equip = partial(run.exchange.equip, value=partial(_tensor_of, self._hand_out(lane, copies)))
             lane.inside_layer = True
             try:
                 result = block(equip(layer), carry, equip(shared) if common else shared)
             finally:
                 lane.inside_layer = False
+            lane.joins.check(leaf.path for leaf in tree.leaves(layer) if isinstance(leaf, Sharded))
             carry = self._leave(lane, visit, copies.values(), carry, result)
         return carry
 

@@ -59,6 +59,7 @@ def value_and_grad(
         if not isinstance(batches, list | tuple) or not batches:
             raise InputError("on a mesh, pass this rank's list of micro-batches: parallel.split(plan, batch)")
         check_weighted_together(batches)
+        _refuse_shards(plan, [*args, *kwargs.values()])
         merged = tree.merge(plan.placeholders(frozen or {}, False), plan.placeholders(params, True))
         step = Step(plan.mesh, merged, schedule, route)
 
@@ -95,6 +96,7 @@ def apply(f: Callable[..., Any], plan: Plan, schedule: Schedule = Schedule()) ->
     route: list[Visit] = []
 
     def applied(params: Tree, *args: Any, run: Run = Run(), **kwargs: Any) -> Any:
+        _refuse_shards(plan, [*args, *kwargs.values()])
         step = Step(plan.mesh, plan.placeholders(params, False), schedule, route)
         with torch.no_grad():
             (result,) = step.run([lambda params, run: f(params, *args, run=run, **kwargs)], run, last=True)
@@ -102,3 +104,15 @@ def apply(f: Callable[..., Any], plan: Plan, schedule: Schedule = Schedule()) ->
         return result
 
     return applied
+
+
+def _refuse_shards(plan: Plan, arguments: list[Any]) -> None:
+    """Only the parameters are gathered. A model could run on another argument's shards, and be silently wrong."""
+    for tensors in (tree.paths(argument) for argument in arguments if isinstance(argument, dict)):
+        for path, leaf in tensors.items():
+            place = plan.placements.get(path)
+            if place and isinstance(leaf, Tensor) and leaf.shape == place.shape != place.param.shape:
+                raise InputError(
+                    f"a further argument holds a shard of {path!r}, but only the first one and `frozen` are gathered. "
+                    "Score a second model beforehand with parallel.apply, or pass it whole and call it without `run`."
+                )

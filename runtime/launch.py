@@ -112,6 +112,8 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
     If one raises or dies, the others are stopped and its error is raised here. SIGINT and SIGTERM are passed on.
     The function, its arguments and its result must be picklable, and a script needs its `__main__` guard.
     """
+    if nproc < 1:
+        raise InputError(f"spawn needs at least 1 rank, not {nproc}")
     try:
         call = pickle.dumps((function, args))
     except (pickle.PicklingError, AttributeError, TypeError) as error:

@@ -77,11 +77,23 @@ def test_a_mesh_that_does_not_fit_the_model(name, axes, message):
 
 
 @pytest.mark.parametrize(("axis", "cutting", "harmless"), [("mlp", "tp=2", "sp=2"), ("heads", "sp=2", "fsdp=2")])
-def test_a_matrix_that_no_linear_would_join_is_not_cut(axis, cutting, harmless):
-    spec = {"layers": [{"down": F.Param((8, 4), ("embed", axis))}]}
-    check(Layout.parse(harmless), spec)
-    with pytest.raises(F.InputError, match=r"'layers\.0\.down'.*F\.linear"):
-        check(Layout.parse(cutting), spec)
+def test_a_layer_that_cutting_would_change_is_refused(axis, cutting, harmless):
+    def gated(*parts):
+        return {
+            "up": {"weight": F.Param((8, 6), (axis, "embed"), parts=parts)},
+            "down": {"weight": F.Param((6, 4), ("embed", axis))},
+        }
+
+    for layer, message in [
+        ({"down": F.Param((8, 4), ("embed", axis))}, r"'layers\.0\.down'.*F\.linear"),
+        ({"down": F.Param((8, 4), (None, axis))}, r"'layers\.0\.down'.*F\.linear"),
+        (gated(), r"8 outputs of 'layers\.0\.up\.weight'.*reads 4.*F\.Part"),
+        (gated(F.Part("up", 8)), "as one run"),
+    ]:
+        check(Layout.parse(harmless), {"layers": [layer]})
+        with pytest.raises(F.InputError, match=message):
+            check(Layout.parse(cutting), {"layers": [layer]})
+    check(Layout.parse(cutting), [gated(F.Part("gate", 4), F.Part("up", 4)), gated(F.Part("pairs", 8, heads=4))])
 
 
 def test_fp8_blocks_are_never_cut():
@@ -138,6 +150,10 @@ def test_mistakes_in_a_script_are_named():
                 loss, plan, parallel.Schedule(release=["head"])
             ),
             "Make another": lambda: plan.include(models.spec(dataclasses.replace(config, mlp_size=8))),
+            "not a Tensor.*models.spec": lambda: parallel.plan(mesh, whole),
+            "written as text": parallel.mesh({"fsdp": 2}).__enter__,
+            "gloo, not nccl": parallel.mesh(None, "cpu", "nccl").__enter__,
+            "further argument holds a shard": lambda: grad_fn(params, parts, teacher=params),
             "returns a scalar": differentiated(loss),
             "is sharded here.*pass `run` on": differentiated(lambda own, batch, run: loss(own, batch)[0]),
             "'layers.0.mlp.down.weight' is sharded": differentiated(

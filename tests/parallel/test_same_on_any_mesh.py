@@ -240,6 +240,60 @@ def test_a_model_of_the_users_own():
             assert_same((value, parallel.gather(plan, grads)), expected)
 
 
+def projection(shape, axes, *parts):
+    """With a bias."""
+    return {"weight": F.Param(shape, axes, F.normal(0.2), parts=parts), "bias": F.Param(shape[:1], axes[:1])}
+
+
+def one_layer(spec, apply):
+    config = models.Config(vocab_size=256, hidden_size=8, blocks=((models.Layer("own", lambda _: spec, apply),),))
+    return config, perturbed(models.init(config))
+
+
+@on_ranks(4)
+def test_a_bias_is_cut_with_its_joined_weight_and_projections_may_lie_anywhere():
+    qkv = projection((32, 8), ("heads", "embed"), F.Part("q", 16, 4), F.Part("k", 8, 2), F.Part("v", 8, 2))
+    spec = {**qkv, "rest": (projection((8, 16), ("embed", "heads")),)}
+
+    def attention(config, params, x, context, run):
+        heads = F.linear(params, x, run=run).unflatten(-1, (-1, 4))
+        q, k, v = heads.split([run.exchange.heads(count) for count in (4, 2, 2)], -2)
+        return F.linear(params["rest"][0], F.attention(q, k, v, context, run=run).flatten(2), run=run)
+
+    config, params = one_layer(spec, attention)
+    for axes in "tp=4", "sp=2,tp=2":
+        check_gradients(axes, config, params, {}, packed([[9, 6]], 15), loss=partial(models.loss, config))
+
+
+@on_ranks(2)
+def test_a_cut_weight_that_is_multiplied_by_hand_is_refused():
+    def by_hand(params, x):
+        return F.linear(params["up"], x) @ params["down"]["weight"].T
+
+    mlp = {"up": projection((4, 8), ("mlp", "embed")), "down": projection((8, 4), ("embed", "mlp"))}
+    mixture = {"maps": {"weight": F.Param((2, 4, 8), ("experts", "mlp", "embed"))}}
+    batch = packed([[5], [4]], 5)
+    for axes, spec, apply, message in [
+        ("tp=2", mlp, by_hand, r"'layers\.0\.own\.down\.weight'.*F\.linear"),
+        ("tp=2", mixture, lambda own, x: x * own["maps"]["weight"].sum((0, 1)), "nothing added up"),
+        ("ep=2", mixture, lambda own, x: x * own["maps"]["weight"].sum((0, 1)), "nothing sent tokens"),
+    ]:
+        config, params = one_layer(spec, lambda config, own, x, context, run, apply=apply: apply(own, x))
+        with parallel.mesh(axes, "cpu") as mesh:
+            plan, loss = parallel.plan(mesh, models.spec(config)), partial(models.loss, config)
+            shards, parts = parallel.shard(plan, params), parallel.split(plan, batch)
+            with pytest.raises(F.InputError, match=message):
+                parallel.value_and_grad(loss, plan, True)(shards, parts, run=F.Run(remat=True))
+            with pytest.raises(F.InputError, match=message):
+                parallel.apply(loss, plan)(shards, parts[0])
+
+    with parallel.mesh("tp=2", "cpu") as mesh:  # outside the layers, one that is not used is no mistake
+        plan, rows = parallel.plan(mesh, mlp), [torch.ones(3, 8)]
+        parallel.value_and_grad(lambda own, x, run: (x + own["down"]["bias"]).sum(), plan)(plan.init(mlp), rows)
+        with pytest.raises(F.InputError, match=r"'down\.weight'.*F\.linear"):
+            parallel.value_and_grad(lambda own, x, run: by_hand(own, x).sum(), plan)(plan.init(mlp), rows)
+
+
 @pytest.mark.parametrize(("axes", "remat"), [("sp=4", False), ("sp=2,tp=2,ep=2", True)])
 @on_ranks(4)
 def test_layers_of_the_users_own_that_mix_tokens_without_heads(axes, remat):

@@ -55,6 +55,14 @@ def test_members_that_do_not_match_are_refused():
         parallel.stack([{"w": torch.ones(2)}, {"w": torch.ones(3)}])
     with pytest.raises(F.InputError, match=r"0\.b.*parallel\.stack"):
         parallel.ensemble(F.global_norm)({"a": torch.ones(2), "b": torch.ones(3)})
+    with pytest.raises(F.InputError, match="'w', whose dtypes differ"):
+        parallel.stack([{"w": torch.ones(2)}, {"w": torch.ones(2).bfloat16()}])
+    with pytest.raises(F.InputError, match=r"must be a tensor, but '1\.0' is 0\.1"):
+        parallel.ensemble(torch.mul, 2)(torch.ones(2), [0.1, 0.2])
+    with pytest.raises(F.InputError, match="mapped=2"):
+        parallel.ensemble(torch.neg, 2)(torch.ones(2))
+    with pytest.raises(F.InputError, match=r"document's length.*F\.unpack"):
+        parallel.per_example(lambda _, batch: batch.tokens)({}, F.pack([[1, 2], [3]]))
 
 
 def example(name, capsys):
