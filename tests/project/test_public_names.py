@@ -5,15 +5,25 @@ After a deliberate change, write the listing again:  python tests/project/test_p
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import torch
 import typer
 
 from deltafold import functional, models, parallel, runtime
+from deltafold.functional.run import Exchange
+from deltafold.parallel.placement import Placement
 from deltafold.runtime.cli import application
 
 LISTING = Path(__file__).with_name("public_names.txt")
+# A script is handed these objects and never makes one. Their other members serve the library, and may change.
+HANDED_OUT = {
+    "mesh": (parallel.Mesh, ["barrier", "collect", "device", "device_mesh", "rank", "sum"]),
+    "plan": (parallel.Plan, ["include", "init", "local", "mesh", "norm", "placements", "whole"]),
+    "plan.placements[path]": (Placement, ["ranges", "shape"]),
+    "run.exchange": (Exchange, ["fetch", "heads"]),
+}
 
 
 def arguments(function):
@@ -30,9 +40,9 @@ def described(name, value):
     if inspect.ismodule(value):
         for member in sorted(value.__all__):
             yield from described(f"{name}.{member}", getattr(value, member))
-    elif inspect.isfunction(value):
+    elif inspect.isfunction(value) or value is parallel.Schedule:
         yield name + arguments(value)
-    elif inspect.isclass(value) and not issubclass(value, Exception):
+    elif inspect.isclass(value) and not issubclass(value, Exception | parallel.Mesh | parallel.Plan):
         yield name + arguments(value)
         for member, method in sorted(vars(value).items()):
             if not member.startswith("_") and isinstance(method, property | classmethod | type(described)):
@@ -45,6 +55,9 @@ def described(name, value):
 def listing():
     packages = {"F": functional, "models": models, "parallel": parallel, "runtime": runtime}
     lines = [line for name, package in packages.items() for line in described(name, package)]
+    for name, (kind, members) in HANDED_OUT.items():
+        held = {**inspect.get_annotations(kind), **vars(kind)}
+        lines += [f"{name}.{own}{arguments(held[own]) if inspect.isfunction(held[own]) else ''}" for own in members]
     for name, command in sorted(typer.main.get_command(application()).commands.items()):
         flags = sorted(flag for option in command.params for flag in (*option.opts, *option.secondary_opts))
         lines += [f"deltafold {name} {flag}" for flag in flags]
@@ -53,6 +66,12 @@ def listing():
 
 def test_nothing_public_changed():
     assert listing() == LISTING.read_text().splitlines(), __doc__
+
+
+def test_the_manual_names_just_the_supported_members():
+    page = (Path(__file__).parents[2] / "docs/parallelism.md").read_text()
+    for name, (_, members) in HANDED_OUT.items():
+        assert sorted(set(re.findall(rf"(?<![\w.]){re.escape(name)}\.(\w+)", page))) == members
 
 
 if __name__ == "__main__":
