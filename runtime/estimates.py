@@ -218,9 +218,16 @@ class Estimator:
 
         def gathers(unit: _Unit) -> int:
             if "." in unit.name:
-                return 1 if unit.name.partition(".")[0] in schedule.keep else 2 * rounds
+                stack = unit.name.partition(".")[0]
+                directions = 1 if settings.mtp_only and stack == "layers" else 2
+                return 1 if stack in schedule.keep else directions * rounds
             uses = 1 + (unit.name == "embed") * (bool(self.depth) + config.tied_head)
             return accumulate * uses if unit.name in schedule.release else 1
+
+        # The backward starts with the last layer, which is then still gathered.
+        last_stack = "mtp" if self.depth else "layers"
+        last = [unit for unit in units if unit.name.startswith(f"{last_stack}.")][-1]
+        spared = 0 if last_stack in schedule.keep else rounds * last.gathering
 
         passes: Counter[models.Layer] = Counter()
         for block in config.blocks:
@@ -237,7 +244,7 @@ class Estimator:
         per_feature = _tokens(settings) * accumulate / layout.sp * self.width
         stream, routers = per_feature * config.hidden_size, passes[models.MOE]
         return {
-            "weights": sum(unit.alike * unit.gathering * gathers(unit) for unit in units),
+            "weights": sum(unit.alike * unit.gathering * gathers(unit) for unit in units) - spared,
             "gradients": _total("scattering", units) * (rounds if schedule.lean else 1) + _total("summing", units),
             "sp": (per_feature * by_head / layout.batch.size + 2 * (1 + self.depth) * stream) * (layout.sp - 1),
             "tp": 2 * (passes.total() + routers) * stream * (1 - 1 / layout.tp),

@@ -33,11 +33,17 @@ def plan(
     """Estimate each rank's memory and traffic for `deltafold train` with the same options, and suggest a mesh."""
     import torch
 
+    from ...functional import InputError
     from ...parallel.layout import Layout
+    from ..devices import choose_device
     from ..estimates import Estimator
     from ..training.defaults import open_model, with_defaults
 
     room = _bytes(device_memory)
+    if not re.fullmatch(r"auto|(cuda|npu)(:\d+)?", settings.device):  # those need not be on this host
+        choose_device(settings.device)
+    if devices and devices % settings.nproc:
+        raise InputError(f"--devices {devices} is not a multiple of --nproc {settings.nproc}, the ranks of each host.")
     layout = Layout.parse(settings.mesh, devices or (settings.nproc if settings.nproc > 1 else None))
     source = open_model(settings, weights=False)
     # No data is read. Without any, the defaults would be those of the small sample run.

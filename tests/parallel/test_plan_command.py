@@ -27,6 +27,7 @@ def planned(options, capsys):
         {"mesh": "dp=2", "dtype": "bfloat16"},
         {"mesh": "sp=2", "model": "tiny-moe", "precision": "lean", "remat": True},
         {"mesh": "tp=2", "lora_rank": 4, "dtype": "float8"},
+        {"mesh": "fsdp=2", "mtp_only": True},
         {"mesh": "ep=2", "model": "tiny-moe", "accumulate": 2, "sync": "micro-step"},
     ],
     ids=lambda options: options["mesh"],
@@ -69,7 +70,13 @@ def test_it_says_when_nothing_fits(capsys):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [("--device-memory lots", "not a size"), ("--devices 4 --mesh fsdp=8", "needs 8"), ("--mesh tp=3", "[1, 2, 4]")],
+    [
+        ("--device-memory lots", "not a size"),
+        ("--device gpu", "is unknown"),
+        ("--devices 4 --nproc 8", "not a multiple"),
+        ("--devices 4 --mesh fsdp=8", "needs 8"),
+        ("--mesh tp=3", "[1, 2, 4]"),
+    ],
 )
 def test_mistakes(options, message, capsys):
     with pytest.raises(SystemExit, match="2"):
