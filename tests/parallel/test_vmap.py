@@ -34,8 +34,10 @@ def test_an_ensemble_equals_its_members():
 
 
 def test_adapters_trained_together_equal_separate_runs():
-    (config, base), batch, rates = short_model("tiny"), packed([[7, 4]], 12), torch.tensor([1e-3, 1e-2])
+    """In float64, because AdamW magnifies the rounding in which vmap's operators differ from the loop's."""
+    (config, base), batch, rates = short_model("tiny"), packed([[7, 4]], 12), torch.tensor([1e-3, 1e-2]).double()
     members = [models.lora.init(config, rank=2, dropout=0.1, seed=seed) for seed in range(2)]
+    base, members = F.tree.map(torch.Tensor.double, (base, members))
 
     def train(adapter, rate):
         optimizer = F.chain(F.clip_by_global_norm(0.1), F.adamw(rate, eps=1e-4))
@@ -47,7 +49,8 @@ def test_adapters_trained_together_equal_separate_runs():
         return adapter
 
     together = parallel.ensemble(train, mapped=2)(parallel.stack(members), rates)
-    assert_same(parallel.unstack(together), [train(*own) for own in zip(members, rates.tolist(), strict=True)])
+    apart = [train(*own) for own in zip(members, rates.tolist(), strict=True)]
+    assert_same(parallel.unstack(together), apart, tolerance=1e-9)
 
 
 def test_members_that_do_not_match_are_refused():
