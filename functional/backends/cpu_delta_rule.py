@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.linalg import vecdot
 
 from ..context import Context
-from ..kernel import Grads, Kernel, Needs, Saved
-from ..ops.chunks import ChunkOrder, decays, unit_lower_inverse
+from ..kernel import Grads, Needs, Saved
+from ..ops.chunks import ChunkOrder, bounded, decays, unit_lower_inverse
 from ..run import Run
+from .cpu_shared import cpu_kernel
 
 
 class _Chunks(NamedTuple):
@@ -58,7 +59,8 @@ def _forward(
     out = (q @ states).mul_(from_start).baddbmm_(query_scores, updates)
     scores = (query_scores, key_scores.mul_(decay), inverse)
     chunks = _Chunks(q, k, beta, decay, from_start, to_end, *scores, states, errors, updates)
-    return (order.scatter(out.unflatten(0, (-1, heads))), order.by_document(state)), (order, key_heads, heads, *chunks)
+    out = order.scatter(out.unflatten(0, (-1, heads))).detach()  # as a view, it could not be changed in place
+    return (out, order.by_document(state)), (order, key_heads, heads, *chunks)
 
 
 def _backward(saved: Saved, needs: Needs, d_out: Tensor | None, d_final: Tensor | None) -> Grads:
@@ -105,7 +107,7 @@ def _recur_back(order: ChunkOrder, c: _Chunks, d_out: Tensor, d_state: Tensor) -
     return d_after, d_writes
 
 
-_rule = Kernel(_forward, _backward)
+_rule = cpu_kernel(_forward, _backward)
 
 
 def gated_delta_rule(
@@ -119,5 +121,5 @@ def gated_delta_rule(
     *,
     run: Run = Run(),
 ) -> tuple[Tensor, Tensor]:
-    out, final = _rule(q, k, v, g, beta, initial_state, ChunkOrder(context, k.shape[-1]))
+    out, final = _rule(q, k, v, bounded(g), beta, initial_state, ChunkOrder(context, k.shape[-1]))
     return out.to(v.dtype), final

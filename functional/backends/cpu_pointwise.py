@@ -8,13 +8,14 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..context import Context
-from ..kernel import Grads, Kernel, Needs, Saved
+from ..kernel import Grads, Needs, Saved
 from ..numerics import widen
 from ..ops.adamw import AdamStep
 from ..ops.linear import Params, then_linear
 from ..ops.norms import L2_EPS
 from ..run import Run
 from . import REFERENCES, Declined
+from .cpu_shared import cpu_kernel
 
 _silu_backward = torch.ops.aten.silu_backward
 
@@ -27,22 +28,25 @@ def _conv_forward(x: Tensor, taps: Tensor, positions: Tensor) -> tuple[Tensor, S
         kept = mixed[starts]
         mixed[lag:].addcmul_(x[:-lag], taps[lag])
         mixed[starts] = kept
-    return silu(mixed), (x, taps, positions, mixed)
+    return silu(mixed), (x if taps.requires_grad else None, taps, positions, mixed)
 
 
 def _conv_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     x, taps, positions, mixed = saved
     d_mixed = _silu_backward(dy, mixed)
-    dx, products = d_mixed * taps[0], d_mixed * x
-    d_taps = [products.sum(0)]
+    dx = d_mixed * taps[0]
+    if needs[1]:
+        products = d_mixed * x
+        d_taps = [products.sum(0)]
     for lag in range(1, len(taps)):
         d_mixed[(positions < lag).nonzero()[:, 0]] = 0
         dx[:-lag].addcmul_(d_mixed[lag:], taps[lag])
-        d_taps.append(torch.mul(d_mixed[lag:], x[:-lag], out=products[lag:]).sum(0))
-    return dx, torch.stack(d_taps)
+        if needs[1]:
+            d_taps.append(torch.mul(d_mixed[lag:], x[:-lag], out=products[lag:]).sum(0))
+    return dx, torch.stack(d_taps) if needs[1] else None
 
 
-_conv = Kernel(_conv_forward, _conv_backward)
+_conv = cpu_kernel(_conv_forward, _conv_backward)
 
 
 def causal_conv(x: Tensor, weight: Tensor, context: Context, *, run: Run = Run()) -> Tensor:
@@ -60,11 +64,12 @@ def _norm_forward(x: Tensor, scale: Tensor, eps: float) -> tuple[Tensor, Saved]:
 def _norm_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     unit, inverse, scale = saved
     products = dy * unit
-    d_scale, along = products.sum_to_size(scale.shape), (products @ scale)[..., None] / len(scale)
+    d_scale = products[None].sum_to_size(scale.shape)  # with no axis to sum, it would be `products`, which is reused
+    along = (products @ scale)[..., None] / len(scale)
     return torch.mul(dy, scale, out=products).addcmul_(unit, along, value=-1).mul_(inverse), d_scale
 
 
-_norm = Kernel(_norm_forward, _norm_backward)
+_norm = cpu_kernel(_norm_forward, _norm_backward)
 
 
 def _normed(x: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -94,11 +99,12 @@ def _unit_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     return (torch.addcmul(dy, unit, products.sum(-1, keepdim=True), value=-1, out=products).mul_(inverse),)
 
 
-_unit = Kernel(_unit_forward, _unit_backward)
+_unit = cpu_kernel(_unit_forward, _unit_backward)
 
 
 def l2_norm(x: Tensor, *, run: Run = Run()) -> Tensor:
-    return _unit(widen(x)).to(x.dtype)
+    # The backward reads the kernel's result, and the caller may change its own in place.
+    return _unit(widen(x)).to(x.dtype, copy=x.requires_grad)
 
 
 def _swiglu_forward(x: Tensor) -> tuple[Tensor, Saved]:
@@ -116,7 +122,7 @@ def _swiglu_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     return (dx,)
 
 
-_swiglu = Kernel(_swiglu_forward, _swiglu_backward)
+_swiglu = cpu_kernel(_swiglu_forward, _swiglu_backward)
 
 
 def swiglu(x: Tensor, row_scale: Tensor | None = None, *, then: Params | None = None, run: Run = Run()) -> Tensor:
@@ -144,6 +150,8 @@ def adamw_update(
     scale, rate, mu_correction, nu_correction, live = step.scalars.tolist()
     if live:
         grad = widen(grad)
+        if scale < 1e-10:  # its square could underflow
+            grad, scale = grad * scale, 1.0
         mu.mul_(step.b1).add_(grad, alpha=(1 - step.b1) * scale)
         nu.mul_(step.b2).addcmul_(grad, grad, value=(1 - step.b2) * scale**2)
         # Rounded to the leaf's dtype first, so that an overflow gives infinite weights as elsewhere, not an exception.

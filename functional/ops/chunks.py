@@ -10,6 +10,7 @@ from ..context import CHUNK, Context
 from ..numerics import widen
 
 SHORTEST_CHUNK = 16
+TOTAL_DECAY = -1e3  # its exponential is zero even in float64
 
 
 class ChunkOrder:
@@ -57,6 +58,11 @@ class ChunkOrder:
         heads = len(tensors[0]) // sum(self.active)
         sizes = [count * heads for count in self.active]
         return list(zip(*(tensor.split(sizes) for tensor in tensors), strict=True))
+
+
+def bounded(g: Tensor) -> Tensor:
+    """Log decays that can be masked by a product, and that get no gradient where nothing is left of the state."""
+    return g.clamp(min=TOTAL_DECAY)
 
 
 def decays(g: Tensor) -> tuple[Tensor, Tensor, Tensor]:

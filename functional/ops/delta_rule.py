@@ -10,7 +10,7 @@ from ..backends import operator
 from ..context import Context
 from ..errors import InputError
 from ..run import Run
-from .chunks import ChunkOrder, decays, unit_lower_inverse
+from .chunks import ChunkOrder, bounded, decays, unit_lower_inverse
 
 
 def _check(
@@ -50,7 +50,7 @@ def gated_delta_rule(
     [B, T, Hv]. Returns `out` [B, T, Hv, Dv] and the final states [documents, Hv, Dk, Dv] in float32.
     """
     (key_heads, key_dim), (heads, value_dim), dtype = k.shape[2:], v.shape[2:], v.dtype
-    order = ChunkOrder(context, key_dim)
+    order, g = ChunkOrder(context, key_dim), bounded(g)
     q, k = (order.gather(x)[:, :, None] for x in (q, k))  # [chunks, Hk, 1, C, Dk]
     v, g, beta = (order.gather(x).to(k.dtype).unflatten(1, (key_heads, -1)) for x in (v, g[..., None], beta[..., None]))
     q = q * key_dim**-0.5

@@ -1,0 +1,18 @@
+"""What the CPU's operators have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..kernel import Grads, Kernel, Saved
+
+
+def cpu_kernel(forward: Callable[..., tuple[Any, Saved]], backward: Callable[..., Grads]) -> Kernel:
+    """The forward only runs outside autocast. This keeps the backward in the same dtypes, wherever it is called."""
+
+    def outside_autocast(*args: Any) -> Grads:
+        with torch.autocast("cpu", enabled=False):
+            return backward(*args)
+
+    return Kernel(forward, outside_autocast)
