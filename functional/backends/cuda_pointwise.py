@@ -75,7 +75,9 @@ _gated_norm = Kernel(_gated_norm_forward, _gated_norm_backward)
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, *, run: Run = Run()) -> Tensor:
     if gate.shape != x.shape or weight.shape != x.shape[-1:]:
         raise Declined("its arguments would have to be broadcast")
-    return _gated_norm(x, gate, weight, eps)
+    if not x.numel():
+        return (x * gate * weight).to(x.dtype)  # empty, but still joined to all three in the backward
+    return _gated_norm(*torch.atleast_2d(x, gate), weight, eps).view(x.shape)
 
 
 def swiglu_forward(x: Tensor, row_scale: Tensor | None) -> tuple[Tensor, Saved]:

@@ -114,7 +114,8 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     if drops_out(params, run):  # each adapter then reads an input of its own
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)
-    return _project(*_Projection.arguments(params, x.dtype), by_token(x)).unflatten(0, x.shape[:-1])
+    y = _project(*_Projection.arguments(params, x.dtype), by_token(x))
+    return y.unflatten(0, x.shape[:-1]) if x.ndim > 1 else y[0]
 
 
 @dataclass(frozen=True)

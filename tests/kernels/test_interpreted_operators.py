@@ -7,6 +7,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold.functional import backends, samples
+from deltafold.functional.ops.linear import LowRank
 from support.adapted import low_rank_sample
 
 SAMPLES = samples.samples("cpu", torch.float32, (4, 11), 16)
@@ -19,6 +20,20 @@ pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_results_and_gradients(name, backend):
     limit = samples.TOLERANCES[torch.float32]
     assert {what: error for what, error in samples.errors(SAMPLES[name], backend).items() if not error <= limit} == {}
+
+
+@pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 1, 2, 3)])
+def test_operators_on_the_last_axis_take_any_leading_axes(leading, backend):
+    x, other, weight = torch.randn(*leading, 16), torch.randn(*leading, 16), torch.randn(16)
+    pair = {"a": torch.randn(4, 16), "b": torch.randn(32, 4), "spec": LowRank(0, 2.0)}
+    for function, *args in [
+        (F.rms_norm, x, weight),
+        (F.add_rms_norm, x, other, weight),
+        (F.gated_rms_norm, x, other, weight),
+        (F.linear, {"weight": torch.randn(32, 16), "lora": {"up_proj": pair}}, x),
+    ]:
+        runs = F.Run(backend), F.Run("reference")
+        F.testing.assert_close(*(samples.values_and_grads(function, tuple(args), run) for run in runs))
 
 
 def test_every_training_operator_has_a_sample(backend):
