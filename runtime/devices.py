@@ -25,22 +25,27 @@ _PEAK_TFLOPS = {
 }  # fmt: skip
 
 
-def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """The device that `name` means for this rank. `auto` takes an NPU, else a GPU, else the CPU."""
+def parse_device(name: str | torch.device) -> tuple[str, str | None]:
+    """The kind and the number that `name` spells, whether or not this host has such a device."""
     match = re.fullmatch(r"(auto|cpu)|(cuda|npu)(?::(\d{1,4}))?", str(name))
     if not match:
         raise InputError(f"--device {str(name)!r} is unknown. Use auto, cpu, cuda or npu, or a number as in cuda:1.")
-    kind = match[1] or match[2]
+    return match[1] or match[2], match[3]
+
+
+def choose_device(name: str | torch.device = "auto") -> torch.device:
+    """The device that `name` means for this rank. `auto` takes an NPU, else a GPU, else the CPU."""
+    kind, number = parse_device(name)
     if kind == "auto":
         kind = next((kind for kind in ("npu", "cuda") if device_count(kind)), "cpu")
     if kind == "cpu":
         return torch.device("cpu")
-    count, index = device_count(kind), int(match[3] or os.environ.get("LOCAL_RANK", 0))
+    count, index = device_count(kind), int(number or os.environ.get("LOCAL_RANK", "0"))
     if not count:
         needs = "torch_npu and the CANN toolkit" if kind == "npu" else "a CUDA build of torch and a driver"
         raise InputError(f"--device {name}: no {kind} device was found. It needs {needs}; or use --device cpu.")
     if index >= count:
-        cure = f"Use {kind}:0 to {kind}:{count - 1}" if match[3] else f"Start at most {count} local ranks"
+        cure = f"Use {kind}:0 to {kind}:{count - 1}" if number else f"Start at most {count} local ranks"
         raise InputError(f"--device {name}: there is no {kind}:{index} on this host. {cure}.")
     return torch.device(kind, index)
 

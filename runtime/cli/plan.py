@@ -35,13 +35,12 @@ def plan(
 
     from ...functional import InputError
     from ...parallel.layout import Layout
-    from ..devices import choose_device
+    from ..devices import parse_device
     from ..estimates import Estimator
     from ..training.defaults import open_model, with_defaults
 
     room = _bytes(device_memory)
-    if not re.fullmatch(r"auto|(cuda|npu)(:\d+)?", settings.device):  # those need not be on this host
-        choose_device(settings.device)
+    parse_device(settings.device)  # refuses an unknown name; the device need not be on this host
     if devices and devices % settings.nproc:
         raise InputError(f"--devices {devices} is not a multiple of --nproc {settings.nproc}, the ranks of each host.")
     layout = Layout.parse(settings.mesh, devices or (settings.nproc if settings.nproc > 1 else None))
