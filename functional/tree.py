@@ -109,6 +109,14 @@ def map(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     return unflatten(structure, [f(*row) for row in zip(first, *columns, strict=True)])
 
 
+def map_children(f: Callable[[Tree], Tree], node: Tree) -> Tree:
+    """Apply `f` to each direct child of a node. A leaf stays as it is."""
+    if (opened := _open(node)) is None:
+        return node
+    children = [f(child) for child in opened[1]]
+    return _build((type(node), opened[0], (None,) * len(children)), iter(children))
+
+
 def paths(tree: Tree) -> dict[str, Any]:
     """Every leaf under its dotted path, such as `layers.0.mlp.down.weight`."""
     return dict(_named(tree, "", []))

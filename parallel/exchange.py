@@ -126,9 +126,7 @@ class MeshExchange(Exchange):
         """`node` with each `Sharded` leaf replaced by its `value`, and with hooks in the projections that are split."""
         if isinstance(node, Sharded):
             return self._own_heads(node.place, self._local(node, value))
-        if not isinstance(node, dict):
-            return _map_children(partial(self.equip, value=value), node)
-        weight = node.get("weight")
+        weight = node.get("weight") if isinstance(node, dict) else None
         if (
             isinstance(weight, Sharded)
             and self.mesh.batch.size > 1
@@ -136,7 +134,7 @@ class MeshExchange(Exchange):
             and weight.place.parts
         ):
             return self._projection(node, weight, value)
-        return {key: self.equip(child, value) for key, child in node.items()}
+        return tree.map_children(partial(self.equip, value=value), node)
 
     def _local(self, leaf: Sharded, value: Callable[[Sharded], Tensor]) -> Tensor:
         if leaf.place.is_expert and self.mesh.experts.size > 1:
@@ -196,15 +194,6 @@ class MeshExchange(Exchange):
     def _to_tokens(self, x: Tensor) -> Tensor:
         """The way back: [B, T, features / sp] -> [1, n, features]."""
         return all_to_all(self.mesh.sequence, self._by_rank(x)).transpose(0, 1).flatten(1)[None]
-
-
-def _map_children(f: Callable[[Tree], Tree], node: Tree) -> Tree:
-    """`f` of each direct child of a list, a tuple or any other node. A leaf stays as it is."""
-    if (structure := tree.flatten(node)[1]) is None:
-        return node
-    kind, fixed, children = structure
-    shallow = kind, fixed, (None,) * len(children)
-    return tree.unflatten(shallow, map(f, tree.leaves_like(shallow, node)))
 
 
 def _transposition(counts: Tensor, total: int) -> Tensor:
