@@ -69,9 +69,10 @@ def with_defaults(settings: Settings, source: Source, device: torch.device) -> S
             "dtype": "bfloat16" if settings.precision == "lean" else dtype_name(choose_dtype(None, device)),
             "seq_len": row_length(settings, config),
             "lr": _usual_rate(source, small_part=adapts or settings.mtp_only),
-            "mtp_depth": settings.mtp_heads or int(_heads_train(settings, config)),
         },
     )
+    if settings.mtp_depth is None:  # only then, because it may read the whole adapter
+        settings = dataclasses.replace(settings, mtp_depth=settings.mtp_heads or int(_heads_train(settings, config)))
     _check_precision(settings, frozen_base=adapts or settings.mtp_only)
     check_heads(settings, config, adapts)
     if not adapts and (given := settings.given(*_LORA)):
