@@ -104,13 +104,14 @@ def _read_texts(paths: Paths, named: dict[str, str | None], labels_optional: boo
         except TypeError:
             raise InputError(f"{record.where}: the text must be a string or JSON, not {shown(state)}") from None
         text = texts.setdefault(identity, _Text(state, record))
+        columns = _columns(record, wanted["label"])
         if labelled is None:
-            labelled = bool(named["label"] or not labels_optional or _columns(record, wanted["label"]))
+            labelled = bool(named["label"] or not labels_optional or columns)
             if not labelled:
                 logger.warning("%s has no label column: the records can be decided, but not trained on.", record.path)
-        if labelled or _columns(record, wanted["label"]):
+        if labelled or columns:
             cell = _cell(record, "label", wanted["label"])
-            if (columns := _columns(record, wanted["label"])) == _columns(record, wanted["text"]):
+            if columns == _columns(record, wanted["text"]):
                 raise InputError(
                     f"{record.where}: the column {shown(columns[0])} cannot be both text and label, or each prompt "
                     "would hold its answer. Give --text-column and --label-column"

@@ -66,9 +66,8 @@ def generate(
 def _listed(prompts: Any) -> list[Prompt]:
     if isinstance(prompts, Iterable) and not isinstance(prompts, str | Mapping | Set):
         listed = list(prompts)
-        if not (
-            listed and all(isinstance(item, Integral | Mapping) for item in listed)
-        ):  # one prompt's ids or messages
+        is_one_prompt = listed and all(isinstance(item, Integral | Mapping) for item in listed)
+        if not is_one_prompt:
             return listed
     raise F.InputError("prompts must be a list of prompts. For one string, list of ids or chat, write [prompt].")
 
