@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--warmed", action="store_true", help="the peer's compile caches are already filled")
     args = parser.parse_args()
     chats = ["--chats", args.chats] if args.chats else []
-    parts = [*WORKLOADS, *(["chats"] if chats else []), *MIXERS]
+    parts = [*WORKLOADS, *(["padded", "packed"] if chats else []), *MIXERS]
     if not args.warmed:
         for process in [start("peer.py", [part, "--warm", *chats], args.peer_path) for part in parts]:
             figures(process)

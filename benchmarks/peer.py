@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # its search takes longer than the whole comparison
+if "--warm" in sys.argv:
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # tiles that were chosen on a crowded GPU must not be kept
 
 import peft
 import torch
@@ -132,22 +134,31 @@ def time_steps(name: str, model: Any, steps: list[Inputs], tokens: list[int], pa
     report_steps(name, seconds[-len(steps) :], tokens, first_step_s=seconds[0], loss=loss.item())
 
 
-def workload(name: str, warm: bool, chats: Path | None = None) -> None:
+def on_device(batches: list[F.Batch], warm: bool) -> list[F.Batch]:
+    batches = [batch.to("cuda") for batch in batches]
+    if not warm:
+        return batches
+    return [
+        F.Batch(b.tokens % WARM_VOCABULARY, b.targets, b.context).with_labels(b.tokens % WARM_VOCABULARY)
+        for b in batches
+    ]
+
+
+def workload(name: str, warm: bool) -> None:
     own = WORKLOADS[name]
-    model = build(own.config, own.lora_rank, warm)
-    batches = [batch.to("cuda") for batch in (chat_batches(chats, own.rows) if chats else random_batches(own.rows))]
-    if warm:
-        batches = [F.Batch(b.tokens % WARM_VOCABULARY, b.targets, b.context) for b in batches]
-        batches = [batch.with_labels(batch.tokens) for batch in batches]
-    real = [len(batch.context.real) for batch in batches]
-    if not chats:
-        time_steps(name, model, [whole_rows(batch) for batch in batches], real)
-        return
-    unpadded = [sum(fitting(batch)) for batch in batches]
-    time_steps(f"{name} chats padded", model, [padded(batch) for batch in batches], unpadded, passes=2)
-    transformers.AttentionInterface.register("packed", packed_attention)
-    model.config._attn_implementation = "packed"
-    time_steps(f"{name} chats packed", model, [packed(batch) for batch in batches], real, passes=2)
+    model, batches = build(own.config, own.lora_rank, warm), on_device(random_batches(own.rows), warm)
+    time_steps(name, model, [whole_rows(batch) for batch in batches], [batch.tokens.numel() for batch in batches])
+
+
+def chats(file: Path, pack: bool, warm: bool) -> None:
+    own = WORKLOADS["lora-4b"]
+    model, batches = build(own.config, own.lora_rank, warm), on_device(chat_batches(file, own.rows), warm)
+    if pack:
+        transformers.AttentionInterface.register("packed", packed_attention)
+        model.config._attn_implementation = "packed"
+    steps = [packed(batch) if pack else padded(batch) for batch in batches]
+    tokens = [len(batch.context.real) if pack else sum(fitting(batch)) for batch in batches]
+    time_steps(f"lora-4b chats {'packed' if pack else 'padded'}", model, steps, tokens, passes=2)
 
 
 def between_projections(inputs: Inputs, norm: Any, bounds: torch.Tensor, repeat: bool) -> torch.Tensor:
@@ -174,7 +185,7 @@ def mixer(documents: int, repeat: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help="the workloads, chats, mixer-N or grouped-N for 1, 4 or 32; default: all"
+        "parts", nargs="*", help="the workloads, padded, packed, mixer-N or grouped-N for 1, 4 or 32; default: all"
     )
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
@@ -183,7 +194,7 @@ def main() -> int:
     parts |= {f"mixer-{count}": partial(mixer, count, True) for count in MIXER_DOCUMENTS}
     parts |= {f"grouped-{count}": partial(mixer, count, False) for count in MIXER_DOCUMENTS}
     if args.chats:
-        parts["chats"] = partial(workload, "lora-4b", args.warm, args.chats)
+        parts |= {name: partial(chats, args.chats, name == "packed", args.warm) for name in ("padded", "packed")}
     with contextlib.redirect_stdout(io.StringIO() if args.warm else sys.stdout):
         return run_each(parts, args.parts or parts)  # type: ignore[arg-type]
 
