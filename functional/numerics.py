@@ -1,6 +1,7 @@
 """Precision and randomness without hidden state."""
 
 import hashlib
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -12,6 +13,12 @@ MIX_FIRST, MIX_SECOND = 0x7FEB352D, 0x846CA68B - (1 << 32)
 def widen(x: Tensor) -> Tensor:
     """`x` in at least float32."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Suspend the caller's autocast, if there is one."""
+    autocasting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if autocasting else nullcontext()
 
 
 def fold(*parts: int | str) -> int:

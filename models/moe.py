@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import functional as F
-from ..functional.numerics import widen
+from ..functional.numerics import full_precision, widen
 from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.experts import Dispatch, decoding_dispatch, routed_experts, top_experts
 from ..functional.ops.linear import Params, drops_out
@@ -85,7 +85,8 @@ def _statistics(logits: Tensor, picks: Tensor, real: Tensor, context: F.Context,
     row_of_token = run.exchange.own_tokens(rows.expand(-1, context.length)).flatten()[real]
     in_row = (row_of_token == rows).to(logits.dtype)  # [B, n]; a matmul sums in a fixed order, where atomics would not
     chosen = torch.zeros_like(logits).scatter(1, picks, 1.0)
-    sums = [in_row @ chosen, in_row @ logits.softmax(-1), in_row @ logits.logsumexp(-1, keepdim=True).square()]
+    with full_precision(logits.device):
+        sums = [in_row @ chosen, in_row @ logits.softmax(-1), in_row @ logits.logsumexp(-1, keepdim=True).square()]
     counts, probabilities, squares = run.exchange.sum_tokens(torch.cat(sums, 1)).split([x.shape[1] for x in sums], 1)
     return Routing(counts.detach(), probabilities, squares[:, 0])
 

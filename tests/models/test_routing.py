@@ -107,3 +107,10 @@ def test_vmap_of_grad_equals_a_loop(model):
     mapped = torch.func.vmap(grad)(F.tree.map(lambda *leaves: torch.stack(leaves), *pair))
     for number, own in enumerate(pair):
         assert_same_step([F.tree.map(lambda leaf: leaf[number], mapped)], [grad_fn(config)(own, batch)[1]])  # noqa: B023
+
+
+def test_picks_are_counted_exactly_under_autocast(model):
+    (config, params), batch = model, F.pack(random_documents(2001))
+    with torch.autocast("cpu"):
+        load = models.loss(config, params, batch, options=models.LossOptions(mtp_depth=0))[1]["expert_load"]
+    assert (load * 2001 * config.experts_per_token).round().sum(-1).tolist() == [2001 * 2] * len(load)
