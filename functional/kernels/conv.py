@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .launch import INTERPRETED, ceil_div, launch, power_of_two
 from .sums import sum_rows
-from .tiling import sigmoid, silu_slope, wide
+from .tiling import L2_EPS, sigmoid, silu_slope, wide
 
 WIDEST = 4
 FORWARD = {"ROWS": 4, "STEPS": 16, "num_warps": 4}
@@ -63,7 +63,7 @@ def conv_forward(
         mixed = w0 * x0 + w1 * x1 + w2 * x2 + w3 * x3
         y = mixed * sigmoid(mixed)
         if NORM:
-            y *= tl.rsqrt(tl.sum(y * y, 1) + 1e-6)[:, None]
+            y *= tl.rsqrt(tl.sum(y * y, 1) + L2_EPS)[:, None]
         tl.store(Y + step * CHANNELS, y.to(Y.dtype.element_ty), mask=valid & (left > step))
         x1, x2, x3 = x0, x1, x2
 
@@ -104,7 +104,7 @@ def conv_backward(
         gate = sigmoid(mixed)
         if NORM:
             y = mixed * gate
-            inverse = tl.rsqrt(tl.sum(y * y, 1) + 1e-6)
+            inverse = tl.rsqrt(tl.sum(y * y, 1) + L2_EPS)
             dy = (dy - y * (tl.sum(dy * y, 1) * inverse * inverse)[:, None]) * inverse[:, None]
         d_mixed = dy * silu_slope(mixed, gate)
         own = tl.where(step < STEPS, d_mixed, 0.0)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..context import Context
 from .launch import ceil_div, power_of_two
 from .tiles_ascend import launch_tasks, load_tile, locate, padded, store_tile
+from .tiling import L2_EPS
 
 ROWS, COLUMNS = 32, 128
 
@@ -59,7 +60,7 @@ def conv_forward(
             )
             y *= tl.sigmoid(y)
             if NORM:
-                y *= tl.rsqrt(tl.sum(y * y, 1) + 1e-6)[:, None]
+                y *= tl.rsqrt(tl.sum(y * y, 1) + L2_EPS)[:, None]
             store_tile(Y + (start + row) * channels + column, channels, length - row, columns, y)
 
 
@@ -82,7 +83,7 @@ def conv_activation_grads(
             d_y = load_tile(DY + at, channels, length - row, columns, BT, BC).to(tl.float32)
             if NORM:
                 y = pre * gate
-                inverse = tl.rsqrt(tl.sum(y * y, 1) + 1e-6)
+                inverse = tl.rsqrt(tl.sum(y * y, 1) + L2_EPS)
                 d_y = (d_y - y * (tl.sum(d_y * y, 1) * inverse * inverse)[:, None]) * inverse[:, None]
             store_tile(DSum + at, channels, length - row, columns, d_y * gate * (1.0 + pre * (1.0 - gate)))
 

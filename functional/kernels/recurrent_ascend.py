@@ -9,6 +9,7 @@ from ..ops.cache_place import CachePlace
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
 from .tiles_ascend import launch_tasks, load_tile, padded, store_tile
+from .tiling import L2_EPS
 
 VALUE_TILE = 64
 
@@ -49,7 +50,7 @@ def step_convolve(
                 old = _load_row(Window + row * CHANNELS + column, tl.where(is_old, width, 0), BLOCK)
                 y += (new + old) * _load_row(Taps + (WIDTH - 1 - lag) * CHANNELS + column, width, BLOCK)
             y *= tl.sigmoid(y)
-            y *= tl.where(is_key, tl.rsqrt(tl.sum(y * y, 0) + 1e-6), 1.0)
+            y *= tl.where(is_key, tl.rsqrt(tl.sum(y * y, 0) + L2_EPS), 1.0)
             _store_row(Mixed + (first + token) * CHANNELS + column, width, y)
             x = _load_row(X + (first + token) * x_stride + column, width, BLOCK)
             _store_row(Window + (window + (start + token) % window_rows) * CHANNELS + column, width, x)

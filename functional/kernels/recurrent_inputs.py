@@ -14,7 +14,7 @@ from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 from .launch import ceil_div, launch, power_of_two
-from .tiling import sigmoid, wide
+from .tiling import L2_EPS, sigmoid, wide
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def _recurrent_inputs(
         tl.store(g + (token + each) * HEADS + head, -tl.exp(tl.load(a_log + head).to(tl.float32)) * softplus, is_token)
         tl.store(beta + (token + each) * HEADS + head, sigmoid(b), is_token)
     total *= sigmoid(total)
-    total *= tl.where(head < 0, tl.rsqrt(tl.sum(total * total, 1) + 1e-6), 1.0)[:, None]
+    total *= tl.where(head < 0, tl.rsqrt(tl.sum(total * total, 1) + L2_EPS), 1.0)[:, None]
     tl.store(mixed + token * CHANNELS + (row * CHANNELS + channel), total.to(mixed.dtype.element_ty), live)
     tl.debug_barrier()
     tl.store(window + (start + tail + row) % RING * CHANNELS + channel, kept, is_kept)

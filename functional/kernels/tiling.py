@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..ops import norms
 from .launch import ASCEND, INTERPRETED, ceil_div, power_of_two
 
 # Elements in one tile. Ascend holds several float32 copies of a tile, twice over, in 192 KiB.
@@ -13,6 +14,7 @@ MOST_PROGRAMS = 65535 if ASCEND else 2**31 - 1
 SUMMING_PROGRAMS = 48 if ASCEND else 528
 ON_ASCEND = tl.constexpr(ASCEND)
 NATIVE_CUDA = tl.constexpr(not (ASCEND or INTERPRETED))
+L2_EPS = tl.constexpr(norms.L2_EPS)
 
 
 def rows_per_tile(width: int, tile: int = TILE) -> int:
