@@ -9,6 +9,7 @@ from torch import Tensor
 from ..context import Context
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import conv, delta_gates, delta_rule, delta_rule_backward, gated_norm
+from ..kernels.sums import sum_rows
 from ..kernels.tiling import by_token
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
@@ -139,7 +140,7 @@ def _net_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tuple
     projected, taps, norm, out, mixing, scalars, context, heads, eps, gates, a_log, dt_bias = saved
     d_projected = projected.new_empty(projected.shape)
     runs, (d_qk, d_v, d_z), taps = _runs(projected, heads), _runs(d_projected, heads), _runs(taps, heads, 0)
-    d_out, d_norm, y = gated_norm.backward(out, runs[2], norm, dy, d_z, eps, replay)
+    d_out, norm_sums, y = gated_norm.backward(out, runs[2], norm, dy, d_z, eps, replay)
     q, k, v = _convolved(runs, taps, context, heads)
     chunks = delta_rule.prepare_again(q, k, v, mixing, scalars, context)
     grads = delta_rule_backward.backward(q, k, v, chunks, context, d_out)
@@ -148,8 +149,10 @@ def _net_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tuple
         conv.backward(runs[1], taps[1], context.positions, grads.v.flatten(1), d_v),
     ]
     d_taps = torch.cat([conv.taps_gradient(sums, taps[0]) for sums in tap_sums]) if needs[1] else None
-    d_gates = delta_gates.backward(gates, a_log, dt_bias, grads.g, grads.beta)
-    return (d_projected, d_taps, d_norm, *d_gates), None if y is None else y.flatten(1)
+    d_norm = sum_rows(norm_sums, norm.dtype) if needs[2] else None
+    d_gates, decay_sums = delta_gates.backward(gates, a_log, dt_bias, grads.g, grads.beta)
+    d_decay = sum_rows(decay_sums, torch.float32).chunk(2) if any(needs[4:6]) else ()
+    return (d_projected, d_taps, d_norm, d_gates, *d_decay), None if y is None else y.flatten(1)
 
 
 _net = Replaying(_net_forward, _net_backward)

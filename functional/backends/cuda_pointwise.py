@@ -65,8 +65,8 @@ def _gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> 
 def _gated_norm_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     x, gate, weight, eps = saved
     d_gate = gate.new_empty(gate.shape)
-    dx, d_weight, _ = gated_norm.backward(x, gate, weight, dy.contiguous(), d_gate, eps, replay=False)
-    return dx.view(dy.shape), d_gate.view(dy.shape), d_weight
+    dx, partial_sums, _ = gated_norm.backward(x, gate, weight, dy.contiguous(), d_gate, eps, replay=False)
+    return dx.view(dy.shape), d_gate.view(dy.shape), sum_rows(partial_sums, weight.dtype)
 
 
 _gated_norm = Kernel(_gated_norm_forward, _gated_norm_backward)

@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import ceil_div, launch, power_of_two
-from .sums import sum_rows
 from .tiling import TILE, rows_per_tile, wide
 
 
@@ -62,9 +61,9 @@ def forward(gates: Tensor, a_log: Tensor, dt_bias: Tensor) -> tuple[Tensor, Tens
     return g, beta
 
 
-def backward(gates: Tensor, a_log: Tensor, dt_bias: Tensor, dg: Tensor, d_beta: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of the first three arguments."""
+def backward(gates: Tensor, a_log: Tensor, dt_bias: Tensor, dg: Tensor, d_beta: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of `gates`, and partial sums [n, 2 Hv] of those of `a_log` and `dt_bias`."""
     grid, tiles = _plan(gates)
     d_gates, sums = torch.empty_like(gates), dg.new_empty((grid, gates.shape[1]))
     launch(delta_gates_backward, (grid,), gates, a_log, dt_bias, dg, d_beta, d_gates, sums, gates.shape[0], **tiles)
-    return d_gates, *sum_rows(sums, torch.float32).chunk(2)
+    return d_gates, sums

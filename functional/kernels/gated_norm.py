@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import launch, power_of_two
-from .sums import sum_rows
 from .tiling import MOST_PROGRAMS, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, sigmoid, silu_slope, wide
 
 
@@ -77,7 +76,7 @@ def forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
 def backward(
     x: Tensor, gate: Tensor, weight: Tensor, dy: Tensor, d_gate: Tensor, eps: float, replay: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Fills `d_gate`. Returns the gradients of `x` and `weight`, and with `replay` the forward's result again."""
+    """Fills `d_gate`. Returns the gradient of `x`, partial sums of the weight's, and with `replay` the result again."""
     grid, tiles = _plan(x, 4 * SUMMING_PROGRAMS, TILE // 4)
     dx, y = torch.empty_like(x), torch.empty_like(x) if replay else None
     d_weight = x.new_empty((grid, x.shape[-1]), dtype=torch.float32)
@@ -86,4 +85,4 @@ def backward(
         x, gate, weight, dy, dx, d_gate, d_weight, dx if y is None else y,
         len(x), gate.stride(0), d_gate.stride(0), float(eps), REPLAY=replay, **tiles,
     )  # fmt: skip
-    return dx, sum_rows(d_weight, weight.dtype), y
+    return dx, d_weight, y
