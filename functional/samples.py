@@ -16,7 +16,7 @@ from .ops.delta_net import gated_delta_net
 from .ops.delta_rule import gated_delta_rule
 from .ops.dropout import dropout
 from .ops.linear import LowRank, matmul
-from .ops.swiglu import swiglu
+from .ops.swiglu import feed_forward, swiglu
 from .packing import pack
 from .run import Run
 from .testing import relative_error
@@ -45,14 +45,11 @@ def samples(
     def weight(*shape: int) -> dict[str, Any]:
         return {"weight": random(*shape, scale=shape[-1] ** -0.5)}
 
-    def adapted(outputs: int, inputs: int) -> dict[str, Any]:
+    def adapted(outputs: int, inputs: int, rows: int) -> dict[str, Any]:
+        """With an update of the first `rows` outputs, and one of the last."""
         pairs = {
-            name: {
-                "a": weight(8, inputs)["weight"],
-                "b": random(outputs // 4, 8, scale=0.2),
-                "spec": LowRank(start, 2.0),
-            }
-            for name, start in (("first", 0), ("last", outputs - outputs // 4))
+            str(start): {"a": weight(8, inputs)["weight"], "b": random(rows, 8, scale=0.2), "spec": LowRank(start, 2.0)}
+            for start in (0, outputs - rows)
         }
         return {**weight(outputs, inputs), "lora": pairs}
 
@@ -94,9 +91,13 @@ def samples(
         "rms_norm": (norms.rms_norm, (stream, scales, 1e-6, 1.0)),
         "add_rms_norm": (norms.add_rms_norm, (stream, random(*tokens, width), scales, 1e-6, 1.0)),
         "gated_rms_norm": (norms.gated_rms_norm, (random(*tokens, 3, dim), random(*tokens, 3, dim), mixer["norm"])),
-        "swiglu": (projected(swiglu), (adapted(dim, width), random(*tokens, 2 * width), random(*tokens, kind=single))),
+        "swiglu": (
+            projected(swiglu),
+            (adapted(dim, width, dim // 4), random(*tokens, 2 * width), random(*tokens, kind=single)),
+        ),
+        "feed_forward": (feed_forward, (stream, adapted(16 * dim, width, 8 * dim), adapted(width, 8 * dim, width))),
         "dropout": (dropout, (stream, 0.25, 12345, 77)),
-        "matmul": (matmul, (stream, adapted(2 * dim, width))),
+        "matmul": (matmul, (stream, adapted(2 * dim, width, dim // 2))),
         "dequantize": (dequantized, ()),
         "causal_conv": (causal_conv, (stream, random(width, 4, scale=0.5), context)),
         "gated_delta_rule": (gated_delta_rule, (q, k, random(*tokens, 4, dim), g, beta, context, states)),

@@ -10,6 +10,7 @@ from ..functional.ops.delta_net import gated_delta_net
 from ..functional.ops.linear import Params
 from ..functional.ops.paged_attention import paged_attention, store_heads
 from ..functional.ops.recurrent import empty_recurrent_cache, recurrent_prefill, recurrent_step
+from ..functional.ops.swiglu import feed_forward
 from .config import CacheSizes, Config, Layer
 
 
@@ -112,7 +113,7 @@ def mlp_spec(config: Config, size: int | None = None) -> Params:
 
 
 def mlp(config: Config, params: Params, x: Tensor, context: F.Context | None, run: F.Run) -> Tensor:
-    return F.swiglu(F.linear(params["gate_up"], x, run=run), then=params["down"], run=run)
+    return feed_forward(x, params["gate_up"], params["down"], run=run)
 
 
 def _mlp_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:

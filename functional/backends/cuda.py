@@ -13,6 +13,7 @@ from . import (
     cuda_decoding,
     cuda_delta_net,
     cuda_experts,
+    cuda_feed_forward,
     cuda_losses,
     cuda_pointwise,
     cuda_projection,
@@ -29,5 +30,14 @@ def _without_float64(implementation: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
-_PARTS = (cuda_pointwise, cuda_projection, cuda_delta_net, cuda_attention, cuda_experts, cuda_losses, cuda_decoding)
+_PARTS = (
+    cuda_pointwise,
+    cuda_projection,
+    cuda_delta_net,
+    cuda_attention,
+    cuda_experts,
+    cuda_feed_forward,
+    cuda_losses,
+    cuda_decoding,
+)
 OPERATORS = {name: _without_float64(function) for part in _PARTS for name, function in part.OPERATORS.items()}

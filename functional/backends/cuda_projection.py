@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
@@ -22,7 +23,7 @@ def expanded(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor
     return weight if scale is None else fp8.dequantize(weight, scale, dtype)
 
 
-class _Projection:
+class Projection:
     """`x @ weight.T` plus its low-rank updates, on rows [N, in], with its gradients in two steps.
 
     It passes through a kernel as the flat arguments `specs, weight, scale, a, b, a, b, ...`. The updates are written
@@ -36,6 +37,11 @@ class _Projection:
         self.weight, self.scale, self.a, self.b = args[1], args[2], self.args[3::2], self.args[4::2]
 
     @staticmethod
+    def is_all_of(params: Params, run: Run) -> bool:
+        """Whether `linear` would do nothing else with these parameters, so that a kernel may take them in."""
+        return params.keys() <= {"weight", "scale", "lora"} and not (drops_out(params, run) or run.decoding)
+
+    @staticmethod
     def arguments(params: Params, dtype: torch.dtype) -> list[Any]:
         pairs = params.get("lora", {}).values()
         factors = [pair[name].to(dtype) for pair in pairs for name in "ab"]
@@ -46,22 +52,36 @@ class _Projection:
         if len(self.b) == 1 and self.b[0].shape[0] == wide.shape[1]:
             yield self.specs[0].scale, self.b[0], wide, thin
             return
-        for spec, b, columns in zip(self.specs, self.b, thin.split([b.shape[1] for b in self.b], 1), strict=True):
+        for spec, b, columns in zip(
+            self.specs, self.b, thin.split_with_sizes([b.shape[1] for b in self.b], 1), strict=True
+        ):
             yield spec.scale, b, wide.narrow(1, spec.start, b.shape[0]), columns
+
+    def dense(self, dtype: torch.dtype) -> Tensor:
+        return expanded(self.weight, self.scale, dtype)
+
+    def narrowed(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Every update's `a`, stacked, and `x @ a.T`: all updates share one thin matmul."""
+        a = self.a[0] if len(self.a) == 1 else torch.cat(self.a)
+        return a, linear(x, a)
+
+    def widened(self, x: Tensor, thin: Tensor) -> Tensor:
+        """The result, given `thin = x @ a.T`."""
+        weight = self.dense(x.dtype)
+        covered = sum(b.shape[0] for b in self.b) == weight.shape[0]
+        y = (x.new_empty if covered else x.new_zeros)((x.shape[0], weight.shape[0]))
+        for scale, b, y_part, thin_part in self._pairs(y, thin):
+            y_part.addmm_(thin_part, b.T, beta=0, alpha=scale)
+        return y.addmm_(x, weight.T)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Saved]:
         """The result, and two tensors for the backward."""
-        weight = expanded(self.weight, self.scale, x.dtype)
         if not self.specs:
-            return x @ weight.T, (None, None)
-        a = self.a[0] if len(self.a) == 1 else torch.cat(self.a)  # all updates share one thin matmul
-        covered = sum(b.shape[0] for b in self.b) == weight.shape[0]
-        thin, y = x @ a.T, (x.new_empty if covered else x.new_zeros)((x.shape[0], weight.shape[0]))
-        for scale, b, y_part, thin_part in self._pairs(y, thin):
-            y_part.addmm_(thin_part, b.T, beta=0, alpha=scale)
-        return y.addmm_(x, weight.T), (a, thin)
+            return linear(x, self.dense(x.dtype)), (None, None)
+        a, thin = self.narrowed(x)
+        return self.widened(x, thin), (a, thin)
 
-    def _low_rank_grads(self, dy: Tensor, thin: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def low_rank_grads(self, dy: Tensor, thin: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradients of `thin` and of each `b`."""
         (sizes, ranks), scales = zip(*(b.shape for b in self.b), strict=True), {spec.scale for spec in self.specs}
         tiled = [spec.start for spec in self.specs] + [dy.shape[1]] == [0, *accumulate(sizes)]
@@ -77,10 +97,10 @@ class _Projection:
 
     def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
         """The gradient of `x`, and what `own_grads` needs."""
-        weight = expanded(self.weight, self.scale, dy.dtype) if needed else None
+        weight = self.dense(dy.dtype) if needed else None
         if not self.specs:
             return None if weight is None else dy @ weight, None
-        d_thin, d_b = self._low_rank_grads(dy, thin)
+        d_thin, d_b = self.low_rank_grads(dy, thin)
         return None if weight is None else (d_thin @ a).addmm_(dy, weight), (d_thin, d_b)
 
     def reads_input(self, needs: Needs) -> bool:
@@ -91,17 +111,17 @@ class _Projection:
         if not any(needs[3 : self.count]):
             return grads + [None] * (self.count - 3)
         d_thin, d_b = found
-        d_a = (d_thin.T @ x).split([b.shape[1] for b in self.b])
+        d_a = (d_thin.T @ x).split_with_sizes([b.shape[1] for b in self.b])
         return grads + [grad for pair in zip(d_a, d_b, strict=True) for grad in pair]
 
 
 def _project_forward(*args: Any) -> tuple[Tensor, Saved]:
-    y, kept = _Projection(args).forward(args[-1])
+    y, kept = Projection(args).forward(args[-1])
     return y, (*args, *kept)
 
 
 def _project_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
-    projection = _Projection(saved)
+    projection = Projection(saved)
     x, a, thin = projection.rest
     dx, found = projection.input_grad(dy, a, thin, needs[-1])
     return *projection.own_grads(needs, dy, x, found), dx
@@ -114,7 +134,7 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     if drops_out(params, run):  # each adapter then reads an input of its own
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)
-    y = _project(*_Projection.arguments(params, x.dtype), by_token(x))
+    y = _project(*Projection.arguments(params, x.dtype), by_token(x))
     return y.unflatten(0, x.shape[:-1]) if x.ndim > 1 else y[0]
 
 
@@ -130,10 +150,9 @@ class Replaying:
 
     def __call__(self, like: Tensor, *args: Any, then: Params | None, run: Run) -> Tensor:
         """Run on `args`, then through the projection `then`. The result has the leading axes of `like` [..., width]."""
-        fused = then is not None and then.keys() <= {"weight", "scale", "lora"}
-        if then is None or not fused or drops_out(then, run) or run.decoding:
+        if then is None or not Projection.is_all_of(then, run):
             return then_linear(self._alone(*args).unflatten(0, like.shape[:-1]), then, run)
-        return self._projected(*_Projection.arguments(then, like.dtype), *args).unflatten(0, like.shape[:-1])
+        return self._projected(*Projection.arguments(then, like.dtype), *args).unflatten(0, like.shape[:-1])
 
     @cached_property
     def _alone(self) -> Kernel:
@@ -142,13 +161,13 @@ class Replaying:
     @cached_property
     def _projected(self) -> Kernel:
         def forward(*args: Any) -> tuple[Tensor, Saved]:
-            projection = _Projection(args)
+            projection = Projection(args)
             x, saved = self.forward(*projection.rest)
             y, kept = projection.forward(x)
             return y, (*projection.args, *kept, *saved)
 
         def backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
-            projection = _Projection(saved)
+            projection = Projection(saved)
             a, thin, *own = projection.rest
             dx, found = projection.input_grad(dy, a, thin)
             grads, x = self.backward(tuple(own), needs[projection.count :], dx, projection.reads_input(needs))

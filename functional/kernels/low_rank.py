@@ -76,4 +76,4 @@ def backward(dy: Tensor, b: list[Tensor], thin: Tensor, scale: float) -> tuple[T
         dy.contiguous(), stacked, thin, partials, d_b, count, span, float(scale), ROWS=ROWS, COLUMNS=COLUMNS, **shape,
     )  # fmt: skip
     launch(low_rank_sums, (ceil_div(count, 16),), partials, d_thin, count, ROWS=16, **shape)
-    return d_thin, list(sum_rows(d_b, dy.dtype).view(width, rank).split(sizes))
+    return d_thin, list(sum_rows(d_b, dy.dtype).view(width, rank).split_with_sizes(sizes))

@@ -1,5 +1,6 @@
 """Each operator of the Triton back end against its reference, in Triton's interpreter."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -7,8 +8,9 @@ import torch
 
 from deltafold import functional as F
 from deltafold.functional import backends, samples
+from deltafold.functional.ops import fp8
 from deltafold.functional.ops.linear import LowRank
-from support.adapted import low_rank_sample
+from support.adapted import feed_forward_sample, low_rank_sample
 
 SAMPLES = samples.samples("cpu", torch.float32, (4, 11), 16)
 ON_TORCH_S_KERNELS = ("attention", "grouped_matmul")  # which need a GPU
@@ -67,3 +69,73 @@ def test_the_kernels_of_adapters_that_fill_a_16_bit_projection(backend):
     with mock.patch.object(low_rank, "backward", wraps=low_rank.backward) as kernel:
         errors = samples.errors(sample, backend)
     assert kernel.called and all(error <= samples.TOLERANCES[torch.float16] for error in errors.values()), errors
+
+
+def only_up(gate_up, down):
+    del gate_up["lora"]["part0"]
+
+
+def unequal_scales(gate_up, down):
+    gate_up["lora"]["part0"]["spec"] = LowRank(0, 0.25)
+
+
+def up_before_gate(gate_up, down):
+    gate_up["lora"] = dict(reversed(gate_up["lora"].items()))
+
+
+def lower_rank_down(gate_up, down):
+    pair = down["lora"]["part0"]
+    pair |= {"a": pair["a"][:2], "b": pair["b"][:, :2]}
+
+
+def with_bias(gate_up, down):
+    gate_up["bias"] = gate_up["weight"][:, 0].clone()
+
+
+def strided_factors(gate_up, down):
+    for pair in (*gate_up["lora"].values(), *down["lora"].values()):
+        pair |= {name: pair[name].T.contiguous().T for name in "ab"}
+
+
+def float32_factors(gate_up, down):
+    for pair in (*gate_up["lora"].values(), *down["lora"].values()):
+        pair |= {name: pair[name].float() for name in "ab"}
+
+
+def fp8_weights(gate_up, down):
+    for own in gate_up, down:
+        codes, scale = fp8.quantize(own["weight"])
+        own |= {"weight": codes, "scale": scale}
+
+
+@pytest.mark.parametrize(
+    ("change", "fused"),
+    [(change, True) for change in (None, strided_factors, float32_factors, fp8_weights)]
+    + [(change, False) for change in (only_up, unequal_scales, up_before_gate, lower_rank_down, with_bias)],
+)
+def test_an_adapted_feed_forward_network_is_fused_only_where_that_is_right(backend, change, fused):
+    from deltafold.functional.kernels import low_rank_swiglu
+
+    function, (x, *projections) = feed_forward_sample(128, 5, 9 if change else 300, torch.float16, "cpu")
+    if change:
+        change(*projections)
+    trained, frozen = projections, {}
+    if change is fp8_weights:
+        trained, frozen = F.tree.partition(lambda path, _: ".lora." in path, projections)
+    with mock.patch.object(low_rank_swiglu, "backward", wraps=low_rank_swiglu.backward) as kernel:
+        sample = (lambda x, own, run: function(x, *F.tree.merge(own, frozen), run=run), (x, trained))
+        errors = samples.errors(sample, backend)
+    assert kernel.called == fused
+    assert all(error <= samples.TOLERANCES[torch.float16] for error in errors.values()), errors
+
+
+def test_an_adapted_feed_forward_network_keeps_its_dropout(backend):
+    function, (x, gate_up, down) = feed_forward_sample(64, 4, 9, torch.float16, "cpu")
+    pair = down["lora"]["part0"]
+    pair["spec"] = replace(pair["spec"], dropout=0.5)
+    got, expected, whole = (
+        function(x, gate_up, down, run=F.Run(name, key=key))
+        for name, key in ((backend, 1), ("reference", 1), (backend, None))
+    )
+    assert F.testing.relative_error(got, expected) < samples.TOLERANCES[torch.float16]
+    assert F.testing.relative_error(got, whole) > 0.1

@@ -12,7 +12,7 @@ from deltafold.functional import samples
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.ops.delta_net import gated_delta_net
 from support import recurrence, small
-from support.adapted import low_rank_sample
+from support.adapted import feed_forward_sample, low_rank_sample
 
 pytestmark = pytest.mark.device
 BF16 = samples.TOLERANCES[torch.bfloat16]
@@ -144,3 +144,8 @@ def test_cross_entropy_when_labels_are_very_unlikely(device):
 )
 def test_low_rank_updates_that_fill_a_joined_projection(device, sizes, rank, rows):
     assert_matches_reference(low_rank_sample(sizes, rank, rows, torch.bfloat16, device), BF16)
+
+
+@pytest.mark.parametrize(("size", "rank", "rows"), [(9216, 16, 4099), (512, 16, 1), (192, 5, 700)])
+def test_low_rank_updates_inside_the_feed_forward_network(device, size, rank, rows):
+    assert_matches_reference(feed_forward_sample(size, rank, rows, torch.bfloat16, device), BF16)

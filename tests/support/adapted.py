@@ -1,20 +1,32 @@
-"""A joined projection with a low-rank update on every part, as a sample for `functional.samples.errors`."""
+"""Projections with a low-rank update on every part, as samples for `functional.samples.errors`."""
 
 from itertools import accumulate
 
 import torch
 
 from deltafold.functional.ops.linear import LowRank, matmul
+from deltafold.functional.ops.swiglu import feed_forward
+
+
+def _random(dtype, device):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: (torch.randn(shape, generator=generator) / shape[-1] ** 0.5).to(device, dtype)
+
+
+def _adapted(random, sizes, inputs, rank, scale):
+    pairs = {
+        f"part{start}": {"a": random(rank, inputs), "b": random(size, rank), "spec": LowRank(start, scale)}
+        for size, start in zip(sizes, accumulate(sizes, initial=0), strict=False)
+    }
+    return {"weight": random(sum(sizes), inputs), "lora": pairs}
 
 
 def low_rank_sample(sizes, rank, rows, dtype, device):
-    generator = torch.Generator().manual_seed(0)
+    random = _random(dtype, device)
+    return matmul, (8 * random(rows, 32), _adapted(random, sizes, 32, rank, 2.0))
 
-    def random(*shape):
-        return (torch.randn(shape, generator=generator) / 4).to(device, dtype)
 
-    pairs = {
-        f"part{start}": {"a": random(rank, 32), "b": random(size, rank), "spec": LowRank(start, 2.0)}
-        for size, start in zip(sizes, accumulate(sizes, initial=0), strict=False)
-    }
-    return matmul, (random(rows, 32), {"weight": random(sum(sizes), 32), "lora": pairs})
+def feed_forward_sample(size, rank, rows, dtype, device):
+    random = _random(dtype, device)
+    gate_up, down = _adapted(random, (size, size), 256, rank, 2.0), _adapted(random, (256,), size, rank, 0.5)
+    return feed_forward, (16 * random(rows, 256), gate_up, down)

@@ -1,0 +1,67 @@
+"""The feed-forward network as one node, for when LoRA adapts all three of its projections."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ..kernel import Grads, Kernel, Needs, Saved
+from ..kernels import low_rank_swiglu
+from ..kernels.low_rank_swiglu import Factors
+from ..kernels.tiling import by_token
+from ..ops.linear import Params
+from ..run import Run
+from . import REFERENCES
+from .cuda_projection import Projection
+
+
+def _opened(args: Saved) -> tuple[Projection, Projection, Factors, float]:
+    gate_up = Projection(args)
+    down = Projection(gate_up.rest)
+    return gate_up, down, Factors(*(factor.contiguous() for factor in (*gate_up.b, *down.a))), gate_up.specs[0].scale
+
+
+def _forward(*args: Any) -> tuple[Tensor, Saved]:
+    (gate_up, down, factors, scale), x = _opened(args), args[-1]
+    (a, thin), base = gate_up.narrowed(x), linear(x, gate_up.dense(x.dtype))
+    y, thin_down = low_rank_swiglu.forward(base, thin, factors, scale)
+    return down.widened(y, thin_down), (*args, a, thin, base, thin_down)
+
+
+def _backward(saved: Saved, needs: Needs, d_out: Tensor) -> Grads:
+    gate_up, down, factors, scale = _opened(saved)
+    x, a, thin, base, thin_down = down.rest
+    d_thin_down, d_b_down = down.low_rank_grads(d_out, thin_down)
+    d_base, d_thin, d_factors = low_rank_swiglu.backward(
+        base, thin, factors, scale, d_out @ down.dense(x.dtype), d_thin_down
+    )
+    d_down = d_out.T @ low_rank_swiglu.forward(base, thin, factors, scale)[0] if needs[gate_up.count + 1] else None
+    return (
+        *gate_up.own_grads(needs, d_base, x, (d_thin, d_factors[:2])),
+        *(None, d_down, None, d_factors.a_down, *d_b_down),
+        (d_thin @ a).addmm_(d_base, gate_up.dense(x.dtype)) if needs[-1] else None,
+    )
+
+
+_adapted = Kernel(_forward, _backward)
+
+
+def _adapted_alike(gate_up: Params, down: Params) -> bool:
+    """Whether the gate, `up` and `down` each have one update, all of one rank, and the first two of one scale."""
+    pairs, size = [*gate_up.get("lora", {}).values(), *down.get("lora", {}).values()], down["weight"].shape[1]
+    if len(gate_up.get("lora", ())) != 2 or len(pairs) != 3 or pairs[0]["spec"].scale != pairs[1]["spec"].scale:
+        return False
+    rank, places = pairs[2]["a"].shape[0], [(pair["spec"].start, *pair["b"].shape) for pair in pairs[:2]]
+    return places == [(0, size, rank), (size, size, rank)] and low_rank_swiglu.fits(size, rank)
+
+
+def feed_forward(x: Tensor, gate_up: Params, down: Params, *, run: Run = Run()) -> Tensor:
+    whole = Projection.is_all_of(gate_up, run) and Projection.is_all_of(down, run)
+    if not (whole and x.element_size() == 2 and x.ndim > 1 and x.numel() and _adapted_alike(gate_up, down)):
+        return REFERENCES["feed_forward"](x, gate_up, down, run=run)  # the same operators, one by one
+    y = _adapted(*Projection.arguments(gate_up, x.dtype), *Projection.arguments(down, x.dtype), by_token(x))
+    return y.unflatten(0, x.shape[:-1])
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {"feed_forward": feed_forward}
