@@ -49,11 +49,17 @@ _adapted = Kernel(_forward, _backward)
 
 def _adapted_alike(gate_up: Params, down: Params) -> bool:
     """Whether the gate, `up` and `down` each have one update, all of one rank, and the first two of one scale."""
-    pairs, size = [*gate_up.get("lora", {}).values(), *down.get("lora", {}).values()], down["weight"].shape[1]
-    if len(gate_up.get("lora", ())) != 2 or len(pairs) != 3 or pairs[0]["spec"].scale != pairs[1]["spec"].scale:
+    if [len(own.get("lora", ())) for own in (gate_up, down)] != [2, 1]:
         return False
-    rank, places = pairs[2]["a"].shape[0], [(pair["spec"].start, *pair["b"].shape) for pair in pairs[:2]]
-    return places == [(0, size, rank), (size, size, rank)] and low_rank_swiglu.fits(size, rank)
+    (gate, up), (last,) = gate_up["lora"].values(), down["lora"].values()
+    rank, size = last["a"].shape
+    places = [(pair["spec"].start, len(pair["a"]), *pair["b"].shape) for pair in (gate, up)]
+    return (
+        places == [(0, rank, size, rank), (size, rank, size, rank)]
+        and gate_up["weight"].shape[0] == 2 * down["weight"].shape[1] == 2 * size
+        and gate["spec"].scale == up["spec"].scale
+        and low_rank_swiglu.fits(size, rank)
+    )
 
 
 def feed_forward(x: Tensor, gate_up: Params, down: Params, *, run: Run = Run()) -> Tensor:

@@ -125,7 +125,7 @@ def forward(base: Tensor, thin: Tensor, factors: Factors, scale: float) -> tuple
         low_rank_swiglu_forward, (ceil_div(count, TILES["ROWS"]) * splits,),
         base, thin, *factors, y, partials, count, float(scale), F=width, SPAN=width // splits, RANK=rank, **TILES,
     )  # fmt: skip
-    return y, partials.sum(0)
+    return y, partials.sum(0, dtype=y.dtype)  # autocast would widen it
 
 
 def backward(
@@ -144,4 +144,4 @@ def backward(
         F=width, RANK=rank, **TILES,
     )  # fmt: skip
     d_b_gate, d_b_up, d_a_down = sum_rows(d_factors, base.dtype).view(3, width, rank).unbind()
-    return d_base, partials.sum(0), Factors(d_b_gate, d_b_up, d_a_down.view(rank, width))
+    return d_base, partials.sum(0, dtype=thin.dtype), Factors(d_b_gate, d_b_up, d_a_down.view(rank, width))

@@ -24,9 +24,7 @@ from support import offsets, sm90  # noqa: E402
 RUN = F.Run("triton")
 CONFIG = dataclasses.replace(models.preset("qwen3.5-4b"), blocks=((models.DELTA_NET, models.MLP),))
 PARAMS = models.init(CONFIG, dtype=torch.bfloat16, device="meta")  # attention comes with the prediction head
-ADAPTED = models.lora.attach(
-    PARAMS, models.lora.init(CONFIG, targets=["gate_proj", "up_proj", "down_proj"], device="meta")
-)
+ADAPTED = models.lora.attach(PARAMS, models.lora.init(CONFIG, device="meta"))
 
 
 def meta(*shape, dtype=torch.bfloat16):

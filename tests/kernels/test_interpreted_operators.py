@@ -139,3 +139,14 @@ def test_an_adapted_feed_forward_network_keeps_its_dropout(backend):
     )
     assert F.testing.relative_error(got, expected) < samples.TOLERANCES[torch.float16]
     assert F.testing.relative_error(got, whole) > 0.1
+
+
+@pytest.mark.parametrize("path", ["0.weight", "0.lora.part0.a", "0.lora.part64.b", "1.lora.part0.a"])
+def test_a_misshapen_feed_forward_network_never_reaches_the_fused_kernel(backend, path):
+    from deltafold.functional.kernels import low_rank_swiglu
+
+    function, (x, *projections) = feed_forward_sample(64, 4, 9, torch.float16, "cpu")
+    doubled = F.tree.map_with_path(lambda own, leaf: leaf.repeat(2, 1) if own == path else leaf, projections)
+    with mock.patch.object(low_rank_swiglu, "forward") as kernel, pytest.raises(RuntimeError):
+        function(x, *doubled, run=F.Run(backend))
+    assert not kernel.called

@@ -149,3 +149,9 @@ def test_low_rank_updates_that_fill_a_joined_projection(device, sizes, rank, row
 @pytest.mark.parametrize(("size", "rank", "rows"), [(9216, 16, 4099), (512, 16, 1), (192, 5, 700)])
 def test_low_rank_updates_inside_the_feed_forward_network(device, size, rank, rows):
     assert_matches_reference(feed_forward_sample(size, rank, rows, torch.bfloat16, device), BF16)
+
+
+def test_an_adapted_feed_forward_network_runs_under_autocast(device):
+    with torch.autocast(device.type, torch.bfloat16):
+        got = samples.values_and_grads(*(sample := feed_forward_sample(512, 8, 70, torch.bfloat16, device)), F.Run())
+    F.testing.assert_close(got, samples.values_and_grads(*sample, F.Run()), BF16)

@@ -15,11 +15,16 @@ RELEASED_HEADS = {
 
 
 @pytest.mark.parametrize(
-    ("preset", "changes", "precision"), [("tiny", RELEASED_HEADS, "lean"), ("tiny-moe", {}, "mixed")]
+    ("preset", "changes", "options", "reached"),
+    [
+        ("tiny", RELEASED_HEADS, {"precision": "lean"}, [2.8, 2.8]),
+        ("tiny-moe", {}, {"precision": "mixed"}, [2.8, 2.8]),
+        ("tiny", RELEASED_HEADS, {"lora_rank": 8}, [3.6]),  # the prediction head and the embedding stay random
+    ],
 )
-def test_the_loss_follows_the_reference_back_end(device, preset, changes, precision):
+def test_the_loss_follows_the_reference_back_end(device, preset, changes, options, reached):
     def curves(backend):
-        settings = runtime.Settings(steps=STEPS, lr=1e-3, mtp_depth=1, precision=precision, backend=backend, batch=8)
+        settings = runtime.Settings(steps=STEPS, lr=1e-3, mtp_depth=1, backend=backend, batch=8, **options)
         stepper = Stepper(models.preset(preset, **changes), settings)
         batches = runtime.batches(None, runtime.Tokenizer.byte_level(), rows=8, length=200, epochs=None)
         readings = [stepper.step(next(batches)).wait() for _ in range(STEPS)]
@@ -28,4 +33,5 @@ def test_the_loss_follows_the_reference_back_end(device, preset, changes, precis
     tuned, reference = curves("auto"), curves("reference")
     print(f"{preset}: main and MTP loss in windows of {WINDOW} steps\n{tuned.T}\nreference\n{reference.T}")
     torch.testing.assert_close(tuned, reference, rtol=0.02, atol=0)
-    assert (tuned[-1] < 2.8).all()  # bytes start at 5.6, and their frequencies alone give about 3.2
+    # Bytes start at 5.6, and their frequencies alone give about 3.2.
+    assert all(loss < limit for loss, limit in zip(tuned[-1], reached, strict=False))
