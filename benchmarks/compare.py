@@ -48,13 +48,16 @@ def pairs(ours: Figures, peer: Figures) -> list[tuple[str, dict[str, Any], dict[
 
 
 def table(ours: Figures, peer: Figures) -> str:
+    """An operator's figures in brackets leave out the GPU's waits for the host."""
+
     def cell(name: str, figure: dict[str, Any]) -> str:
         speed = f"{figure['tokens_per_s']:,} tokens/s" if "chats" in name else f"{figure['ms']:.3g} ms"
-        return speed + (f", {figure['peak_gib']:.1f} GiB" if "peak_gib" in figure else "")
+        return speed + (f", {figure['peak_gib']:.1f} GiB" if "peak_gib" in figure else f" ({figure['busy_ms']:.3g})")
 
-    lines = [
-        f"| {n} | {cell(n, theirs)} | {cell(n, own)} | {ratio:.2f} |" for n, own, theirs, ratio in pairs(ours, peer)
-    ]
+    lines = []
+    for name, own, theirs, ratio in pairs(ours, peer):
+        busy = f" ({theirs['busy_ms'] / own['busy_ms']:.2f})" if "busy_ms" in own else ""
+        lines.append(f"| {name} | {cell(name, theirs)} | {cell(name, own)} | {ratio:.2f}{busy} |")
     return "\n".join(["| Workload | Peer | deltafold | Times as fast |", "|---|---|---|---|", *lines])
 
 
