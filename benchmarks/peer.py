@@ -138,10 +138,8 @@ def on_device(batches: list[F.Batch], warm: bool) -> list[F.Batch]:
     batches = [batch.to("cuda") for batch in batches]
     if not warm:
         return batches
-    return [
-        F.Batch(b.tokens % WARM_VOCABULARY, b.targets, b.context).with_labels(b.tokens % WARM_VOCABULARY)
-        for b in batches
-    ]
+    batches = [F.Batch(batch.tokens % WARM_VOCABULARY, batch.targets, batch.context) for batch in batches]
+    return [batch.with_labels(batch.tokens) for batch in batches]
 
 
 def workload(name: str, warm: bool) -> None:

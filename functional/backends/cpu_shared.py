@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from ..kernel import Grads, Kernel, Saved
+from ..numerics import full_precision
 
 
 def cpu_kernel(forward: Callable[..., tuple[Any, Saved]], backward: Callable[..., Grads]) -> Kernel:
     """The forward only runs outside autocast. This keeps the backward in the same dtypes, wherever it is called."""
 
     def outside_autocast(*args: Any) -> Grads:
-        with torch.autocast("cpu", enabled=False):
+        with full_precision(torch.device("cpu")):
             return backward(*args)
 
     return Kernel(forward, outside_autocast)

@@ -135,7 +135,7 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)
     y = _project(*Projection.arguments(params, x.dtype), by_token(x))
-    return y.unflatten(0, x.shape[:-1]) if x.ndim > 1 else y[0]
+    return y.view(*x.shape[:-1], y.shape[1])
 
 
 @dataclass(frozen=True)

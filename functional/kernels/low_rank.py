@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .launch import ceil_div, launch, power_of_two
 from .sums import sum_rows
-from .tiling import wide
+from .tiling import summing_spans, wide
 
 COLUMNS, HIGHEST_RANK = 256, 64
 ROWS, PROGRAMS = 64, 528
@@ -62,8 +62,7 @@ def backward(dy: Tensor, b: list[Tensor], thin: Tensor, scale: float) -> tuple[T
     """The gradients of `thin` and of each `b` [rows, r], for a 16-bit `dy` [N, sum(rows)]; rows come in COLUMNS."""
     (count, width), rank, sizes = dy.shape, b[0].shape[1], [factor.shape[0] for factor in b]
     blocks = width // COLUMNS
-    span = ROWS * max(4, ceil_div(count, ROWS * max(1, PROGRAMS // blocks)))
-    splits = ceil_div(count, span)
+    span, splits = summing_spans(count, ROWS, PROGRAMS // blocks)
     partials, d_b = dy.new_empty((blocks, count, rank)), dy.new_empty((splits, width * rank), dtype=torch.float32)
     shape = {
         "ENDS": tuple(end // COLUMNS for end in accumulate(sizes)),

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .launch import ceil_div, launch
 from .sums import sum_rows
-from .tiling import sigmoid, silu_slope, wide
+from .tiling import sigmoid, silu_slope, summing_spans, wide
 
 TILES = {"ROWS": 64, "COLUMNS": 64, "STAGES": 3, "num_warps": 4}
 MOST_SPLITS, PROGRAMS = 16, 1056
@@ -132,10 +132,9 @@ def backward(
     base: Tensor, thin: Tensor, factors: Factors, scale: float, dy: Tensor, d_thin_down: Tensor
 ) -> tuple[Tensor, Tensor, Factors]:
     """The gradients of `base`, `thin` and `factors`, from contiguous ones of `y` and `thin_down`."""
-    count, (rank, width), rows = base.shape[0], factors.a_down.shape, TILES["ROWS"]
+    count, (rank, width) = base.shape[0], factors.a_down.shape
     blocks = width // TILES["COLUMNS"]
-    span = rows * max(4, ceil_div(count, rows * max(1, PROGRAMS // blocks)))
-    splits = ceil_div(count, span)
+    span, splits = summing_spans(count, TILES["ROWS"], PROGRAMS // blocks)
     d_base, partials = torch.empty_like(base), base.new_empty((blocks, count, 2 * rank))
     d_factors = base.new_empty((splits, 3 * width * rank), dtype=torch.float32)
     launch(

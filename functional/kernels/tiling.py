@@ -26,6 +26,12 @@ def programs(rows: int, per_tile: int, most: int = MOST_PROGRAMS) -> int:
     return min(ceil_div(rows, per_tile), most)
 
 
+def summing_spans(count: int, per_tile: int, most: int) -> tuple[int, int]:
+    """Cut `count` rows into at most `most` spans of four or more whole tiles. Returns their length and their number."""
+    span = per_tile * max(4, ceil_div(count, per_tile * max(1, most)))
+    return span, ceil_div(count, span)
+
+
 def by_token(x: Tensor, inner_dims: int = 1) -> Tensor:
     """`x` with its leading axes joined, and neighbours on the last axis. A slice of a wider tensor is not copied."""
     x = x.reshape(x.shape[: x.ndim - inner_dims].numel(), *x.shape[x.ndim - inner_dims :])
