@@ -15,7 +15,7 @@ from .ops.convolution import causal_conv
 from .ops.delta_net import gated_delta_net
 from .ops.delta_rule import gated_delta_rule
 from .ops.dropout import dropout
-from .ops.linear import LowRank, matmul
+from .ops.linear import LowRank, linear_pair, matmul
 from .ops.swiglu import feed_forward, swiglu
 from .packing import pack
 from .run import Run
@@ -98,6 +98,7 @@ def samples(
         "feed_forward": (feed_forward, (stream, adapted(16 * dim, width, 8 * dim), adapted(width, 8 * dim, width))),
         "dropout": (dropout, (stream, 0.25, 12345, 77)),
         "matmul": (matmul, (stream, adapted(2 * dim, width, dim // 2))),
+        "linear_pair": (linear_pair, (stream, adapted(4 * dim, width, 2 * dim), adapted(16, width, 8))),
         "dequantize": (dequantized, ()),
         "causal_conv": (causal_conv, (stream, random(width, 4, scale=0.5), context)),
         "gated_delta_rule": (gated_delta_rule, (q, k, random(*tokens, 4, dim), g, beta, context, states)),

@@ -7,7 +7,7 @@ from .. import functional as F
 from ..functional.ops.attention import AttentionHeads, gated_attention
 from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.delta_net import gated_delta_net
-from ..functional.ops.linear import Params
+from ..functional.ops.linear import Params, linear_pair
 from ..functional.ops.paged_attention import paged_attention, store_heads
 from ..functional.ops.recurrent import empty_recurrent_cache, recurrent_prefill, recurrent_step
 from ..functional.ops.swiglu import feed_forward
@@ -47,7 +47,7 @@ def _delta_net_spec(config: Config) -> Params:
 
 
 def _delta_net(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
-    qkvz, gates = F.linear(params["qkvz"], x, run=run), F.linear(params["gates"], x, run=run)
+    qkvz, gates = linear_pair(x, params["qkvz"], params["gates"], run=run)
     return gated_delta_net(
         qkvz, gates, params, context, config.delta_key_dim, config.norm_eps, then=params["out"], run=run
     )

@@ -14,6 +14,7 @@ from . import (
     cuda_delta_net,
     cuda_experts,
     cuda_feed_forward,
+    cuda_linear_pair,
     cuda_losses,
     cuda_pointwise,
     cuda_projection,
@@ -23,8 +24,9 @@ from . import (
 def _without_float64(implementation: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(implementation)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(arg, Tensor) and arg.dtype == torch.float64 for arg in (*args, *kwargs.values())):
-            raise Declined("its kernels compute in float32, and a tensor is float64")
+        for arg in (*args, *kwargs.values()):
+            if isinstance(arg, Tensor) and arg.dtype == torch.float64:
+                raise Declined("its kernels compute in float32, and a tensor is float64")
         return implementation(*args, **kwargs)
 
     return checked
@@ -33,6 +35,7 @@ def _without_float64(implementation: Callable[..., Any]) -> Callable[..., Any]:
 _PARTS = (
     cuda_pointwise,
     cuda_projection,
+    cuda_linear_pair,
     cuda_delta_net,
     cuda_attention,
     cuda_experts,

@@ -39,8 +39,8 @@ def _backward(saved: Saved, needs: Needs, d_out: Tensor) -> Grads:
     d_down = d_out.T @ low_rank_swiglu.forward(base, thin, factors, scale)[0] if needs[gate_up.count + 1] else None
     return (
         *gate_up.own_grads(needs, d_base, x, (d_thin, d_factors[:2])),
-        *(None, d_down, None, d_factors.a_down, *d_b_down),
-        (d_thin @ a).addmm_(d_base, gate_up.dense(x.dtype)) if needs[-1] else None,
+        *down.as_arguments(d_down, [d_factors.a_down], d_b_down),
+        gate_up.pulled_back(d_base, a, d_thin) if needs[-1] else None,
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
+from itertools import chain
 from typing import Any
 
 import torch
@@ -35,6 +35,7 @@ class Projection:
         self.count = 3 + 2 * len(self.specs)
         self.args, self.rest = tuple(args[: self.count]), tuple(args[self.count :])
         self.weight, self.scale, self.a, self.b = args[1], args[2], self.args[3::2], self.args[4::2]
+        self.ranks = [b.shape[1] for b in self.b]
 
     @staticmethod
     def is_all_of(params: Params, run: Run) -> bool:
@@ -44,17 +45,20 @@ class Projection:
     @staticmethod
     def arguments(params: Params, dtype: torch.dtype) -> list[Any]:
         pairs = params.get("lora", {}).values()
-        factors = [pair[name].to(dtype) for pair in pairs for name in "ab"]
-        return [tuple(pair["spec"] for pair in pairs), params["weight"], params.get("scale"), *factors]
+        factors = [x if x.dtype == dtype else x.to(dtype) for pair in pairs for x in (pair["a"], pair["b"])]
+        return [tuple([pair["spec"] for pair in pairs]), params["weight"], params.get("scale"), *factors]
+
+    @staticmethod
+    def as_arguments(d_weight: Tensor | None, d_a: Sequence[Tensor | None], d_b: Sequence[Tensor | None]) -> Grads:
+        """Gradients in the order of `arguments`."""
+        return [None, d_weight, None, *chain.from_iterable(zip(d_a, d_b, strict=True))]
 
     def _pairs(self, wide: Tensor, thin: Tensor) -> Iterator[tuple[float, Tensor, Tensor, Tensor]]:
         """Each update's scale, its `b`, and its columns of an [N, out] and of an [N, ranks] tensor."""
         if len(self.b) == 1 and self.b[0].shape[0] == wide.shape[1]:
             yield self.specs[0].scale, self.b[0], wide, thin
             return
-        for spec, b, columns in zip(
-            self.specs, self.b, thin.split_with_sizes([b.shape[1] for b in self.b], 1), strict=True
-        ):
+        for spec, b, columns in zip(self.specs, self.b, thin.split_with_sizes(self.ranks, 1), strict=True):
             yield spec.scale, b, wide.narrow(1, spec.start, b.shape[0]), columns
 
     def dense(self, dtype: torch.dtype) -> Tensor:
@@ -65,13 +69,17 @@ class Projection:
         a = self.a[0] if len(self.a) == 1 else torch.cat(self.a)
         return a, linear(x, a)
 
+    def write_updates(self, y: Tensor, thin: Tensor, add: bool = False) -> None:
+        """Put each update into its columns of `y`, given `thin = x @ a.T`."""
+        for scale, b, y_part, thin_part in self._pairs(y, thin):
+            y_part.addmm_(thin_part, b.T, beta=int(add), alpha=scale)
+
     def widened(self, x: Tensor, thin: Tensor) -> Tensor:
         """The result, given `thin = x @ a.T`."""
         weight = self.dense(x.dtype)
         covered = sum(b.shape[0] for b in self.b) == weight.shape[0]
         y = (x.new_empty if covered else x.new_zeros)((x.shape[0], weight.shape[0]))
-        for scale, b, y_part, thin_part in self._pairs(y, thin):
-            y_part.addmm_(thin_part, b.T, beta=0, alpha=scale)
+        self.write_updates(y, thin)
         return y.addmm_(x, weight.T)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Saved]:
@@ -83,36 +91,44 @@ class Projection:
 
     def low_rank_grads(self, dy: Tensor, thin: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradients of `thin` and of each `b`."""
-        (sizes, ranks), scales = zip(*(b.shape for b in self.b), strict=True), {spec.scale for spec in self.specs}
-        tiled = [spec.start for spec in self.specs] + [dy.shape[1]] == [0, *accumulate(sizes)]
-        alike = len(scales) == len(set(ranks)) == 1
-        fits = ranks[0] <= low_rank.HIGHEST_RANK and not any(size % low_rank.COLUMNS for size in sizes)
-        if tiled and alike and fits and dy.element_size() == 2 and dy.shape[0]:
-            return low_rank.backward(dy, list(self.b), thin, scales.pop())
+        if self._fits_one_pass(dy):
+            return low_rank.backward(dy, self.b, thin, self.specs[0].scale)
         d_thin = torch.empty_like(thin)
         for scale, b, dy_part, d_thin_part in self._pairs(dy, d_thin):
             d_thin_part.addmm_(dy_part, b, beta=0, alpha=scale)
         pairs = self._pairs(dy, thin)
         return d_thin, [b.new_empty(b.shape).addmm_(part.T, own, beta=0, alpha=scale) for scale, b, part, own in pairs]
 
+    def _fits_one_pass(self, dy: Tensor) -> bool:
+        """Whether the updates fill the columns in whole blocks, with one low rank and one scale."""
+        end = 0
+        for spec, b, rank in zip(self.specs, self.b, self.ranks, strict=True):
+            if (spec.start, spec.scale, rank) != (end, self.specs[0].scale, self.ranks[0]):
+                return False
+            if (end := end + b.shape[0]) % low_rank.COLUMNS:
+                return False
+        return end == dy.shape[1] and self.ranks[0] <= low_rank.HIGHEST_RANK and dy.itemsize == 2 and dy.numel() > 0
+
+    def pulled_back(self, dy: Tensor, a: Tensor, d_thin: Tensor) -> Tensor:
+        """The gradient of `x`, given that of `thin = x @ a.T`."""
+        return (d_thin @ a).addmm_(dy, self.dense(dy.dtype))
+
     def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
         """The gradient of `x`, and what `own_grads` needs."""
-        weight = self.dense(dy.dtype) if needed else None
         if not self.specs:
-            return None if weight is None else dy @ weight, None
+            return dy @ self.dense(dy.dtype) if needed else None, None
         d_thin, d_b = self.low_rank_grads(dy, thin)
-        return None if weight is None else (d_thin @ a).addmm_(dy, weight), (d_thin, d_b)
+        return self.pulled_back(dy, a, d_thin) if needed else None, (d_thin, d_b)
 
     def reads_input(self, needs: Needs) -> bool:
         return needs[1] or any(needs[3 : self.count])
 
     def own_grads(self, needs: Needs, dy: Tensor, x: Any, found: Any) -> Grads:
-        grads: list[Tensor | None] = [None, dy.T @ x if needs[1] else None, None]
+        d_weight = dy.T @ x if needs[1] else None
         if not any(needs[3 : self.count]):
-            return grads + [None] * (self.count - 3)
+            return self.as_arguments(d_weight, [None] * len(self.a), [None] * len(self.b))
         d_thin, d_b = found
-        d_a = (d_thin.T @ x).split_with_sizes([b.shape[1] for b in self.b])
-        return grads + [grad for pair in zip(d_a, d_b, strict=True) for grad in pair]
+        return self.as_arguments(d_weight, (d_thin.T @ x).split_with_sizes(self.ranks), d_b)
 
 
 def _project_forward(*args: Any) -> tuple[Tensor, Saved]:

@@ -62,6 +62,12 @@ def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     return y + params["bias"] if "bias" in params else y
 
 
+@operator()
+def linear_pair(x: Tensor, wide: Params, narrow: Params, *, run: Run = Run()) -> tuple[Tensor, Tensor]:
+    """Two projections of `x`, of which the second has few outputs."""
+    return linear(wide, x, run=run), linear(narrow, x, run=run)
+
+
 def then_linear(x: Tensor, then: Params | None, run: Run) -> Tensor:
     """The end of an operator that takes the next projection as `then`, so that its own result need not be kept."""
     return x if then is None else linear(then, x, run=run)

@@ -12,7 +12,7 @@ from deltafold.functional import samples
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.ops.delta_net import gated_delta_net
 from support import recurrence, small
-from support.adapted import feed_forward_sample, low_rank_sample
+from support.adapted import feed_forward_sample, low_rank_sample, pair_sample
 
 pytestmark = pytest.mark.device
 BF16 = samples.TOLERANCES[torch.bfloat16]
@@ -151,7 +151,14 @@ def test_low_rank_updates_inside_the_feed_forward_network(device, size, rank, ro
     assert_matches_reference(feed_forward_sample(size, rank, rows, torch.bfloat16, device), BF16)
 
 
-def test_an_adapted_feed_forward_network_runs_under_autocast(device):
+@pytest.mark.parametrize(("sizes", "rank", "rows"), [((8192, 4096), 16, 4099), ((512, 256), 5, 700), ((256,), 8, 1)])
+def test_a_narrow_projection_among_the_low_rank_factors(device, sizes, rank, rows):
+    assert_matches_reference(pair_sample(sizes, (32, 32), rank, rows, torch.bfloat16, device), BF16)
+
+
+@pytest.mark.parametrize("build", [partial(feed_forward_sample, 512), partial(pair_sample, (512, 256), (32, 32))])
+def test_fused_adapters_run_under_autocast(device, build):
+    sample = build(8, 70, torch.bfloat16, device)
     with torch.autocast(device.type, torch.bfloat16):
-        got = samples.values_and_grads(*(sample := feed_forward_sample(512, 8, 70, torch.bfloat16, device)), F.Run())
+        got = samples.values_and_grads(*sample, F.Run())
     F.testing.assert_close(got, samples.values_and_grads(*sample, F.Run()), BF16)

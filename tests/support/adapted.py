@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import torch
 
-from deltafold.functional.ops.linear import LowRank, matmul
+from deltafold.functional.ops.linear import LowRank, linear_pair, matmul
 from deltafold.functional.ops.swiglu import feed_forward
 
 
@@ -30,3 +30,9 @@ def feed_forward_sample(size, rank, rows, dtype, device):
     random = _random(dtype, device)
     gate_up, down = _adapted(random, (size, size), 256, rank, 2.0), _adapted(random, (256,), size, rank, 0.5)
     return feed_forward, (16 * random(rows, 256), gate_up, down)
+
+
+def pair_sample(sizes, narrow_sizes, rank, rows, dtype, device):
+    random = _random(dtype, device)
+    wide, narrow = _adapted(random, sizes, 64, rank, 2.0), _adapted(random, narrow_sizes, 64, rank, 0.5)
+    return linear_pair, (8 * random(rows, 64), wide, narrow)

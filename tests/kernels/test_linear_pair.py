@@ -1,0 +1,95 @@
+"""GatedDeltaNet's two input projections as one node, in Triton's interpreter."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from deltafold import functional as F
+from deltafold.functional import samples
+from deltafold.functional.ops import fp8
+from support.adapted import pair_sample
+
+pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
+TOLERANCE = samples.TOLERANCES[torch.float16]
+
+
+def sample(rows=9):
+    return pair_sample((512, 256), (4, 4), 5, rows, torch.float16, "cpu")
+
+
+def fused_and_errors(function, args, backend):
+    from deltafold.functional.backends import cuda_linear_pair
+
+    with mock.patch.object(cuda_linear_pair, "_pair", wraps=cuda_linear_pair._pair) as kernel:
+        errors = samples.errors((function, args), backend)
+    return kernel.called, {name: error for name, error in errors.items() if not error <= TOLERANCE}
+
+
+def only_last_parts(wide, narrow):
+    del wide["lora"]["part0"], narrow["lora"]["part0"]
+
+
+def unequal_ranks(wide, narrow):
+    for pair in wide["lora"]["part0"], narrow["lora"]["part4"]:
+        pair |= {"a": pair["a"][:2], "b": pair["b"][:, :2]}
+
+
+def fp8_wide(wide, narrow):
+    wide["weight"], wide["scale"] = fp8.quantize(wide["weight"])
+
+
+def fp8_narrow(wide, narrow):
+    fp8_wide(narrow, wide)
+
+
+def plain_narrow(wide, narrow):
+    del narrow["lora"]
+
+
+def plain_wide(wide, narrow):
+    del wide["lora"]
+
+
+def with_bias(wide, narrow):
+    narrow["bias"] = narrow["weight"][:, 0].clone()
+
+
+@pytest.mark.parametrize(
+    ("change", "fused"),
+    [(change, True) for change in (None, only_last_parts, unequal_ranks, fp8_wide)]
+    + [(change, False) for change in (fp8_narrow, plain_narrow, plain_wide, with_bias)],
+)
+def test_the_pair_is_fused_only_where_that_is_right(backend, change, fused):
+    function, (x, *projections) = sample(9 if change else 300)
+    if change:
+        change(*projections)
+    frozen = [{name: own.pop(name) for name in ("weight", "scale") if "scale" in own} for own in projections]
+
+    def merged(x, own, run):
+        return function(x, *F.tree.merge(own, frozen), run=run)
+
+    assert fused_and_errors(merged, (x, projections), backend) == (fused, {})
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_one_result_may_go_unused(backend, used):
+    function, args = sample()
+    assert fused_and_errors(lambda *args, run: function(*args, run=run)[used], args, backend) == (True, {})
+
+
+@pytest.mark.parametrize("leading", [(), (0,), (1,), (2, 1, 3)])
+def test_any_leading_axes(backend, leading):
+    function, (x, *projections) = sample(torch.Size(leading).numel())
+    assert fused_and_errors(function, (x.view(*leading, 64), *projections), backend) == (True, {})
+
+
+def test_dropout_is_kept(backend):
+    function, (x, wide, narrow) = sample()
+    pair = narrow["lora"]["part0"]
+    pair["spec"] = replace(pair["spec"], dropout=0.5)
+    runs = F.Run(backend, key=1), F.Run("reference", key=1), F.Run(backend)
+    got, expected, whole = (function(x, wide, narrow, run=run)[1] for run in runs)
+    assert F.testing.relative_error(got, expected) < TOLERANCE
+    assert F.testing.relative_error(got, whole) > 0.02
