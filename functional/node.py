@@ -93,7 +93,8 @@ class _Call:
     tapes: list[_Tape | None] = field(default_factory=list)
 
     def run(self, tensors: Sequence[Tensor], tracked: Sequence[bool]) -> _Tape:
-        inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(tensors, tracked, strict=True)]
+        pairs = zip(tensors, tracked, strict=True)
+        inputs = [x.detach().requires_grad_(flag) if flag or x.requires_grad else x for x, flag in pairs]
         with torch.set_grad_enabled(self.differentiable):
             outputs, self.result = _take_tensors(self.f(*self.arguments.fill(inputs)))
         return _Tape(inputs, outputs)
@@ -222,5 +223,6 @@ def pull_back(
     pairs = [(out, dy) for out, dy in zip(outputs, cotangents, strict=True) if dy is not None and out.requires_grad]
     grads: Sequence[Tensor | None] = [None] * len(inputs)
     if pairs and inputs:
-        grads = torch.autograd.grad([out for out, _ in pairs], inputs, [dy for _, dy in pairs], allow_unused=True)
+        with torch.autograd.set_multithreading_enabled(False):  # Python runs slower on a device's autograd thread
+            grads = torch.autograd.grad([out for out, _ in pairs], inputs, [dy for _, dy in pairs], allow_unused=True)
     return tuple(torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=True))

@@ -95,11 +95,12 @@ class AdamW:
     weight_decay: float
     mask: Mask
 
-    def decays(self, params: Tree) -> Tree:
+    def decays(self, params: Tree, structure: tree.Structure) -> list[float]:
+        """Each leaf's weight decay. `structure` is that of `params`."""
         if self.mask is None:
-            return tree.map(lambda _: self.weight_decay, params)
+            return [self.weight_decay] * len(tree.leaves(params))
         mask = self.mask(params) if callable(self.mask) else self.mask
-        return tree.map(lambda _, decayed: self.weight_decay if decayed else 0.0, params, mask)
+        return [self.weight_decay if decayed else 0.0 for decayed in tree.leaves_like(structure, mask)]
 
     def corrections(self, count: Tensor, dtype: torch.dtype) -> Tensor:
         """`1 - b ** step` for both moments. expm1 keeps its digits when b is near 1."""
@@ -117,7 +118,9 @@ class AdamW:
             update = -rate * (direction + decay * widen(param))
             return update, stored(new_mu, mu.dtype, own_key ^ MU_KEY), stored(new_nu, nu.dtype, own_key ^ NU_KEY)
 
-        results = tree.map_with_path(leaf, params, grads, state["mu"], state["nu"], self.decays(params))
+        structure = tree.flatten(params)[1]
+        decays = tree.unflatten(structure, self.decays(params, structure))
+        results = tree.map_with_path(leaf, params, grads, state["mu"], state["nu"], decays)
         updates, mu, nu = (tree.map(lambda _, result, i=i: result[i], params, results) for i in range(3))
         return updates, {"count": count + 1, "mu": mu, "nu": nu}
 

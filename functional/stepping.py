@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from .optimizers import (
 )
 from .run import Run
 from .tree import Tree
+
+_salt = lru_cache(1 << 16)(fold)  # of a leaf's path, which every step would hash again
 
 
 @dataclass
@@ -73,7 +76,9 @@ def step(
     that the optimizer clips by.
     """
     _, update = optimizer
-    _check_leaves(params, grads, donate)
+    leaves, structure = tree.flatten(params)
+    grad_leaves = tree.leaves_like(structure, grads)
+    _check_leaves(params, leaves, grad_leaves, donate)
     recipe = _Recipe().add(update, state)
     first = recipe.stages[0][0]
     clip = first if isinstance(first, Clip) else None
@@ -99,14 +104,13 @@ def step(
     if clip:
         scale = clip.factor(grad_norm if norm in (None, clip.norm) else clip.norm(grads))
     with torch.no_grad():
-        _fused_adamw(recipe, params, grads, scale, stats["lr"], live, run)
+        _fused_adamw(recipe, params, structure, grad_leaves, scale, stats["lr"], live, run)
     return params, state, stats
 
 
-def _check_leaves(params: Tree, grads: Tree, donate: bool) -> None:
-    leaves, structure = tree.flatten(params)
+def _check_leaves(params: Tree, leaves: list[Tensor], grads: list[Tensor], donate: bool) -> None:
     firsts: dict[int, int] = {}
-    for index, (param, grad) in enumerate(zip(leaves, tree.leaves_like(structure, grads), strict=True)):
+    for index, (param, grad) in enumerate(zip(leaves, grads, strict=True)):
         if grad.shape != param.shape:
             path = list(tree.paths(params))[index]
             raise InputError(f"the gradient of {path!r} is {tuple(grad.shape)}, but the leaf is {tuple(param.shape)}")
@@ -119,18 +123,25 @@ def _check_leaves(params: Tree, grads: Tree, donate: bool) -> None:
 
 
 def _fused_adamw(
-    recipe: _Recipe, params: Tree, grads: Tree, scale: Tensor, rate: Tensor, live: Tensor, run: Run
+    recipe: _Recipe,
+    params: Tree,
+    structure: tree.Structure,
+    grads: list[Tensor],
+    scale: Tensor,
+    rate: Tensor,
+    live: Tensor,
+    run: Run,
 ) -> None:
     adam, state = recipe.stages[-1]
-    by_path, structure = tree.paths(params), tree.flatten(params)[1]
-    columns = [tree.leaves_like(structure, other) for other in (grads, state["mu"], state["nu"], adam.decays(params))]
+    by_path, moments = tree.paths(params), [tree.leaves_like(structure, state[name]) for name in ("mu", "nu")]
+    columns = (grads, *moments, adam.decays(params, structure))
     for path, param in by_path.items():  # before anything is overwritten
         if path not in recipe.master and not (recipe.rounding_counts and param.dtype == torch.bfloat16):
             refuse_rounding_away(path, param)
     scalars = torch.stack([scale, rate, *adam.corrections(state["count"], scale.dtype), live.to(scale.dtype)])
     shared = AdamStep(scalars, scramble(state["count"]), adam.b1, adam.b2, adam.eps)
     leaves = [
-        AdamLeaf(param, grad, mu, nu, recipe.master.get(path), decay, fold(path))
+        AdamLeaf(param, grad, mu, nu, recipe.master.get(path), decay, _salt(path))
         for (path, param), grad, mu, nu, decay in zip(by_path.items(), *columns, strict=True)
     ]
     adamw_update_all(scalars, leaves, shared, run=run)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 from typing import Any, TypeVar
 
+from torch import Tensor
 from torch.utils import _pytree
 
 from .errors import InputError
@@ -13,12 +14,15 @@ from .errors import InputError
 __all__ = ["flatten", "leaves", "map", "map_with_path", "merge", "partition", "paths", "static", "unflatten"]
 
 Tree = Any
-Structure = tuple[type, Any, tuple[Any, ...]] | None  # a node's type, its keys or fixed data, its children; or a leaf
+Branch = tuple[type, Any, tuple[Any, ...]]  # a node's type, its keys or fixed data, and its children's structures
+Structure = Branch | None  # None is a leaf
 T = TypeVar("T")
 
 # A step walks a thousand leaves a dozen times. torch's own walk would take long enough to leave the GPU idle, so only
-# its registry of node types is used, which keeps these trees and those of `torch.func` the same.
+# its registry of node types is used, which keeps these trees and those of `torch.func` the same. For the same reason,
+# each walk below takes dicts, tensors and static values in line.
 _NODES = _pytree.SUPPORTED_NODES
+_STATIC: set[type] = set()
 
 
 def _open(node: Tree) -> tuple[Any, Iterable[Tree]] | None:
@@ -35,19 +39,32 @@ def _open(node: Tree) -> tuple[Any, Iterable[Tree]] | None:
 
 
 def _collect(node: Tree, found: list[Any]) -> Structure:
-    if (opened := _open(node)) is None:
+    kind = type(node)
+    if (opened := (tuple(node), node.values()) if kind is dict else _open(node)) is None:
         found.append(node)
         return None
-    return type(node), opened[0], tuple([_collect(child, found) for child in opened[1]])
+    parts: list[Structure] = []
+    for child in opened[1]:
+        if type(child) is Tensor:
+            found.append(child)
+            parts.append(None)
+        else:
+            parts.append((type(child), child, ()) if type(child) in _STATIC else _collect(child, found))
+    return kind, opened[0], tuple(parts)
 
 
 def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
     if structure is None:
         return next(supply)
     kind, fixed, parts = structure
-    children = [next(supply) if part is None else _build(part, supply) for part in parts]
     if kind is dict:
-        return dict(zip(fixed, children, strict=True))
+        node = {}
+        for index, part in enumerate(parts):
+            node[fixed[index]] = (
+                next(supply) if part is None else part[1] if part[0] in _STATIC else _build(part, supply)
+            )
+        return node
+    children = [next(supply) if part is None else _build(part, supply) for part in parts]
     if kind is list:
         return children
     return _NODES[kind].unflatten_fn(children, fixed) if kind in _NODES else kind(*children)
@@ -57,6 +74,16 @@ def _match(structure: Structure, node: Tree, found: list[Any]) -> None:
     if structure is None:
         found.append(node)
         return
+    kind, fixed, parts = structure
+    children = node.values() if type(node) is kind is dict and tuple(node) == fixed else _children_like(structure, node)
+    for index, child in enumerate(children):
+        if (part := parts[index]) is None:
+            found.append(child)
+        elif part[1] is not child or part[0] not in _STATIC:
+            _match(part, child, found)
+
+
+def _children_like(structure: Branch, node: Tree) -> list[Tree]:
     (kind, fixed, parts), opened = structure, _open(node)
     if opened is None or type(node) is not kind:
         raise InputError(f"{_MISMATCH}: one has a {kind.__name__} where the other has a {type(node).__name__}")
@@ -67,8 +94,7 @@ def _match(structure: Structure, node: Tree, found: list[Any]) -> None:
         children = [node[key] for key in fixed]
     if len(children) != len(parts):
         raise InputError(f"{_MISMATCH}: a {kind.__name__} has {len(parts)} items, and its match {len(children)}")
-    for part, child in zip(parts, children, strict=True):
-        _match(part, child, found)
+    return children
 
 
 _MISMATCH = "two trees that must match have different structures"
@@ -123,6 +149,13 @@ def paths(tree: Tree) -> dict[str, Any]:
 
 
 def _named(node: Tree, prefix: str, found: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    if type(node) is dict:
+        for key, child in node.items():
+            if type(child) is Tensor:
+                found.append((f"{prefix}{key}", child))
+            elif type(child) not in _STATIC:
+                _named(child, f"{prefix}{key}.", found)
+        return found
     if (opened := _open(node)) is None:
         found.append((prefix[:-1], node))
         return found
@@ -168,7 +201,11 @@ def merge(first: Tree, second: Tree) -> Tree:
         if _is_absent(a) or _is_absent(b):
             return b if _is_absent(a) else a
         if isinstance(a, dict) and isinstance(b, dict):
-            return {key: join(a.get(key, {}), b.get(key, {}), f"{prefix}{key}.") for key in {**a, **b}}
+            joined = {**a, **b}
+            for key in a:
+                if key in b:
+                    joined[key] = join(a[key], b[key], f"{prefix}{key}.")
+            return joined
         if type(a) in (list, tuple) and type(b) is type(a) and len(a) == len(b):
             return type(a)(join(x, y, f"{prefix}{index}.") for index, (x, y) in enumerate(zip(a, b, strict=True)))
         raise InputError(f"cannot merge two trees that both have something at {prefix[:-1]!r}")
@@ -182,6 +219,7 @@ def _is_absent(node: Tree) -> bool:
 
 def static(cls: type[T]) -> type[T]:
     """Class decorator: instances ride along in a tree as structure, with no leaves to map or differentiate."""
+    _STATIC.add(cls)
     _pytree.register_pytree_node(
         cls, lambda value: ([], value), lambda _, value: value, flatten_with_keys_fn=lambda value: ([], value)
     )

@@ -135,9 +135,8 @@ def adamw_update(
 def adamw_update_all(scalars: Tensor, leaves: list[AdamLeaf], step: AdamStep, *, run: Run = Run()) -> None:
     alone, together = [], defaultdict(list)
     for leaf in leaves:
-        tensors = [tensor for tensor in leaf[:5] if isinstance(tensor, Tensor)]
-        if leaf.param.numel() < SMALL_LEAF and all(tensor.is_contiguous() for tensor in tensors):
-            together[tuple(tensor.dtype for tensor in tensors)].append(leaf)
+        if leaf.param.numel() < SMALL_LEAF and all(map(Tensor.is_contiguous, tensors := leaf.tensors())):
+            together[(leaf.master is None, *[tensor.dtype for tensor in tensors])].append(leaf)
         else:
             alone.append(leaf)
     REFERENCES["adamw_update_all"](scalars, alone, step, run=run)

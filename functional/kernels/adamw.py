@@ -83,14 +83,13 @@ def update(
 
 def update_together(leaves: list[AdamLeaf], step: AdamStep) -> None:
     """One launch for small, contiguous leaves that are alike in their dtypes."""
-    tensors = [(*leaf[:4], leaf.param if leaf.master is None else leaf.master) for leaf in leaves]
-    decays = np.array([leaf.decay for leaf in leaves], dtype=np.float64).view(np.int64)
-    rows = [
-        [*(tensor.data_ptr() for tensor in own), leaf.param.numel(), leaf.salt, decay]
-        for own, leaf, decay in zip(tensors, leaves, decays, strict=True)
-    ]
-    table = send(torch.from_numpy(np.array(rows, dtype=np.int64)), step.key.device)
+    rows = np.array(
+        [(*map(Tensor.data_ptr, leaf.tensors()), leaf.param.numel(), leaf.salt, 0) for leaf in leaves], np.int64
+    )
+    rows.view(np.float64)[:, -1] = [leaf.decay for leaf in leaves]
+    table = send(torch.from_numpy(rows), step.key.device)
     launch(
         adamw_step_table, (PROGRAMS_A_SMALL_LEAF, len(leaves)),
-        *tensors[0], step.scalars, step.key, table, *_betas(step), MASTER=leaves[0].master is not None, BLOCK=BLOCK,
+        *leaves[0].tensors(), step.scalars, step.key, table, *_betas(step),
+        MASTER=leaves[0].master is not None, BLOCK=BLOCK,
     )  # fmt: skip

@@ -142,7 +142,7 @@ def _plan(x: Tensor, weight: Tensor, norm_dim: int | None, tuned: dict[str, int]
 def forward(x: Tensor, weight: Tensor, positions: Tensor, norm_dim: int | None = None) -> Tensor:
     """`x` is [N, C] with any row stride. With `norm_dim`, each run of that many channels leaves with unit length."""
     y, (tiles, heads, constants) = x.new_empty(x.shape), _plan(x, weight, norm_dim, FORWARD)
-    launch(conv_forward, (tiles * heads,), x, weight, positions, y, len(x), x.stride(0), **constants)
+    launch(conv_forward, (tiles * heads,), x, weight, positions, y, x.shape[0], x.stride(0), **constants)
     return y
 
 
@@ -157,7 +157,7 @@ def backward(
     d_weight = x.new_empty((tiles, WIDEST, x.shape[1]), dtype=torch.float32)
     launch(
         conv_backward, (tiles * heads,),
-        x, weight, positions, dy, dx, d_weight, len(x), x.stride(0), dy.stride(0), dx.stride(0),
+        x, weight, positions, dy, dx, d_weight, x.shape[0], x.stride(0), dy.stride(0), dx.stride(0),
         COPIES=dy.shape[1] // x.shape[1], **constants,
     )  # fmt: skip
     return d_weight

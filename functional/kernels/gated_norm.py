@@ -69,7 +69,7 @@ def _plan(x: Tensor, most: int, tile: int) -> tuple[int, dict[str, int]]:
 def forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`x` is contiguous [N, H, D], and `gate` is [N, H * D] with any row stride."""
     y, (grid, tiles) = torch.empty_like(x), _plan(x, MOST_PROGRAMS, TILE // 2)
-    launch(gated_norm_forward, (grid,), x, gate, weight, y, len(x), gate.stride(0), float(eps), **tiles)
+    launch(gated_norm_forward, (grid,), x, gate, weight, y, x.shape[0], gate.stride(0), float(eps), **tiles)
     return y
 
 
@@ -83,6 +83,6 @@ def backward(
     launch(
         gated_norm_backward, (grid,),
         x, gate, weight, dy, dx, d_gate, d_weight, dx if y is None else y,
-        len(x), gate.stride(0), d_gate.stride(0), float(eps), REPLAY=replay, **tiles,
+        x.shape[0], gate.stride(0), d_gate.stride(0), float(eps), REPLAY=replay, **tiles,
     )  # fmt: skip
     return dx, d_weight, y

@@ -34,7 +34,8 @@ def summing_spans(count: int, per_tile: int, most: int) -> tuple[int, int]:
 
 def by_token(x: Tensor, inner_dims: int = 1) -> Tensor:
     """`x` with its leading axes joined, and neighbours on the last axis. A slice of a wider tensor is not copied."""
-    x = x.reshape(x.shape[: x.ndim - inner_dims].numel(), *x.shape[x.ndim - inner_dims :])
+    if (leading := x.ndim - inner_dims) != 1:
+        x = x.flatten(0, leading - 1) if leading else x[None]
     return x if x.stride(-1) == 1 else x.contiguous()
 
 

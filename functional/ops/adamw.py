@@ -31,6 +31,10 @@ class AdamLeaf(NamedTuple):
     decay: float
     salt: int
 
+    def tensors(self) -> tuple[Tensor, ...]:
+        """The first five fields. Without a master copy, `param` is its own."""
+        return self.param, self.grad, self.mu, self.nu, self.param if self.master is None else self.master
+
 
 def stored(value: Tensor, dtype: torch.dtype, key: Tensor) -> Tensor:
     """`value` as `dtype`. bfloat16 is rounded stochastically, because small changes would otherwise be lost."""

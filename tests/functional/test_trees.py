@@ -1,8 +1,12 @@
+from collections import OrderedDict, namedtuple
+
 import pytest
 import torch
+from torch.utils import _pytree
 
 from deltafold import functional as F
 from deltafold.functional import params as parameters
+from deltafold.functional.ops.linear import LowRank
 
 
 def nested():
@@ -15,11 +19,37 @@ def test_paths_name_every_leaf_in_order():
     assert F.tree.leaves(F.tree.map_with_path(lambda path, _: path, nested())) == names
 
 
+def test_trees_are_those_of_torch():
+    pair = namedtuple("Pair", "left right")(torch.ones(1), LowRank(0, 1.0))
+    whole = {
+        "spec": LowRank(4, 2.0),
+        3: [pair, LowRank(8, 2.0), None],
+        "more": OrderedDict(a=nested(), b=(), c={}, d=5),
+    }
+    leaves, structure = F.tree.flatten(whole)
+    expected, expected_structure = _pytree.tree_flatten(whole)
+    for found in leaves, F.tree.leaves_like(structure, whole), F.tree.paths(whole).values():
+        assert list(map(id, found)) == list(map(id, expected))
+    numbers = range(len(leaves))
+    assert F.tree.unflatten(structure, numbers) == _pytree.tree_unflatten(numbers, expected_structure)
+    assert list(F.tree.paths(whole))[:3] == ["3.0.left", "3.2", "more.a.embed"]
+
+
+def test_static_values_must_be_equal_but_need_not_be_the_same_object():
+    first = {"x": 1, "spec": LowRank(0, 1.0)}
+    assert F.tree.map(max, first, {"x": 2, "spec": LowRank(0, 1.0)}) == {**first, "x": 2}
+    for other in LowRank(0, 2.0), None, torch.ones(1):
+        with pytest.raises(F.InputError, match="different structures"):
+            F.tree.map(max, first, {"x": 2, "spec": other})
+
+
 def test_map_pairs_leaves_by_key_and_not_by_order():
     assert F.tree.map(lambda a, b: a - b, {"x": 5, "y": [7]}, {"y": [1], "x": 2}) == {"x": 3, "y": [6]}
 
 
-@pytest.mark.parametrize("other", [{"x": 1}, {"x": 1, "z": [1]}, {"x": 1, "y": [1, 2]}, {"x": 1, "y": 1}])
+@pytest.mark.parametrize(
+    "other", [{"x": 1}, {"x": 1, "z": [1]}, {"x": 1, "y": [1, 2]}, {"x": 1, "y": 1}, {"x": 1, "y": None}]
+)
 def test_map_refuses_another_structure(other):
     with pytest.raises(F.InputError, match="different structures"):
         F.tree.map(max, {"x": 1, "y": [1]}, other)
