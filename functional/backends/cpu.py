@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..node import transforming
-from . import REFERENCES, cpu_delta_rule, cpu_pointwise
+from . import REFERENCES, cpu_delta_rule, cpu_matmul, cpu_pointwise
 
 
 def _outside_transforms(tuned: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,5 +24,5 @@ def _outside_transforms(tuned: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-_TUNED = (*cpu_pointwise.TUNED, cpu_delta_rule.gated_delta_rule)
+_TUNED = (*cpu_pointwise.TUNED, cpu_delta_rule.gated_delta_rule, cpu_matmul.matmul)
 OPERATORS = {tuned.__name__: _outside_transforms(tuned) for tuned in _TUNED}

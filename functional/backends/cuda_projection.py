@@ -147,6 +147,8 @@ _project = Kernel(_project_forward, _project_backward)
 
 
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
+    if "lora" not in params and "scale" not in params:
+        return linear(x, params["weight"])
     if drops_out(params, run):  # each adapter then reads an input of its own
         frozen = {name: value for name, value in params.items() if name != "lora"}
         return add_low_rank(matmul(x, frozen, run=run), x, params, run)

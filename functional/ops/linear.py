@@ -56,7 +56,7 @@ def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     around = params.get("exchange", _NOWHERE)
     if around.before is not None:
         x = around.before(x)
-    y = (decoding_matmul if run.decoding else _product)(x, params, run=run)
+    y = (decoding_matmul if run.decoding else matmul)(x, params, run=run)
     if around.after is not None:
         y = around.after(y)
     return y + params["bias"] if "bias" in params else y
@@ -91,14 +91,10 @@ def add_low_rank(y: Tensor, x: Tensor, params: Params, run: Run) -> Tensor:
     return y
 
 
-def _product(x: Tensor, params: Params, *, run: Run) -> Tensor:
-    return matmul(x, params, run=run) if "lora" in params or "scale" in params else _plain(x, params["weight"])
-
-
 @operator()
 def decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     """`matmul` without a gradient. With few rows, its time is that of reading the weight."""
-    return _product(x, params, run=run)
+    return matmul(x, params, run=run)
 
 
 def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:

@@ -9,8 +9,13 @@ from ..backends import operator
 from ..numerics import widen
 from ..run import Run
 from ..transforms import remat
+from .linear import matmul
 
 CHUNK_LOGITS = 1 << 25
+
+
+def _logits(x: Tensor, head: Tensor, run: Run) -> Tensor:
+    return widen(matmul(x, {"weight": head}, run=run))
 
 
 def _in_chunks(per_row: Callable[..., Tensor], head: Tensor, *rows: Tensor) -> Tensor:
@@ -26,7 +31,7 @@ def linear_logprobs(x: Tensor, head: Tensor, labels: Tensor, *, run: Run = Run()
     """`log_softmax(x @ head.T)[labels]`: -> [n], in float32."""
 
     def per_row(head: Tensor, x: Tensor, labels: Tensor) -> Tensor:
-        return widen(x @ head.T).log_softmax(-1).gather(-1, labels[:, None])[:, 0]
+        return _logits(x, head, run).log_softmax(-1).gather(-1, labels[:, None])[:, 0]
 
     return _in_chunks(per_row, head, x, labels)
 
@@ -45,7 +50,7 @@ def linear_overlap(x: Tensor, teacher: Tensor, head: Tensor, *, run: Run = Run()
     """
 
     def per_row(head: Tensor, x: Tensor, teacher: Tensor) -> Tensor:
-        q, p = widen(x @ head.T).softmax(-1), widen(teacher @ head.T).softmax(-1).detach()
+        q, p = _logits(x, head, run).softmax(-1), _logits(teacher, head, run).softmax(-1).detach()
         return torch.where(q < p, q, p).sum(-1)
 
     return _in_chunks(per_row, head, x, teacher.detach())

@@ -75,7 +75,7 @@ def cotangent(y):
     return torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
 
 
-DIFFERENTIABLE = [name for name in TUNED if name != "adamw_update"]
+DIFFERENTIABLE = [name for name in TUNED if name not in ("adamw_update", "matmul")]
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
