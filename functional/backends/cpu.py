@@ -24,5 +24,5 @@ def _outside_transforms(tuned: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-_TUNED = (*cpu_pointwise.TUNED, cpu_delta_rule.gated_delta_rule, cpu_matmul.matmul)
+_TUNED: tuple[Callable[..., Any], ...] = (*cpu_pointwise.TUNED, cpu_delta_rule.gated_delta_rule, cpu_matmul.matmul)
 OPERATORS = {tuned.__name__: _outside_transforms(tuned) for tuned in _TUNED}

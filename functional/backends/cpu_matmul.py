@@ -30,12 +30,12 @@ class _Product(Function):
         return torch.ops.mkldnn._linear_pointwise(x.contiguous(), dense, None, "none", [], "")
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:  # type: ignore[override]
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         return None if weight is None else _product(dy, weight.T), None if x is None else _weight_grad(dy, x)
 
     @staticmethod
-    def jvp(ctx: Any, dx: Tensor, d_weight: Tensor) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, dx: Tensor, d_weight: Tensor) -> Tensor:
         x, weight = ctx.saved_tensors
         return _product(dx, weight) + _product(x, d_weight)
 
