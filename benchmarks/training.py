@@ -5,6 +5,7 @@ python benchmarks/training.py [PART...] [--chats FILE] [--profile]
 
 import argparse
 import gc
+import statistics
 import sys
 import time
 from functools import partial
@@ -34,6 +35,8 @@ from deltafold.functional.ops.delta_net import gated_delta_net
 from deltafold.functional.ops.experts import Dispatch, routed_experts
 from deltafold.runtime.training.stepper import Stepper
 
+PROFILED_STEPS = 6
+
 
 def stepper_for(workload: str, **changes: Any) -> Stepper:
     gc.collect()
@@ -45,11 +48,12 @@ def stepper_for(workload: str, **changes: Any) -> Stepper:
 def kernel_times(stepper: Stepper, batches: list[F.Batch], listed: int) -> float:
     """The share of a step in which the GPU runs nothing. Lists the longest kernels on standard error."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        readings = [stepper.step(batch) for batch in batches[:3]]
+        readings = [stepper.step(batch) for batch in batches[:PROFILED_STEPS]]
         readings[-1].wait()
-    busy, idle = busy_and_idle(profiler, skipped=1 / 3)  # the first step starts with an empty queue
+    busy, idle = busy_and_idle(profiler, skipped=1 / PROFILED_STEPS)  # the first step starts with an empty queue
     for kernel in sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)[:listed]:
-        print(f"{kernel.device_time_total / 3e3:7.2f} ms {kernel.count // 3:4d}x {kernel.key[:130]}", file=sys.stderr)
+        ms, count = kernel.device_time_total / 1e3 / PROFILED_STEPS, kernel.count // PROFILED_STEPS
+        print(f"{ms:7.2f} ms {count:4d}x {kernel.key[:130]}", file=sys.stderr)
     return idle / (busy + idle)
 
 
@@ -72,11 +76,24 @@ def time_steps(name: str, stepper: Stepper, batches: list[F.Batch], listed: int 
     report_steps(name, [r["seconds"] for r in readings], [r["tokens"] for r in readings], **more)
 
 
+def host_time(stepper: Stepper) -> float:
+    """Seconds to queue a step of so few tokens that the GPU keeps up."""
+    seconds = []
+    for batch in random_batches(1, 64):
+        began = time.perf_counter()
+        reading = stepper.step(batch)
+        seconds.append(time.perf_counter() - began)
+        reading.wait()
+    return statistics.median(seconds[WARM_STEPS:])
+
+
 def workload(name: str, listed: int, chats: Path | None) -> None:
     stepper, rows = stepper_for(name), WORKLOADS[name].rows
     time_steps(name, stepper, random_batches(rows), listed)
     if name == "lora-4b" and chats:
         time_steps("lora-4b chats", stepper, chat_batches(chats, rows), listed)
+    if name == "lora-4b":
+        report("lora-4b host", ms=1e3 * host_time(stepper))
 
 
 def options(name: str, *variants: dict[str, Any]) -> None:
