@@ -26,6 +26,11 @@ def transforming() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def observed() -> bool:
+    """Whether a compiler, a tracer or a dispatch mode such as a FLOP counter is following torch's operators."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def vmapping() -> bool:
     stack = torch._C._functorch.get_interpreter_stack() or ()
     return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
@@ -93,8 +98,7 @@ class _Call:
     tapes: list[_Tape | None] = field(default_factory=list)
 
     def run(self, tensors: Sequence[Tensor], tracked: Sequence[bool]) -> _Tape:
-        pairs = zip(tensors, tracked, strict=True)
-        inputs = [x.detach().requires_grad_(flag) if flag or x.requires_grad else x for x, flag in pairs]
+        inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(tensors, tracked, strict=True)]
         with torch.set_grad_enabled(self.differentiable):
             outputs, self.result = _take_tensors(self.f(*self.arguments.fill(inputs)))
         return _Tape(inputs, outputs)

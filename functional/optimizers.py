@@ -95,12 +95,11 @@ class AdamW:
     weight_decay: float
     mask: Mask
 
-    def decays(self, params: Tree, structure: tree.Structure) -> list[float]:
-        """Each leaf's weight decay. `structure` is that of `params`."""
+    def decayed(self, params: Tree) -> Tree:
+        """For each leaf, whether it decays."""
         if self.mask is None:
-            return [self.weight_decay] * len(tree.leaves(params))
-        mask = self.mask(params) if callable(self.mask) else self.mask
-        return [self.weight_decay if decayed else 0.0 for decayed in tree.leaves_like(structure, mask)]
+            return tree.map(lambda _: True, params)
+        return self.mask(params) if callable(self.mask) else self.mask
 
     def corrections(self, count: Tensor, dtype: torch.dtype) -> Tensor:
         """`1 - b ** step` for both moments. expm1 keeps its digits when b is near 1."""
@@ -112,15 +111,13 @@ class AdamW:
         count, rate = state["count"], rate_at(self.rate, state["count"])
         key = scramble(count)
 
-        def leaf(path: str, param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, decay: float) -> tuple[Tensor, ...]:
+        def leaf(path: str, param: Tensor, grad: Tensor, mu: Tensor, nu: Tensor, decays: bool) -> tuple[Tensor, ...]:
             corrections, own_key = self.corrections(count, widen(grad).dtype), key ^ fold(path)
             direction, new_mu, new_nu = adam_direction(widen(grad), mu, nu, corrections, self.b1, self.b2, self.eps)
-            update = -rate * (direction + decay * widen(param))
+            update = -rate * (direction + (self.weight_decay if decays else 0.0) * widen(param))
             return update, stored(new_mu, mu.dtype, own_key ^ MU_KEY), stored(new_nu, nu.dtype, own_key ^ NU_KEY)
 
-        structure = tree.flatten(params)[1]
-        decays = tree.unflatten(structure, self.decays(params, structure))
-        results = tree.map_with_path(leaf, params, grads, state["mu"], state["nu"], decays)
+        results = tree.map_with_path(leaf, params, grads, state["mu"], state["nu"], self.decayed(params))
         updates, mu, nu = (tree.map(lambda _, result, i=i: result[i], params, results) for i in range(3))
         return updates, {"count": count + 1, "mu": mu, "nu": nu}
 

@@ -133,16 +133,16 @@ def _fused_adamw(
     run: Run,
 ) -> None:
     adam, state = recipe.stages[-1]
-    by_path, moments = tree.paths(params), [tree.leaves_like(structure, state[name]) for name in ("mu", "nu")]
-    columns = (grads, *moments, adam.decays(params, structure))
+    by_path = tree.paths(params)
+    columns = [tree.leaves_like(structure, other) for other in (state["mu"], state["nu"], adam.decayed(params))]
     for path, param in by_path.items():  # before anything is overwritten
         if path not in recipe.master and not (recipe.rounding_counts and param.dtype == torch.bfloat16):
             refuse_rounding_away(path, param)
     scalars = torch.stack([scale, rate, *adam.corrections(state["count"], scale.dtype), live.to(scale.dtype)])
     shared = AdamStep(scalars, scramble(state["count"]), adam.b1, adam.b2, adam.eps)
     leaves = [
-        AdamLeaf(param, grad, mu, nu, recipe.master.get(path), decay, _salt(path))
-        for (path, param), grad, mu, nu, decay in zip(by_path.items(), *columns, strict=True)
+        AdamLeaf(param, grad, mu, nu, recipe.master.get(path), adam.weight_decay if decays else 0.0, _salt(path))
+        for (path, param), grad, mu, nu, decays in zip(by_path.items(), grads, *columns, strict=True)
     ]
     adamw_update_all(scalars, leaves, shared, run=run)
     for count in (state["count"], *recipe.rounding_counts):

@@ -16,6 +16,7 @@ __all__ = ["flatten", "leaves", "map", "map_with_path", "merge", "partition", "p
 Tree = Any
 Branch = tuple[type, Any, tuple[Any, ...]]  # a node's type, its keys or fixed data, and its children's structures
 Structure = Branch | None  # None is a leaf
+_KIND, _FIXED = 0, 1  # places in a Branch
 T = TypeVar("T")
 
 # A step walks a thousand leaves a dozen times. torch's own walk would take long enough to leave the GPU idle, so only
@@ -60,9 +61,10 @@ def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
     if kind is dict:
         node = {}
         for index, part in enumerate(parts):
-            node[fixed[index]] = (
-                next(supply) if part is None else part[1] if part[0] in _STATIC else _build(part, supply)
-            )
+            if part is None:
+                node[fixed[index]] = next(supply)
+            else:
+                node[fixed[index]] = part[_FIXED] if part[_KIND] in _STATIC else _build(part, supply)
         return node
     children = [next(supply) if part is None else _build(part, supply) for part in parts]
     if kind is list:
@@ -79,7 +81,7 @@ def _match(structure: Structure, node: Tree, found: list[Any]) -> None:
     for index, child in enumerate(children):
         if (part := parts[index]) is None:
             found.append(child)
-        elif part[1] is not child or part[0] not in _STATIC:
+        elif part[_FIXED] is not child or part[_KIND] not in _STATIC:
             _match(part, child, found)
 
 

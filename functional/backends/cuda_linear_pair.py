@@ -19,7 +19,8 @@ from .cuda_projection import Projection
 
 
 def _forward(*args: Any) -> tuple[tuple[Tensor, Tensor], Saved]:
-    narrow, x = Projection((wide := Projection(args)).rest), args[-1]
+    wide = Projection(args)
+    narrow, x = Projection(wide.rest), args[-1]
     stacked = torch.cat([*wide.a, *narrow.a, narrow.weight])
     widths = [sum(wide.ranks), sum(narrow.ranks), narrow.weight.shape[0]]
     thin_wide, thin_narrow, base = linear(x, stacked).split_with_sizes(widths, 1)
@@ -29,7 +30,8 @@ def _forward(*args: Any) -> tuple[tuple[Tensor, Tensor], Saved]:
 
 
 def _backward(saved: Saved, needs: Needs, d_wide: Tensor | None, d_narrow: Tensor | None) -> Grads:
-    narrow = Projection((wide := Projection(saved)).rest)
+    wide = Projection(saved)
+    narrow, trains_wide_weight = Projection(wide.rest), needs[1]
     x, stacked, thin_wide, thin_narrow = narrow.rest
     d_wide = x.new_zeros((len(x), len(wide.weight))) if d_wide is None else d_wide
     d_narrow = x.new_zeros((len(x), len(narrow.weight))) if d_narrow is None else d_narrow
@@ -38,7 +40,7 @@ def _backward(saved: Saved, needs: Needs, d_wide: Tensor | None, d_narrow: Tenso
     d_thin = torch.cat([d_thin_wide, d_thin_narrow, d_narrow], 1)
     *d_a, d_weight = (d_thin.T @ x).split_with_sizes([*wide.ranks, *narrow.ranks, d_narrow.shape[1]])
     return (
-        *wide.as_arguments(d_wide.T @ x if needs[1] else None, d_a[: len(wide.a)], d_b_wide),
+        *wide.as_arguments(d_wide.T @ x if trains_wide_weight else None, d_a[: len(wide.a)], d_b_wide),
         *narrow.as_arguments(d_weight, d_a[len(wide.a) :], d_b_narrow),
         wide.pulled_back(d_wide, stacked, d_thin) if needs[-1] else None,
     )

@@ -18,7 +18,7 @@ class Variants:
 
     def key(self, args: tuple[Any, ...], constants: dict[str, Any]) -> tuple[Any, ...]:
         """Equal only for launches that Triton would give the same variant. It may tell more of them apart."""
-        key = [*constants, *constants.values()]
+        key = [*constants, *constants.values(), *map(type, constants.values())]
         for index, arg in enumerate(args):
             if isinstance(arg, Tensor):
                 key += arg.dtype, arg.data_ptr() % 16
@@ -34,7 +34,7 @@ class Variants:
         key = self.key(args, constants)
         if known := self._compiled.get(key):
             compiled, other_args = known
-            compiled[(*grid, 1, 1)](*args, *other_args)
+            compiled[(*grid, 1, 1)[:3]](*args, *other_args)
         else:
             other_args = [constants.get(param.name, param.default) for param in self._kernel.params[len(args) :]]
             self._compiled[key] = self._kernel[grid](*args, **constants), other_args

@@ -20,7 +20,7 @@ from torch import Tensor
 from .. import tree
 from ..backends import operator
 from ..errors import InputError
-from ..node import transforming
+from ..node import observed, transforming
 from ..numerics import fold
 from ..run import Run
 from .dropout import dropout
@@ -56,7 +56,7 @@ def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     around = params.get("exchange", _NOWHERE)
     if around.before is not None:
         x = around.before(x)
-    y = (decoding_matmul if run.decoding else matmul)(x, params, run=run)
+    y = (decoding_matmul if run.decoding else product)(x, params, run=run)
     if around.after is not None:
         y = around.after(y)
     return y + params["bias"] if "bias" in params else y
@@ -91,10 +91,17 @@ def add_low_rank(y: Tensor, x: Tensor, params: Params, run: Run) -> Tensor:
     return y
 
 
+def product(x: Tensor, params: Params, *, run: Run) -> Tensor:
+    """`matmul`, with no dispatch where no back end beats torch: a plain weight, unless it runs eagerly on the CPU."""
+    if "lora" in params or "scale" in params or (type(x) is Tensor and x.is_cpu and not observed()):
+        return matmul(x, params, run=run)
+    return _plain(x, params["weight"])
+
+
 @operator()
 def decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     """`matmul` without a gradient. With few rows, its time is that of reading the weight."""
-    return matmul(x, params, run=run)
+    return product(x, params, run=run)
 
 
 def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:

@@ -9,13 +9,13 @@ from ..backends import operator
 from ..numerics import widen
 from ..run import Run
 from ..transforms import remat
-from .linear import matmul
+from .linear import product
 
 CHUNK_LOGITS = 1 << 25
 
 
 def _logits(x: Tensor, head: Tensor, run: Run) -> Tensor:
-    return widen(matmul(x, {"weight": head}, run=run))
+    return widen(product(x, {"weight": head}, run=run))
 
 
 def _in_chunks(per_row: Callable[..., Tensor], head: Tensor, *rows: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 from deltafold import functional as F
 from deltafold.functional import samples
@@ -94,9 +95,38 @@ def test_it_does_all_that_torch_s_matmul_does(products, use, rows):
 
 
 def test_row_counts_come_in_few_shapes(products):
-    for rows in range(257, 513):
-        assert project(torch.ones(rows, 2), torch.ones(3, 2), F.Run()).shape == (rows, 3)
-    assert {len(call.args[0]) for call in products.call_args_list} == {320, 384, 448, 512}
+    with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise) as onednn:
+        for rows in range(257, 513):
+            samples.values_and_grads(project, (torch.ones(rows, 2), torch.ones(3, 2)), F.Run())
+    assert {max(call.args[0].shape) for call in onednn.call_args_list} == {320, 384, 448, 512}
+
+
+def test_the_backward_keeps_no_copy_of_the_input(products):
+    x, weight, kept = random(37, 8).requires_grad_(), random(4, 8).requires_grad_(), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor.data_ptr()), lambda _: None):
+        project(x, weight, F.Run())
+    assert products.called and kept == [x.data_ptr(), weight.data_ptr()]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compilers_tracers_and_counters_see_torch_s_matmul(products):
+    x, weight = random(32, 8), random(4, 8)
+
+    def plain(x, weight):
+        return F.linear({"weight": weight}, x)
+
+    for traced in (
+        torch.compile(plain, fullgraph=True, backend="eager"),
+        torch.fx.symbolic_trace(plain),
+        torch.jit.trace(plain, (x, weight), check_trace=False),
+    ):
+        assert torch.equal(traced(x, weight), x @ weight.T)
+    with FlopCounterMode(display=False) as counter:
+        plain(x, weight)
+    assert counter.get_total_flops() == 2 * 32 * 8 * 4
+    torch.testing.assert_close(plain(x, weight.to_sparse_csr()), x @ weight.T)
+    torch.testing.assert_close(plain(torch.nested.nested_tensor([x, x[1:]]), weight)[0], x @ weight.T)
+    assert not products.called
 
 
 def test_other_dtypes_few_rows_and_torch_s_switch_leave_it_out(products, monkeypatch):

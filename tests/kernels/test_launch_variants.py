@@ -35,7 +35,7 @@ class Recorded(JITFunction):
         bound, *variant = self.bind(*args, **constants)
         self.searches += 1
         compiled = Variant(self.launches, variant)
-        compiled[(*grid, 1, 1)](*bound.values())
+        compiled[(*grid, 1, 1)[:3]](*bound.values())
         return compiled
 
 
@@ -44,7 +44,7 @@ class Variant:
         self.launches, self.variant = launches, variant
 
     def __getitem__(self, grid):
-        return lambda *args: self.launches.append((grid[:3], list(map(id, args)), str(self.variant)))
+        return lambda *args: self.launches.append((grid, list(map(id, args)), str(self.variant)))
 
 
 def test_every_launch_gets_the_variant_and_the_arguments_that_triton_gives_it():
@@ -53,7 +53,7 @@ def test_every_launch_gets_the_variant_and_the_arguments_that_triton_gives_it():
     tensors += [TensorDescriptor.from_tensor(y, block) for y in (x, x.half()) for block in ([16, 16], [16, 32])]
     counts = [0, 1, 16, 17, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**63, 1.0, True]
     strides = [1, 16, 17, 2**31, 1.0, True]
-    constants = [{}, {"BLOCK": 64}, {"FACTOR": 64}, {"FACTOR": 2, "BLOCK": 64}, {"num_warps": 2}]
+    constants = [{}, {"BLOCK": 64}, {"FACTOR": 64}, {"FACTOR": 64.0}, {"FACTOR": 2, "BLOCK": 64}, {"num_warps": 2}]
     remembering, searching = Recorded(), Recorded()
     variants = Variants(remembering)
     calls = list(product(tensors, counts, strides, (3, 4), constants))
