@@ -1,4 +1,4 @@
-"""Large float32 projections through oneDNN. torch gives them to MKL, which on AMD's CPUs takes twice as long."""
+"""Large float32 projections through oneDNN. torch gives them to MKL, which takes twice as long on AMD's AVX-512."""
 
 from typing import Any
 
@@ -11,7 +11,9 @@ from ..node import observed, transforming
 from ..ops.linear import Params, add_low_rank, dense_weight
 from ..run import Run
 
-SUITS_THIS_CPU = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+# On Intel's CPUs, MKL is the faster. Older releases of torch do not tell the maker.
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+SUITS_THIS_CPU = torch.backends.mkldnn.is_available() and "AMD" in _CPU.get("cpu_name", "") and _CPU.get("avx512_f")
 FEWEST_PRODUCTS, FEWEST_ROWS = 1 << 24, 16  # below these, a call's fixed costs take the gain
 
 

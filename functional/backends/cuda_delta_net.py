@@ -10,14 +10,13 @@ from ..context import Context
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import conv, delta_gates, delta_rule, delta_rule_backward, gated_norm
 from ..kernels.sums import sum_rows
-from ..kernels.tiling import by_token
+from ..kernels.tiling import ALIGNMENT, by_token
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
 from ..run import Run
 from . import Declined
 from .cuda_projection import Replaying
 
-ALIGNMENT = 16  # the copy engine's unit, in bytes
 Runs = tuple[Tensor, ...]
 
 

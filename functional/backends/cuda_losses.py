@@ -13,6 +13,9 @@ from ..kernels.sums import scaled
 from ..node import on_plain_tensors
 from ..run import Run
 
+if not ASCEND:  # whose Triton has no copy engine
+    from ..kernels import head_exponentials
+
 # Each chunk reads the head and adds to its gradient, so small chunks are bound by that traffic.
 CHUNK_BYTES = 2 << 30
 MOST_ROWS = 32768
@@ -53,24 +56,32 @@ class _HeadGradients:
             torch.addmm(self.d_head, d_logits.T, x, out_dtype=torch.float32, out=self.d_head)
 
 
+def _scored_chunk(
+    x: Tensor, head: Tensor, labels: Tensor, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The log-probabilities. With `weights`, also the logits' gradient, and any factor [n, 1] that it still lacks."""
+    if weights is None or ASCEND or x.dtype == torch.float16:  # which lacks the range for one pass
+        logits = x @ head.T
+        return cross_entropy.score(logits, labels, weights), logits, None
+    if head_exponentials.fits(x, head):
+        d_logits, scores, totals = head_exponentials.score(x, head, labels)
+    else:
+        scores, totals = cross_entropy.score_in_one_pass(d_logits := x @ head.T, labels)
+    return scores, d_logits, (weights / totals)[:, None]
+
+
 def _scored(
     x: Tensor, head: Tensor, labels: Tensor, weights: Tensor | None, needs: Needs
 ) -> tuple[Tensor, _HeadGradients]:
     """Each label's log-probability, and the gradients of `-sum(weights * logprobs)` that `needs` asks for."""
     grads, logprobs = _HeadGradients(x, head, needs), [x.new_empty(0, dtype=torch.float32)]
     weights = weights.contiguous() if weights is not None and any(needs[:2]) else None
-    one_pass = not ASCEND and x.dtype != torch.float16  # which lacks the range
     for rows in _chunks(x, head):
-        logits, own_labels = x[rows] @ head.T, labels[rows].contiguous()
-        own_weights, row_scale = None if weights is None else weights[rows], None
-        if one_pass and own_weights is not None:
-            scores, totals = cross_entropy.score_in_one_pass(logits, own_labels)
-            row_scale = (own_weights / totals)[:, None]
-        else:
-            scores = cross_entropy.score(logits, own_labels, own_weights)
+        own_weights = None if weights is None else weights[rows]
+        scores, d_logits, row_scale = _scored_chunk(x[rows], head, labels[rows].contiguous(), own_weights)
         logprobs.append(scores)
-        grads.add(rows, logits, row_scale)
-        del logits  # before the next chunk's are made
+        grads.add(rows, d_logits, row_scale)
+        del d_logits  # before the next chunk's are made
     return torch.cat(logprobs), grads
 
 

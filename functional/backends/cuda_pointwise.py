@@ -23,9 +23,11 @@ SMALL_LEAF = 1 << 20  # below this many values, launching a kernel takes longer 
 MOST_LEAVES = 65535  # a grid's second axis
 
 
-def _norm_forward(x: Tensor, update: Any, weight: Tensor, eps: float, offset: float) -> tuple[Any, Saved]:
-    weight = weight.contiguous()
-    stream, y = norm.forward(x.contiguous(), update if update is None else update.contiguous(), weight, eps, offset)
+def _norm_forward(
+    x: Tensor, update: Any, weight: Tensor, eps: float, offset: float, decoding: bool
+) -> tuple[Any, Saved]:
+    update, weight = None if update is None else update.contiguous(), weight.contiguous()
+    stream, y = norm.forward(x.contiguous(), update, weight, eps, offset, decoding)
     # The stream is a result even when nothing was added, so that the backward adds its gradient in the same pass.
     stream = stream.view_as(stream)
     return (stream, y), (stream, weight, eps, offset)
@@ -50,11 +52,11 @@ def add_rms_norm(
         raise Declined(f"a row is wider than {WIDEST_NORM}")
     if weight.shape != x.shape[-1:] or (update is not None and (update.shape, update.dtype) != (x.shape, x.dtype)):
         raise Declined("its arguments would have to be broadcast or cast")
-    return _norm(x, update, weight, eps, offset)
+    return _norm(x, update, weight, eps, offset, run.decoding)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, *, run: Run = Run()) -> Tensor:
-    return add_rms_norm(x, None, weight, eps, offset)[1]
+    return add_rms_norm(x, None, weight, eps, offset, run=run)[1]
 
 
 def _gated_norm_forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Saved]:

@@ -14,6 +14,7 @@ from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
 from ..kernels import low_rank
 from ..kernels.tiling import by_token
+from ..numerics import autocasting
 from ..ops.linear import LowRank, Params, add_low_rank, drops_out, then_linear
 from ..run import Run
 
@@ -21,6 +22,12 @@ from ..run import Run
 def expanded(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
     """An FP8 weight is expanded once in each direction, and never kept."""
     return weight if scale is None else fp8.dequantize(weight, scale, dtype)
+
+
+def are_plain(x: Tensor, run: Run, *projections: Params) -> bool:
+    """Whether each `linear` of `x` would be one matmul in its dtype, outside decoding."""
+    alone = all(own.keys() == {"weight"} and own["weight"].dtype == x.dtype for own in projections)
+    return alone and not run.decoding and not autocasting(x.device)
 
 
 class Projection:

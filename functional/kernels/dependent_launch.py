@@ -21,9 +21,9 @@ def is_hopper(device: torch.device) -> bool:
     return device.type != "cuda" or (torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0))
 
 
-def overlapped(device: torch.device) -> dict[str, bool]:
+def overlapped(device: torch.device, wanted: bool = True) -> dict[str, bool]:
     """The launch constants of a kernel with an `OVERLAP` parameter."""
-    return {"OVERLAP": True, "launch_pdl": True} if is_hopper(device) else {"OVERLAP": False}
+    return {"OVERLAP": True, "launch_pdl": True} if wanted and is_hopper(device) else {"OVERLAP": False}
 
 
 @triton.jit

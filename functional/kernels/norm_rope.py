@@ -5,9 +5,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import launch, power_of_two
+from .launch import ASCEND, launch, power_of_two
 from .sums import sum_rows
 from .tiling import MOST_PROGRAMS, ON_ASCEND, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, wide
+
+# On CUDA, many programs of one warp, whose sums need no shared memory.
+ELEMENTS, MOST_SUMMING = (TILE // 4, 4 * SUMMING_PROGRAMS) if ASCEND else (512, 16 * SUMMING_PROGRAMS)
 
 
 @triton.jit
@@ -85,8 +88,8 @@ def norm_rope_backward(
 
 def _plan(x: Tensor, weight: Tensor | None, half: int, most: int) -> tuple[int, dict[str, int]]:
     count, heads, dim = x.shape
-    rows = rows_per_tile(dim, TILE // 4)
-    tiles = {"NORM": weight is not None, "HEADS": heads, "D": dim, "HALF": half, "ROWS": rows}
+    rows = rows_per_tile(dim, ELEMENTS)
+    tiles = {"NORM": weight is not None, "HEADS": heads, "D": dim, "HALF": half, "ROWS": rows, "num_warps": 1}
     return heads * programs(count, rows, max(1, most // heads)), {**tiles, "BLOCK": power_of_two(dim)}
 
 
@@ -104,7 +107,7 @@ def backward(
     x: Tensor, weight: Tensor | None, cos: Tensor, sin: Tensor, eps: float, offset: float, dy: Tensor, dx: Tensor
 ) -> Tensor | None:
     """Fills `dx`, and returns the weight's gradient."""
-    grid, tiles = _plan(x, weight, cos.shape[-1], 4 * SUMMING_PROGRAMS)
+    grid, tiles = _plan(x, weight, cos.shape[-1], MOST_SUMMING)
     d_weight = x.new_empty((grid, x.shape[-1]), dtype=torch.float32)
     launch(
         norm_rope_backward, (grid,),

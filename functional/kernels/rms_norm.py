@@ -64,14 +64,16 @@ def _tiles(width: int) -> dict[str, int]:
     return {"D": width, "ROWS": rows_per_tile(width), "BLOCK": power_of_two(width), "num_warps": 8}
 
 
-def forward(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, offset: float) -> tuple[Tensor, Tensor]:
-    """The new stream and its norm, for contiguous [..., D]."""
+def forward(
+    x: Tensor, update: Tensor | None, weight: Tensor, eps: float, offset: float, decoding: bool
+) -> tuple[Tensor, Tensor]:
+    """The new stream and its norm, for contiguous [..., D]. Only decoding's kernels are short enough to overlap."""
     count, tiles = x.shape[:-1].numel(), _tiles(x.shape[-1])
     stream, y = x if update is None else torch.empty_like(x), torch.empty_like(x)
     launch(
         rms_norm_forward, (programs(count, tiles["ROWS"]),),
         x, x if update is None else update, weight, stream, y, count, float(eps), float(offset),
-        ADD=update is not None, **tiles, **overlapped(x.device),
+        ADD=update is not None, **tiles, **overlapped(x.device, decoding),
     )  # fmt: skip
     return stream, y
 

@@ -11,7 +11,7 @@ import torch
 from deltafold import functional as F
 from deltafold import models
 from deltafold.functional import kernels
-from deltafold.functional.ops import dropout, experts, fp8
+from deltafold.functional.ops import dropout, experts, fp8, swiglu
 from deltafold.functional.sampling import Sampling
 from deltafold.models import decoding, generation
 
@@ -42,6 +42,11 @@ def train(lengths, row=None):
     experts.combine(experts.permute(tokens, dispatch, run=RUN), dispatch, run=RUN)
     dropout.dropout(tokens, 0.1, sum(lengths), len(lengths), run=RUN)
     F.linear_logprobs(tokens, meta(CONFIG.vocab_size, 4096), picks[:, 0], run=RUN)
+    F.linear_cross_entropy(
+        tokens.requires_grad_(), meta(1024, 4096), picks[:, 0], meta(len(picks), dtype=torch.float32), run=RUN
+    )
+    network = {"weight": meta(7168, 1024).requires_grad_()}, {"weight": meta(1024, 3584).requires_grad_()}
+    swiglu.feed_forward(meta(len(picks), 1024), *network, run=RUN).sum().backward()
     return grads
 
 
@@ -89,7 +94,10 @@ def compile_everything():
     with sm90.compiling() as compiled:
         update(train(lengths))
         faults = {kernel.name: lines for kernel in compiled if (lines := offsets.wrapping_addresses(kernel, 1 << 20))}
+        training = len(compiled)
         decode()
+    norms = [kernel.constants["OVERLAP"] for kernel in compiled[training:] if kernel.name == "rms_norm_forward"]
+    assert norms and all(norms)
     assert faults == {}, faults
     missed = entry_kernels() - {kernel.name for kernel in compiled}
     assert entry_kernels() and not missed, f"the workload never launches {missed}"

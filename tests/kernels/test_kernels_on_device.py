@@ -12,10 +12,11 @@ from deltafold.functional import samples
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.ops.delta_net import gated_delta_net
 from support import recurrence, small
-from support.adapted import feed_forward_sample, low_rank_sample, pair_sample
+from support.adapted import feed_forward_sample, low_rank_sample, pair_sample, plain_feed_forward_sample
 
 pytestmark = pytest.mark.device
 BF16 = samples.TOLERANCES[torch.bfloat16]
+RUNS = F.Run(), F.Run("reference")
 NAMES = list(samples.samples("cpu", torch.float32, (2,), 16))
 
 
@@ -94,6 +95,23 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
     assert_matches_reference((losses.linear_overlap, (student, teacher, head * 4)), BF16)
 
 
+@pytest.mark.parametrize(("width", "rows"), [(1024, 4099), (2560, 700), (72, 1)])
+def test_cross_entropy_of_wide_rows_of_which_a_few_are_extreme(device, width, rows):
+    torch.manual_seed(0)
+    x, head = torch.randn(rows, width, device=device), torch.randn(50000, width, device=device) * 2 / width**0.5
+    x[5::1000] *= 8
+    labels, weights = torch.randint(50000, (rows,), device=device), torch.rand(rows, device=device)
+    assert_matches_reference((losses.linear_cross_entropy, (x.bfloat16(), head.bfloat16(), labels, weights)), BF16)
+
+
+@pytest.mark.parametrize(("width", "size", "rows"), [(1024, 3584, 4099), (2048, 512, 700), (72, 256, 1)])
+def test_plain_feed_forward_network(device, width, size, rows):
+    function, (x, *weights) = plain_feed_forward_sample(width, size, rows, torch.bfloat16, device)
+    assert_matches_reference((function, (x, *weights)), BF16)
+    frozen = [samples.values_and_grads(lambda x, run: function(x, *weights, run=run), (x,), run) for run in RUNS]
+    F.testing.assert_close(*frozen, BF16)
+
+
 def test_all_tokens_on_one_expert(device):
     function, (rows, params, weights, dispatch) = sample_calls(device, torch.bfloat16, 128)["routed_experts"]
     crowded = experts.Dispatch.of(torch.full_like(dispatch.slots, 5), 8)
@@ -131,11 +149,12 @@ def test_model_gradients_under_every_transform(device, experts):
     F.testing.assert_close(mapped, F.tree.map(lambda *leaves: torch.stack(leaves), *expected))
 
 
-def test_cross_entropy_when_labels_are_very_unlikely(device):
+@pytest.mark.parametrize("vocabulary", [30000, 30001])  # inside the head's matmul on Hopper, and apart
+def test_cross_entropy_when_labels_are_very_unlikely(device, vocabulary):
     torch.manual_seed(0)
     rows = torch.eye(64, device=device).bfloat16()  # so that the logits are exact
-    head = (torch.randn(30000, 64, device=device) * torch.logspace(0, 2.5, 64, device=device)).bfloat16()
-    labels = torch.randint(30000, (64,), device=device)
+    head = (torch.randn(vocabulary, 64, device=device) * torch.logspace(0, 2.5, 64, device=device)).bfloat16()
+    labels = torch.randint(vocabulary, (64,), device=device)
     assert_matches_reference((losses.linear_cross_entropy, (rows, head, labels, torch.rand(64, device=device))), BF16)
 
 

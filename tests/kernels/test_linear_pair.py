@@ -15,16 +15,22 @@ pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 TOLERANCE = samples.TOLERANCES[torch.float16]
 
 
-def sample(rows=9):
-    return pair_sample((512, 256), (4, 4), 5, rows, torch.float16, "cpu")
+def sample(rows=9, change=None):
+    function, (x, *projections) = pair_sample((512, 256), (4, 4), 5, rows, torch.float16, "cpu")
+    if change:
+        change(*projections)
+    return function, (x, *projections)
 
 
 def fused_and_errors(function, args, backend):
     from deltafold.functional.backends import cuda_linear_pair
 
-    with mock.patch.object(cuda_linear_pair, "_pair", wraps=cuda_linear_pair._pair) as kernel:
+    with (
+        mock.patch.object(cuda_linear_pair, "_plain", wraps=cuda_linear_pair._plain) as plain,
+        mock.patch.object(cuda_linear_pair, "_adapted", wraps=cuda_linear_pair._adapted) as adapted,
+    ):
         errors = samples.errors((function, args), backend)
-    return kernel.called, {name: error for name, error in errors.items() if not error <= TOLERANCE}
+    return plain.called or adapted.called, {name: error for name, error in errors.items() if not error <= TOLERANCE}
 
 
 def only_last_parts(wide, narrow):
@@ -52,19 +58,21 @@ def plain_wide(wide, narrow):
     del wide["lora"]
 
 
+def both_plain(wide, narrow):
+    del wide["lora"], narrow["lora"]
+
+
 def with_bias(wide, narrow):
     narrow["bias"] = narrow["weight"][:, 0].clone()
 
 
 @pytest.mark.parametrize(
     ("change", "fused"),
-    [(change, True) for change in (None, only_last_parts, unequal_ranks, fp8_wide)]
+    [(change, True) for change in (None, only_last_parts, unequal_ranks, fp8_wide, both_plain)]
     + [(change, False) for change in (fp8_narrow, plain_narrow, plain_wide, with_bias)],
 )
 def test_the_pair_is_fused_only_where_that_is_right(backend, change, fused):
-    function, (x, *projections) = sample(9 if change else 300)
-    if change:
-        change(*projections)
+    function, (x, *projections) = sample(9 if change else 300, change)
     frozen = [{name: own.pop(name) for name in ("weight", "scale") if "scale" in own} for own in projections]
 
     def merged(x, own, run):
@@ -73,16 +81,25 @@ def test_the_pair_is_fused_only_where_that_is_right(backend, change, fused):
     assert fused_and_errors(merged, (x, projections), backend) == (fused, {})
 
 
+@pytest.mark.parametrize("change", [None, both_plain])
 @pytest.mark.parametrize("used", [0, 1])
-def test_one_result_may_go_unused(backend, used):
-    function, args = sample()
+def test_one_result_may_go_unused(backend, used, change):
+    function, args = sample(9, change)
     assert fused_and_errors(lambda *args, run: function(*args, run=run)[used], args, backend) == (True, {})
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (1,), (2, 1, 3)])
-def test_any_leading_axes(backend, leading):
-    function, (x, *projections) = sample(torch.Size(leading).numel())
+@pytest.mark.parametrize("change", [None, both_plain])
+def test_any_leading_axes(backend, leading, change):
+    function, (x, *projections) = sample(torch.Size(leading).numel(), change)
     assert fused_and_errors(function, (x.view(*leading, 64), *projections), backend) == (True, {})
+
+
+def test_plain_weights_follow_autocast(backend):
+    function, args = sample(9, both_plain)
+    with torch.autocast("cpu"):
+        got, expected = (samples.values_and_grads(function, args, F.Run(name)) for name in (backend, "reference"))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
 def test_dropout_is_kept(backend):

@@ -1,4 +1,4 @@
-"""Projections with a low-rank update on every part, as samples for `functional.samples.errors`."""
+"""Projections, most with a low-rank update on every part, as samples for `functional.samples.errors`."""
 
 from itertools import accumulate
 
@@ -30,6 +30,12 @@ def feed_forward_sample(size, rank, rows, dtype, device):
     random = _random(dtype, device)
     gate_up, down = _adapted(random, (size, size), 256, rank, 2.0), _adapted(random, (256,), size, rank, 0.5)
     return feed_forward, (16 * random(rows, 256), gate_up, down)
+
+
+def plain_feed_forward_sample(width, size, rows, dtype, device):
+    random = _random(dtype, device)
+    weights = {"weight": random(2 * size, width)}, {"weight": random(width, size)}
+    return feed_forward, (width**0.5 * random(rows, width), *weights)
 
 
 def pair_sample(sizes, narrow_sizes, rank, rows, dtype, device):
