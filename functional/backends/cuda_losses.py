@@ -64,7 +64,7 @@ def _scored_chunk(
         logits = x @ head.T
         return cross_entropy.score(logits, labels, weights), logits, None
     if head_exponentials.fits(x, head):
-        d_logits, scores, totals = head_exponentials.score(x, head, labels)
+        scores, totals, d_logits = head_exponentials.score(x, head, labels)
     else:
         scores, totals = cross_entropy.score_in_one_pass(d_logits := x @ head.T, labels)
     return scores, d_logits, (weights / totals)[:, None]

@@ -14,6 +14,7 @@ from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import dequantize as fp8
 from ..kernels import low_rank
 from ..kernels.tiling import by_token
+from ..node import transforming
 from ..numerics import autocasting
 from ..ops.linear import LowRank, Params, add_low_rank, drops_out, then_linear
 from ..run import Run
@@ -25,9 +26,9 @@ def expanded(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor
 
 
 def are_plain(x: Tensor, run: Run, *projections: Params) -> bool:
-    """Whether each `linear` of `x` would be one matmul in its dtype, outside decoding."""
+    """Whether each `linear` of `x` would be one matmul in its dtype, with no decoding, and no transform to batch it."""
     alone = all(own.keys() == {"weight"} and own["weight"].dtype == x.dtype for own in projections)
-    return alone and not run.decoding and not autocasting(x.device)
+    return alone and not (run.decoding or transforming() or autocasting(x.device))
 
 
 class Projection:

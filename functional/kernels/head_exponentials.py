@@ -43,13 +43,14 @@ def _write_half(Out, logits, base, label, row, column):
 
 @triton.jit
 def _write_tile(
-    Sums, X, Head, Out, Labels, Bases, count, row, block,
+    Sums, X, Head, Out, Labels, Subtracted, count, row, block,
     V: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Returns each row's largest logit and its base."""
+    """Returns each row's largest logit, and its base from `Subtracted`."""
     logits, column = tl.zeros((ROWS, COLUMNS), tl.float32), block * COLUMNS
     rows = row + tl.arange(0, ROWS)
-    base, label = tl.load(Bases + rows, mask=rows < count), tl.load(Labels + rows, mask=rows < count).to(tl.int32)
+    live = rows < count
+    base, label = tl.load(Subtracted + rows, mask=live), tl.load(Labels + rows, mask=live).to(tl.int32)
     for step in range((D + DEPTH - 1) // DEPTH):
         logits = tl.dot(X.load([row, step * DEPTH]), tl.trans(Head.load([column, step * DEPTH])), logits)
     if V % COLUMNS:
@@ -58,7 +59,7 @@ def _write_tile(
     left, right = halves(logits)
     sums = _write_half(Out, left, base, label, row, column)
     sums += _write_half(Out, right, base, label, row, column + COLUMNS // 2)
-    tl.store(Sums + wide(block) * count + rows, sums, mask=rows < count)
+    tl.store(Sums + wide(block) * count + rows, sums, mask=live)
     return peak, base
 
 
@@ -67,7 +68,7 @@ def head_exponentials(
     Sums, X, Head, Out, Labels, Chosen, Bases, count,
     V: tl.constexpr, D: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Programs that run together share their columns, so the head is read once."""
+    """Programs that run together share their columns, so the head is read once. `Bases` is only written."""
     row_tiles = tl.cdiv(count, ROWS)
     for tile in tl.range(tl.program_id(0), row_tiles * tl.cdiv(V, COLUMNS), tl.num_programs(0), flatten=True):
         row = tile % row_tiles * ROWS
@@ -104,10 +105,10 @@ def head_totals(
     for first in range(0, BLOCKS, STEP):
         blocks = first + tl.arange(0, STEP)[:, None]
         sums += tl.load(Sums + wide(blocks) * count + rows[None, :], mask=(blocks < BLOCKS) & live[None, :], other=0.0)
-    others, label = tl.sum(sums, 0), tl.load(Labels + rows, mask=live, other=-1)
+    others, label = tl.sum(sums, 0), tl.load(Labels + rows, mask=live, other=0)
     below_base = tl.load(Chosen + rows, mask=live, other=0.0) - tl.load(Bases + rows, mask=live, other=0.0)
     total = others + tl.exp(below_base)
-    tl.store(Out + rows * V + label, (-others).to(Out.dtype.element_ty), mask=(label >= 0) & (label < V))
+    tl.store(Out + rows * V + label, (-others).to(Out.dtype.element_ty), mask=live & (label >= 0) & (label < V))
     tl.store(LogProbs + rows, below_base - tl.log(total), mask=live)
     tl.store(Totals + rows, total, mask=live)
 
@@ -117,7 +118,7 @@ def fits(x: Tensor, head: Tensor) -> bool:
 
 
 def score(x: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`totals * (softmax - one_hot)` [n, V], which is up to 1e19 in size, and the log-probabilities and totals [n]."""
+    """The log-probabilities and totals [n], and `totals * (softmax - one_hot)` [n, V], which is up to 1e19 in size."""
     (count, width), vocabulary, x, head = x.shape, head.shape[0], aligned(x), aligned(head)
     rows, columns = TILES["ROWS"], TILES["COLUMNS"]
     blocks, programs = ceil_div(vocabulary, columns), multiprocessors(x.device)
@@ -125,14 +126,12 @@ def score(x: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tens
     out, sums = x.new_empty((count, vocabulary)), x.new_empty((blocks, count), dtype=torch.float32)
     launch(label_logits, (count,), x, head, labels, chosen, bases, V=vocabulary, D=width, BLOCK=power_of_two(width))
     matrices = tiled(x, rows, DEPTH), tiled(head, columns, DEPTH), tiled(out, rows, columns // 2)
-    args, sizes = (
-        (sums, *matrices, labels, chosen, bases, count),
-        {"V": vocabulary, "D": width, "DEPTH": DEPTH, **TILES},
-    )
+    args = sums, *matrices, labels, chosen, bases, count
+    sizes = {"V": vocabulary, "D": width, "DEPTH": DEPTH, **TILES}
     launch(head_exponentials, (programs,), *args, **sizes)
     launch(head_exponentials_again, (programs,), *args, **sizes)
     launch(
         head_totals, (ceil_div(count, 32),),
         sums, out, labels, chosen, bases, logprobs, totals, count, V=vocabulary, BLOCKS=blocks, ROWS=32, STEP=128,
     )  # fmt: skip
-    return out, logprobs, totals
+    return logprobs, totals, out

@@ -76,7 +76,7 @@ def matmul_swiglu_backward(
         dy = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range((D + DEPTH - 1) // DEPTH):
             dy = tl.dot(DOut.load([row, step * DEPTH]), Weight.load([step * DEPTH, column]), dy)
-        _pull_back(Base, DBase, Y, dy.to(Base.dtype.element_ty), row, column, count, F, REPLAY, 4)
+        _pull_back(Base, DBase, Y, dy.to(Base.dtype.element_ty), row, column, count, F, REPLAY, PARTS=4)
 
 
 def fits(x: Tensor, gate_up: Tensor, down: Tensor) -> bool:
@@ -105,7 +105,7 @@ def forward(x: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
 def backward(d_out: Tensor, down: Tensor, base: Tensor, replay: bool) -> tuple[Tensor, Tensor | None]:
     """The gradient of `base`, and with `replay` the forward's `y` again."""
     count, (width, size) = base.shape[0], down.shape
-    d_base, y = base.new_empty(base.shape), base.new_empty((count, size)) if replay else None
+    d_base, y = base.new_empty(base.shape), (base.new_empty((count, size)) if replay else None)
     launch(
         matmul_swiglu_backward, (multiprocessors(base.device),),
         base, tiled(d_out, BACKWARD["ROWS"], DEPTH), tiled(down, DEPTH, BACKWARD["COLUMNS"]), d_base, y, count,

@@ -46,7 +46,7 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def tiled(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """A matrix for the copy engine, which reads zeros and writes nothing beyond its edges."""
+    """A matrix for the copy engine, which reads zeros and writes nothing beyond its edges. Outputs must be new."""
     return TensorDescriptor(aligned(x), list(x.shape), [x.shape[1], 1], [rows, columns])
 
 

@@ -87,9 +87,23 @@ def test_a_label_outside_the_vocabulary_spoils_only_its_row(kernels, backend, la
     x, head, labels, _ = head_inputs(3)
     expected = F.linear_logprobs(x, head, labels)
     labels[1] = label
-    d_logits, logprobs, _ = kernels.score(x, head, labels)
+    logprobs, _, d_logits = kernels.score(x, head, labels)
     torch.testing.assert_close(logprobs, expected.index_fill(0, torch.tensor(1), torch.nan), equal_nan=True)
     assert d_logits[[0, 2]].isfinite().all()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int32])
+def test_labels_of_other_types_write_nothing_past_the_last_row(kernels, backend, dtype):
+    x, head, labels, _ = head_inputs(5)
+    labels, room, new_empty = labels % 256, torch.zeros(64, len(head)), torch.Tensor.new_empty
+
+    def in_room(like, shape, **options):
+        return room[:5] if shape == (5, len(head)) else new_empty(like, shape, **options)
+
+    with mock.patch.object(torch.Tensor, "new_empty", in_room):
+        logprobs, *_ = kernels.score(x, head, labels.to(dtype))
+    torch.testing.assert_close(logprobs, F.linear_logprobs(x, head, labels))
+    assert room[:5].all() and not room[5:].any()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """Every kernel against its reference on the accelerator, with the launch settings that ship."""
 
 import dataclasses
+from contextlib import contextmanager
 from functools import cache, partial
+from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
@@ -95,19 +98,33 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
     assert_matches_reference((losses.linear_overlap, (student, teacher, head * 4)), BF16)
 
 
-@pytest.mark.parametrize(("width", "rows"), [(1024, 4099), (2560, 700), (72, 1)])
-def test_cross_entropy_of_wide_rows_of_which_a_few_are_extreme(device, width, rows):
+@contextmanager
+def reached_on_hopper(device, module, function):
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+        yield
+        return
+    kernels = import_module(f"deltafold.functional.kernels.{module}")
+    with mock.patch.object(kernels, function, wraps=getattr(kernels, function)) as kernel:
+        yield
+    assert kernel.called
+
+
+@pytest.mark.parametrize(("width", "vocabulary", "rows"), [(1024, 248320, 1100), (2560, 50000, 700), (72, 50000, 1)])
+def test_cross_entropy_of_wide_rows_of_which_a_few_are_extreme(device, width, vocabulary, rows):
     torch.manual_seed(0)
-    x, head = torch.randn(rows, width, device=device), torch.randn(50000, width, device=device) * 2 / width**0.5
-    x[5::1000] *= 8
-    labels, weights = torch.randint(50000, (rows,), device=device), torch.rand(rows, device=device)
-    assert_matches_reference((losses.linear_cross_entropy, (x.bfloat16(), head.bfloat16(), labels, weights)), BF16)
+    x, head = (torch.randn(count, width, device=device, dtype=torch.bfloat16) for count in (rows, vocabulary))
+    x *= 2 / width**0.5
+    x[::1000] *= 8
+    labels, weights = torch.randint(vocabulary, (rows,), device=device), torch.rand(rows, device=device)
+    with reached_on_hopper(device, "head_exponentials", "score"):
+        assert_matches_reference((losses.linear_cross_entropy, (x, head, labels, weights)), BF16)
 
 
 @pytest.mark.parametrize(("width", "size", "rows"), [(1024, 3584, 4099), (2048, 512, 700), (72, 256, 1)])
 def test_plain_feed_forward_network(device, width, size, rows):
     function, (x, *weights) = plain_feed_forward_sample(width, size, rows, torch.bfloat16, device)
-    assert_matches_reference((function, (x, *weights)), BF16)
+    with reached_on_hopper(device, "matmul_swiglu", "backward"):
+        assert_matches_reference((function, (x, *weights)), BF16)
     frozen = [samples.values_and_grads(lambda x, run: function(x, *weights, run=run), (x,), run) for run in RUNS]
     F.testing.assert_close(*frozen, BF16)
 
@@ -171,8 +188,10 @@ def test_low_rank_updates_inside_the_feed_forward_network(device, size, rank, ro
 
 
 @pytest.mark.parametrize(("sizes", "rank", "rows"), [((8192, 4096), 16, 4099), ((512, 256), 5, 700), ((256,), 8, 1)])
-def test_a_narrow_projection_among_the_low_rank_factors(device, sizes, rank, rows):
-    assert_matches_reference(pair_sample(sizes, (32, 32), rank, rows, torch.bfloat16, device), BF16)
+def test_a_wide_and_a_narrow_projection_with_and_without_adapters(device, sizes, rank, rows):
+    function, (x, *projections) = pair_sample(sizes, (32, 32), rank, rows, torch.bfloat16, device)
+    assert_matches_reference((function, (x, *projections)), BF16)
+    assert_matches_reference((function, (x, *({"weight": own["weight"]} for own in projections))), BF16)
 
 
 @pytest.mark.parametrize("build", [partial(feed_forward_sample, 512), partial(pair_sample, (512, 256), (32, 32))])

@@ -102,6 +102,12 @@ def test_plain_weights_follow_autocast(backend):
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
+def test_plain_weights_stay_plain_matmuls_under_a_transform(backend):
+    function, (x, *projections) = sample(9, both_plain)
+    results, tangents = torch.func.jvp(lambda x: function(x, *projections, run=F.Run(backend)), (x,), (x,))
+    F.testing.assert_close(tangents, results, TOLERANCE)
+
+
 def test_dropout_is_kept(backend):
     function, (x, wide, narrow) = sample()
     pair = narrow["lora"]["part0"]
