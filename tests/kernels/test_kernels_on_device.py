@@ -101,8 +101,7 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
 @contextmanager
 def reached_on_hopper(device, module, function):
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
-        yield
-        return
+        pytest.skip("these kernels run only on an H100 or H200")
     kernels = import_module(f"deltafold.functional.kernels.{module}")
     with mock.patch.object(kernels, function, wraps=getattr(kernels, function)) as kernel:
         yield
