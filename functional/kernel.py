@@ -38,9 +38,9 @@ class _Apply(Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, *args: Any) -> Any:
         result, saved = kernel.forward(*args)
-        constants = {place: value for place, value in enumerate(saved) if not isinstance(value, Tensor)}
-        ctx.kernel, ctx.constants = kernel, constants
-        ctx.save_for_backward(*[value for place, value in enumerate(saved) if place not in constants])
+        ctx.kernel = kernel
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
         ctx.set_materialize_grads(False)
         return result
 
@@ -51,10 +51,8 @@ class _Apply(Function):
         needs = ctx.needs_input_grad[1:]
         grads: Grads = ()
         if any(cotangent is not None for cotangent in cotangents):
-            saved = list(ctx.saved_tensors)
-            for place, value in ctx.constants.items():
-                saved.insert(place, value)
-            grads = ctx.kernel.backward(tuple(saved), needs, *cotangents)
+            pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+            grads = ctx.kernel.backward(tuple([c if t is None else t for t, c in pairs]), needs, *cotangents)
         if any(needs[len(grads) :]) and grads:
             raise NotImplementedError(f"this kernel has gradients only for its first {len(grads)} arguments")
         return None, *[grads[index] if need and grads else None for index, need in enumerate(needs)]

@@ -10,7 +10,7 @@ from ..context import Context
 from ..kernel import Grads, Kernel, Needs, Saved
 from ..kernels import conv, delta_gates, delta_rule, delta_rule_backward, gated_norm
 from ..kernels.sums import sum_rows
-from ..kernels.tiling import ALIGNMENT, by_token
+from ..kernels.tiling import ALIGNMENT, by_token, whole_units
 from ..ops.delta_net import DeltaHeads
 from ..ops.linear import Params
 from ..run import Run
@@ -26,7 +26,7 @@ def _check_conv(weight: Tensor, channels: int) -> None:
 
 
 def _check_heads(key_dim: int, value_dim: int, dtype: torch.dtype) -> None:
-    if any(dim * dtype.itemsize % ALIGNMENT for dim in (key_dim, value_dim)):
+    if not (whole_units(key_dim, dtype) and whole_units(value_dim, dtype)):
         raise Declined(f"heads of {key_dim} and {value_dim} channels in {dtype} are not multiples of {ALIGNMENT} bytes")
     if key_dim * dtype.itemsize > delta_rule.LARGEST_KEY_BYTES:
         raise Declined(f"keys of {key_dim} channels in {dtype} do not fit shared memory")
@@ -62,7 +62,7 @@ def _by_segment(states: Tensor | None, context: Context) -> Tensor | None:
 def _aligned(x: Tensor) -> Tensor:
     """[B, T, H, D] as [N, H, D], copied only if the copy engine could not address it."""
     x = by_token(x, 2)
-    if any(size * x.element_size() % ALIGNMENT or not size for size in x.stride()[:2]) or x.data_ptr() % ALIGNMENT:
+    if not all(size and whole_units(size, x.dtype) for size in x.stride()[:2]) or x.data_ptr() % ALIGNMENT:
         return x.clone(memory_format=torch.contiguous_format)
     return x
 

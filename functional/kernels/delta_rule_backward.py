@@ -48,7 +48,7 @@ from .delta_rule import (
     store_slot,
 )
 from .launch import launch
-from .tiling import wide
+from .tiling import multiprocessors, wide
 
 REVERSE_SCAN = {"BV": 64, "STAGES": 3, "num_warps": 4}
 GRADIENTS = {"BV": 128, "STAGES": 1, "num_warps": 4}
@@ -175,7 +175,7 @@ def _second_stream(device: torch.device) -> torch.cuda.Stream:
 @contextmanager
 def _beside(device: torch.device, programs: int, other: Callable[[], object]) -> Iterator[None]:
     """Run `other` too: at the same time, if two scans of `programs` programs fit the chip, as a long document's do."""
-    if device.type != "cuda" or 2 * programs > torch.cuda.get_device_properties(device).multi_processor_count:
+    if device.type != "cuda" or 2 * programs > multiprocessors(device):
         other()
         yield
         return

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .cross_entropy import HEADROOM
 from .launch import ceil_div, launch, power_of_two
-from .matmul_tiles import DEPTH, aligned, halves, multiprocessors, suits, tiled, whole_units
-from .tiling import wide
+from .matmul_tiles import DEPTH, aligned, halves, suits, tiled
+from .tiling import multiprocessors, whole_units, wide
 
 TILES = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3}
 WIDEST = 2560  # the widest rows for which the gain was measured
@@ -114,7 +114,7 @@ def head_totals(
 
 
 def fits(x: Tensor, head: Tensor) -> bool:
-    return suits(x, head) and x.shape[1] == head.shape[1] <= WIDEST and whole_units(head.shape[0], head)
+    return suits(x, head) and x.shape[1] == head.shape[1] <= WIDEST and whole_units(head.shape[0], head.dtype)
 
 
 def score(x: Tensor, head: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,8 +10,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .launch import launch
-from .matmul_tiles import DEPTH, aligned, halves, multiprocessors, suits, tiled
-from .tiling import sigmoid, silu_slope, wide
+from .matmul_tiles import DEPTH, aligned, halves, suits, tiled
+from .tiling import multiprocessors, sigmoid, silu_slope, wide
 
 FORWARD = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3}
 BACKWARD = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 4}

@@ -12,7 +12,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .dependent_launch import is_hopper
-from .tiling import ALIGNMENT
+from .tiling import ALIGNMENT, whole_units
 
 DEPTH = 64  # of one step along the summed axis
 
@@ -23,21 +23,12 @@ def dtypes_served(device: torch.device) -> tuple[torch.dtype, ...]:
     return (torch.bfloat16,) if tuned else ()
 
 
-@cache
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
-
-
 def suits(first: Tensor, *others: Tensor) -> bool:
     """Whether these are matrices of one dtype and device that the kernels serve, in rows that `tiled` takes."""
     return first.dtype in dtypes_served(first.device) and all(
-        (x.dtype, x.device, x.ndim) == (first.dtype, first.device, 2) and x.numel() and whole_units(x.shape[1], x)
+        (x.dtype, x.device, x.ndim) == (first.dtype, first.device, 2) and x.numel() and whole_units(x.shape[1], x.dtype)
         for x in (first, *others)
     )
-
-
-def whole_units(columns: int, like: Tensor) -> bool:
-    return columns * like.itemsize % ALIGNMENT == 0
 
 
 def aligned(x: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """How the row-wise kernels cut up their work."""
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -16,6 +19,16 @@ ALIGNMENT = 16  # the unit of CUDA's copy engine, in bytes
 ON_ASCEND = tl.constexpr(ASCEND)
 NATIVE_CUDA = tl.constexpr(not (ASCEND or INTERPRETED))
 L2_EPS = tl.constexpr(norms.L2_EPS)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+
+
+def whole_units(count: int, dtype: torch.dtype) -> bool:
+    """Whether the copy engine can step over `count` values."""
+    return count * dtype.itemsize % ALIGNMENT == 0
 
 
 def rows_per_tile(width: int, tile: int = TILE) -> int:
