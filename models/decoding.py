@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .. import functional as F
 from ..functional.context import send
+from ..functional.numerics import full_precision
 from ..functional.ops.cache_place import CachePlace
 from ..functional.ops.linear import Params, check_ids
 from ..functional.packing import Ids
@@ -164,9 +165,10 @@ def prefill(
     starts = cache["lengths"][slots].tolist() if resume else [0] * len(slots)
     cache = _writable(cache, donate)
     tokens, place = place_prefill(config, cache, documents, slots, starts, run)
-    hidden = extend(config, params, cache, tokens, place, run)
-    commit(cache, place)
-    return F.linear(head(config, params), hidden[0, place.bounds[1:] - 1], run=run), cache
+    with full_precision(tokens.device):  # the cache has the parameters' dtype
+        hidden = extend(config, params, cache, tokens, place, run)
+        commit(cache, place)
+        return F.linear(head(config, params), hidden[0, place.bounds[1:] - 1], run=run), cache
 
 
 @torch.no_grad()
@@ -198,9 +200,10 @@ def decode(
         raise F.InputError(f"token id {outside[0]} is outside the model's vocabulary of {config.vocab_size}")
     cache = _writable(cache, donate)
     place = place_step(config, cache, index, starts, count, run)
-    hidden = extend(config, params, cache, tokens, place, run)
-    commit(cache, place, torch.full_like(starts, count - 1))
-    return F.linear(head(config, params), hidden, run=run), cache
+    with full_precision(tokens.device):
+        hidden = extend(config, params, cache, tokens, place, run)
+        commit(cache, place, torch.full_like(starts, count - 1))
+        return F.linear(head(config, params), hidden, run=run), cache
 
 
 def rollback(cache: Params, counts: Sequence[int], slots: Sequence[int] | None = None) -> Params:

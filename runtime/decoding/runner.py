@@ -8,7 +8,7 @@ from torch import Tensor
 from ... import functional as F
 from ...functional.backends import resolve
 from ...functional.context import send
-from ...functional.numerics import fold
+from ...functional.numerics import fold, full_precision
 from ...functional.ops.linear import Params
 from ...functional.sampling import Sampling
 from ...models import Config, decoding, generation
@@ -102,11 +102,14 @@ class Runner:
         config, cache, run = self.config, self.cache, self.run
         tokens, place = decoding.place_prefill(config, cache, documents, [seat.slot for seat in seats], starts, run)
         sampling = self._sampling(place.slots, _mode(seats))
-        chosen = generation.read_prompts(config, self.params, cache, tokens, place, following, sampling, run)
+        with full_precision(self.device):
+            chosen = generation.read_prompts(config, self.params, cache, tokens, place, following, sampling, run)
         return _checked(chosen.tolist())
 
     def _advance(self, mode: int, slots: Tensor) -> Tensor:
-        return generation.advance(self.config, self.params, self.cache, slots, self._sampling(slots, mode), self.run)
+        sampling = self._sampling(slots, mode)
+        with full_precision(self.device):
+            return generation.advance(self.config, self.params, self.cache, slots, sampling, self.run)
 
     def _advance_padded(self, mode: int, slots: Tensor) -> Tensor:
         self.cache["lengths"][self.spare :].zero_()  # or the spare slot would outgrow its table

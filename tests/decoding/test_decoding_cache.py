@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import models
+from deltafold import models, runtime
 from deltafold.functional.ops.recurrent import current_state
 from deltafold.functional.testing import assert_close, assert_pure
 from deltafold.models import decoding, generation, mtp
@@ -35,6 +35,16 @@ def test_decoding_after_a_partly_filled_chunk_equals_one_forward():
     expected = torch.stack([forward_logits(CKPT, document)[-9:] for document in documents])
     assert_close(torch.cat(logits, 1), expected, 1e-5)
     assert_close(states(cache), states(prefill(init_cache(5, 108), documents)[1]), 1e-5)
+
+
+def test_autocast_changes_nothing():
+    def decoded():
+        first, cache = prefill(init_cache(1, 16), [[1, 2, 3]])
+        return first, decode(cache, torch.tensor([[4]]))[0], runtime.generate(CKPT, [[1, 2]], 6, drafts=2)[0].tokens
+
+    expected = decoded()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(decoded(), expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 70])
