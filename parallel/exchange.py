@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional import Context, Part, tree
+from ..functional import Context, InputError, Part, tree
 from ..functional.ops.linear import Around, LowRank, Params
 from ..functional.run import Exchange
 from ..functional.tree import Tree
@@ -211,4 +211,7 @@ def _local_low_rank(spec: LowRank, weight: Placement) -> LowRank:
     whole, local = (
         accumulate((part.size for part in parts), initial=0) for parts in (weight.parts, weight.local_parts)
     )
-    return dataclasses.replace(spec, start=dict(zip(whole, local, strict=True))[spec.start])
+    starts = dict(zip(whole, local, strict=True))
+    if spec.start not in starts or spec.outputs not in (None, weight.param.shape[-2]):
+        raise InputError(f"an adapter was made for another model: it does not fit a weight of {weight.param.shape}")
+    return dataclasses.replace(spec, start=starts[spec.start], outputs=weight.local_shape[-2])

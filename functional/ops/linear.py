@@ -39,6 +39,7 @@ class LowRank:
     dropout: float = 0.0
     salt: int = 0
     first_column: int = 0  # where this rank's inputs lie among all, for the same masks
+    outputs: int | None = None  # of the weight that it was made for. In any other, `start` means something else
 
 
 @tree.static
@@ -83,8 +84,25 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     return add_low_rank(_plain(x, dense_weight(params, x.dtype, run)), x, params, run)
 
 
+def updates(params: Params) -> dict[str, Params]:
+    """A projection's LoRA pairs, checked against its weight. Attaching is too early for that: it may see shards."""
+    if not (pairs := params.get("lora")):
+        return {}
+    weight = params["weight"].shape
+    for name, pair in pairs.items():
+        spec, a, b = pair["spec"], pair["a"].shape, pair["b"].shape
+        chained = len(a) == len(b) == len(weight) and a[-1] == weight[-1] and a[-2] == b[-1]
+        placed = chained and spec.outputs in (None, weight[-2]) and 0 <= spec.start <= weight[-2] - b[-2]
+        if not placed or (len(weight) == 3 and not a[0] == b[0] == weight[0]):
+            raise InputError(
+                f"the adapter of {name} was made for another model: A {tuple(a)} and B {tuple(b)}, from row "
+                f"{spec.start} of {spec.outputs or weight[-2]}, do not fit a weight of shape {tuple(weight)}"
+            )
+    return pairs
+
+
 def add_low_rank(y: Tensor, x: Tensor, params: Params, run: Run) -> Tensor:
-    for pair in params.get("lora", {}).values():
+    for pair in updates(params).values():
         spec, a, b = pair["spec"], pair["a"].to(x.dtype), pair["b"].to(x.dtype)
         update = _plain(_plain(dropped(x, spec, run), a) * spec.scale, b)
         y = y + torch.nn.functional.pad(update, (spec.start, y.shape[-1] - spec.start - len(b)))

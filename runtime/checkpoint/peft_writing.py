@@ -34,6 +34,8 @@ def peft_files(
     tensors, modules = {}, {site.module for site in pairs}
     for site, pair in pairs.items():
         a, b, key = pair["a"], pair["b"], site.module
+        if a.shape[-2] != b.shape[-1] or (*b.shape[:-1], a.shape[-1]) != tuple(site.piece.shape):
+            raise F.InputError(f"this adapter was made for another config: it does not fit {key}")
         if not (a.isfinite().all() and b.isfinite().all()):
             raise F.InputError(f"the adapter of {key} has values that are not finite; nothing was saved")
         if site.routed:

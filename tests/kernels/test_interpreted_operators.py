@@ -147,6 +147,7 @@ def test_a_misshapen_feed_forward_network_never_reaches_the_fused_kernel(backend
 
     function, (x, *projections) = feed_forward_sample(64, 4, 9, torch.float16, "cpu")
     doubled = F.tree.map_with_path(lambda own, leaf: leaf.repeat(2, 1) if own == path else leaf, projections)
-    with mock.patch.object(low_rank_swiglu, "forward") as kernel, pytest.raises(RuntimeError):
+    error = F.InputError if "lora" in path else RuntimeError
+    with mock.patch.object(low_rank_swiglu, "forward") as kernel, pytest.raises(error):
         function(x, *doubled, run=F.Run(backend))
     assert not kernel.called

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import models
+from deltafold import models, runtime
+from deltafold.functional.ops.linear import LowRank
 from deltafold.models import lora
 from deltafold.models.lora_targets import select
 from support.oracles import random_documents, relative_error
@@ -85,6 +86,41 @@ def test_a_new_adapter_changes_nothing_and_alone_gets_gradients():
 def test_an_adapter_of_another_model_is_refused():
     with pytest.raises(F.InputError, match=r"changes layers\.0\.mlp\.gate_up, which"):
         lora.attach(models.init(CONFIG), lora.init(models.preset("tiny"), 2))
+
+
+@pytest.mark.parametrize(
+    ("changes", "targets"),
+    [
+        ({"shared_expert_size": 8}, "up_proj"),  # its rows would lie inside the gate's
+        ({"shared_expert_size": 32}, "gate_proj"),  # its rows would cover the gate's and `up`'s
+        ({"shared_expert_size": 8}, "down_proj"),
+        ({"experts": 2 * CONFIG.experts}, "experts"),
+    ],
+)
+def test_an_adapter_of_other_sizes_is_refused_wherever_it_goes(changes, targets, backend, tmp_path):
+    params = lora.attach(models.init(CONFIG), lora.init(dataclasses.replace(CONFIG, **changes), 2, targets=targets))
+    ckpt, run = runtime.Checkpoint(CONFIG, params, runtime.Tokenizer.byte_level()), F.Run(backend)
+    block = dataclasses.replace(CONFIG, blocks=((models.MOE,),))
+    alone = {**params, "layers": [{models.MOE.name: params["layers"][0][models.MOE.name]}]}
+    for use in (
+        lambda: models.logits(block, alone, BATCH, run=run),
+        lambda: models.prefill(block, alone, models.init_cache(block, alone, 1, 16), [[1, 2]], run=run),
+        lambda: lora.merge(params),
+        lambda: runtime.save(ckpt, tmp_path / "model"),
+        lambda: runtime.save_adapter(ckpt, tmp_path / "adapter"),
+    ):
+        with pytest.raises(F.InputError, match="was made for another"):
+            use()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "start"), [((2, 4), (8, 2), 1), ((2, 4), (4, 2), -1), ((2, 4), (8, 3), 0), ((4,), (8,), 0)]
+)
+def test_a_pair_built_by_hand_must_fit(a, b, start, backend):
+    pair = {"a": torch.ones(a), "b": torch.ones(b), "spec": LowRank(start, 1.0)}
+    with pytest.raises(F.InputError, match=r"adapter of own .* a weight of shape \(8, 4\)"):
+        F.linear({"weight": torch.ones(8, 4), "lora": {"own": pair}}, torch.ones(3, 4), run=F.Run(backend))
 
 
 def test_audit():

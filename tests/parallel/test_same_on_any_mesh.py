@@ -113,6 +113,19 @@ def test_shards_may_be_short_or_empty():
     check_gradients("fsdp=3", config, params, {}, packed([[9], [4, 5], [8]], 9), specs=spec)
 
 
+@pytest.mark.parametrize("target", ["gate_proj", "up_proj"])
+@on_ranks(2)
+def test_an_adapter_of_other_sizes_is_refused(target):
+    config, params = short_model("tiny")
+    spec = models.lora.spec(replace(config, mlp_size=config.mlp_size // 2), rank=4, targets=target)
+    with parallel.mesh("tp=2", "cpu") as mesh:
+        plan = parallel.plan(mesh, models.lora.attach(models.spec(config), spec))
+        shards = parallel.shard(plan, models.lora.attach(params, F.init(spec)))
+        grad_fn = parallel.value_and_grad(partial(models.loss, config), plan, has_aux=True)
+        with pytest.raises(F.InputError, match="was made for another model"):
+            grad_fn(shards, parallel.split(plan, packed([[9]], 9)))
+
+
 @pytest.mark.parametrize("axes", ["fsdp=2,sp=2", "sp=2,tp=2", "tp=4"])
 @on_ranks(4)
 def test_lora_with_dropout_on_an_fp8_base(axes):
