@@ -1,4 +1,4 @@
-"""Large float32 projections through oneDNN. torch gives them to MKL, which takes twice as long on AMD's AVX-512."""
+"""Large float32 projections through oneDNN. torch gives them to MKL, which is up to 2x slower on AMD's AVX-512."""
 
 from typing import Any
 
