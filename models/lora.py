@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .. import functional as F
 from ..functional.numerics import fold, widen
-from ..functional.ops.linear import LowRank, Params, dense_weight, updates
+from ..functional.ops.linear import LowRank, Params, checked_pairs, dense_weight
 from ..functional.tree import Tree
 from . import decoder
 from .config import Config
@@ -120,7 +120,7 @@ def audit(trainable: Params) -> dict[str, Any]:
 def merged_weight(projection: Params, run: F.Run = F.Run()) -> Tensor:
     """A projection's weight with its scales and updates applied, in at least float32."""
     weight = widen(dense_weight(projection, torch.float32, run))
-    for pair in updates(projection).values():
+    for pair in checked_pairs(projection):
         update = pair["spec"].scale * pair["b"].to(weight.dtype) @ pair["a"].to(weight.dtype)
         start, rows = pair["spec"].start, update.shape[-2]
         weight = weight.slice_scatter(weight.narrow(-2, start, rows) + update, -2, start, start + rows)

@@ -14,7 +14,7 @@ from ..kernels.sampling import draw, position_keys
 from ..kernels.store_heads import store_heads
 from ..kernels.streamed_matmul import streamed_matmul
 from ..ops.experts import Dispatch, grouped_matmul
-from ..ops.linear import Params, dense_weight, updates
+from ..ops.linear import Params, checked_pairs, dense_weight
 from ..run import Run
 from . import REFERENCES
 
@@ -35,7 +35,7 @@ def _decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
         y = streamed_matmul(x, params["weight"], params.get("scale"))
     else:
         y = torch.nn.functional.linear(x, dense_weight(params, x.dtype, run))
-    for pair in updates(params).values():
+    for pair in checked_pairs(params):
         spec, b = pair["spec"], pair["b"].to(x.dtype)
         thin = _decoding_matmul(x, {"weight": pair["a"].to(x.dtype)}, run=run)
         y.view(rows, -1).narrow(1, spec.start, len(b)).addmm_(thin.view(rows, -1), b.T, alpha=spec.scale)

@@ -16,7 +16,7 @@ from ..kernels import low_rank
 from ..kernels.tiling import by_token
 from ..node import transforming
 from ..numerics import autocasting
-from ..ops.linear import LowRank, Params, add_low_rank, drops_out, then_linear, updates
+from ..ops.linear import LowRank, Params, add_low_rank, checked_pairs, drops_out, then_linear
 from ..run import Run
 
 
@@ -52,7 +52,7 @@ class Projection:
 
     @staticmethod
     def arguments(params: Params, dtype: torch.dtype) -> list[Any]:
-        pairs = updates(params).values()
+        pairs = checked_pairs(params)
         factors = [x if x.dtype == dtype else x.to(dtype) for pair in pairs for x in (pair["a"], pair["b"])]
         return [tuple([pair["spec"] for pair in pairs]), params["weight"], params.get("scale"), *factors]
 

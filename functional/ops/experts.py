@@ -10,7 +10,7 @@ from ..backends import operator
 from ..node import on_plain_tensors
 from ..numerics import widen
 from ..run import Run
-from .linear import Params, dense_weight, updates
+from .linear import Params, checked_pairs, dense_weight
 from .swiglu import swiglu
 
 
@@ -76,7 +76,7 @@ def grouped_linear(params: Params, rows: Tensor, counts: Tensor, run: Run) -> Te
         y = decoding_grouped_matmul(rows, params, counts, run=run)
     else:
         y = grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
-    for pair in updates(params).values():
+    for pair in checked_pairs(params):
         thin = grouped_matmul(rows, pair["a"].to(rows.dtype), counts, run=run) * pair["spec"].scale
         y = y + grouped_matmul(thin, pair["b"].to(rows.dtype), counts, run=run)
     return y

@@ -9,7 +9,7 @@ Its parameters are a dict:
     exchange  Around, put there by `parallel`
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -84,25 +84,24 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     return add_low_rank(_plain(x, dense_weight(params, x.dtype, run)), x, params, run)
 
 
-def updates(params: Params) -> dict[str, Params]:
+def checked_pairs(params: Params) -> Collection[Params]:
     """A projection's LoRA pairs, checked against its weight. Attaching is too early for that: it may see shards."""
     if not (pairs := params.get("lora")):
-        return {}
+        return ()
     weight = params["weight"].shape
     for name, pair in pairs.items():
         spec, a, b = pair["spec"], pair["a"].shape, pair["b"].shape
-        chained = len(a) == len(b) == len(weight) and a[-1] == weight[-1] and a[-2] == b[-1]
-        placed = chained and spec.outputs in (None, weight[-2]) and 0 <= spec.start <= weight[-2] - b[-2]
-        if not placed or (len(weight) == 3 and not a[0] == b[0] == weight[0]):
+        chained = len(a) == len(b) > 1 and a == (*weight[:-2], b[-1], weight[-1]) and b[:-2] == weight[:-2]
+        if not (chained and spec.outputs in (None, weight[-2]) and 0 <= spec.start <= weight[-2] - b[-2]):
             raise InputError(
                 f"the adapter of {name} was made for another model: A {tuple(a)} and B {tuple(b)}, from row "
                 f"{spec.start} of {spec.outputs or weight[-2]}, do not fit a weight of shape {tuple(weight)}"
             )
-    return pairs
+    return pairs.values()
 
 
 def add_low_rank(y: Tensor, x: Tensor, params: Params, run: Run) -> Tensor:
-    for pair in updates(params).values():
+    for pair in checked_pairs(params):
         spec, a, b = pair["spec"], pair["a"].to(x.dtype), pair["b"].to(x.dtype)
         update = _plain(_plain(dropped(x, spec, run), a) * spec.scale, b)
         y = y + torch.nn.functional.pad(update, (spec.start, y.shape[-1] - spec.start - len(b)))

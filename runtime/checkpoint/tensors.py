@@ -10,7 +10,7 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.ops.fp8 import BLOCK, dequantize, quantize
-from ...functional.ops.linear import Params, updates
+from ...functional.ops.linear import Params, checked_pairs
 from ...models import fp8, names
 from ...models.lora import merged_weight
 from ...models.names import Piece
@@ -76,7 +76,7 @@ class StoredTensors:
 
     def _leaf(self, whole: Params, param: F.Param, pieces: list[Piece], owner: str) -> Named:
         plain = whole.keys() == {"weight"}
-        updates(whole)  # which checks that they fit, before pieces are cut from them
+        checked_pairs(whole)  # pieces cut from a misfit would look right
         for piece in pieces:
             name, stored = self._source.stored_name(piece.name), self._source.tensors.get(piece.name)
             if self._writes_fp8(owner, whole, stored):
