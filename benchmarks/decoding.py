@@ -18,7 +18,7 @@ import torch
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.models.projections import projections
-from deltafold.runtime.devices import choose_device, device_name
+from deltafold.runtime.system.devices import choose_device, device_name
 
 LENGTHS = (63, 127, 1023)
 ROUNDS = 32

@@ -15,7 +15,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.runtime.devices import choose_device, device_name
+from deltafold.runtime.system.devices import choose_device, device_name
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_and_draft.py"))
 

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from deltafold import functional as F
 from deltafold import models, parallel, runtime
-from deltafold.parallel import groups
+from deltafold.parallel.comm import collectives
 from deltafold.runtime.checkpoint import describe
-from deltafold.runtime.checkpoint.reader import LeafReader
-from deltafold.runtime.devices import choose_device, device_name, peak_memory, reset_peak_memory
-from deltafold.runtime.estimates import Estimator
-from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.checkpoint.leaf_reader import LeafReader
+from deltafold.runtime.diagnostics.estimates import Estimator
+from deltafold.runtime.system.devices import choose_device, device_name, peak_memory, reset_peak_memory
+from deltafold.runtime.training.train_step import Stepper
 from deltafold.runtime.training.worker import MeshWorker, Worker
 
 GIB = 2**30
@@ -92,7 +92,10 @@ def memory(args: argparse.Namespace, device: torch.device) -> None:
     sizes = {"batch": args.rows or 1, "seq_len": args.length, "remat": args.remat, "dtype": "bfloat16"}
     settings = runtime.Settings(model=args.model or "qwen3.5-35b-a3b", steps=1000, lora_rank=16, **sizes)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    with mock.patch.multiple(groups, _all_gather=gather, _reduce_scatter=scatter), parallel.mesh(None, device) as mesh:
+    with (
+        mock.patch.multiple(collectives, _all_gather=gather, _reduce_scatter=scatter),
+        parallel.mesh(None, device) as mesh,
+    ):
         print(f"{settings.model}, LoRA, {settings.batch} x {settings.seq_len} tokens, remat {settings.remat}")
         trainer = stepper(settings, device, mesh)
         reset_peak_memory(device)

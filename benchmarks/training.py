@@ -33,7 +33,7 @@ from deltafold import functional as F
 from deltafold import runtime
 from deltafold.functional.ops.delta_net import gated_delta_net
 from deltafold.functional.ops.experts import Dispatch, routed_experts
-from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.train_step import Stepper
 
 PROFILED_STEPS = 6
 

@@ -1,18 +1,25 @@
 """Trees, transforms, the sequence context, operators and optimizers. No I/O, and no torch.distributed."""
 
-from . import testing, tree
-from .batch import Batch, normalize, split
-from .context import Context
-from .errors import InputError
-from .kernel import Kernel
+import sys
+
+from . import testing
+from .batches.batch import Batch, normalize, split
+from .batches.packing import pack, pack_rows, unpack
+from .core import tree
+from .core.autodiff import Kernel
+from .core.context import Context
+from .core.errors import InputError
+from .core.params import Param, Part, constant, init, normal
+from .core.run import Run
+from .core.transforms import accumulate, remat, scan, value_and_grad
 from .ops.attention import attention, norm_rope
 from .ops.convolution import causal_conv
 from .ops.delta_rule import gated_delta_rule
 from .ops.linear import embed, linear
 from .ops.losses import linear_cross_entropy, linear_logprobs
+from .ops.mlp import swiglu
 from .ops.norms import add_rms_norm, gated_rms_norm, l2_norm, rms_norm
-from .ops.swiglu import swiglu
-from .optimizers import (
+from .optim.optimizers import (
     Optimizer,
     adamw,
     apply_updates,
@@ -23,12 +30,10 @@ from .optimizers import (
     sgd,
     stochastic_rounding,
 )
-from .packing import pack, pack_rows, unpack
-from .params import Param, Part, constant, init, normal
-from .run import Run
-from .schedules import schedule
-from .stepping import step
-from .transforms import accumulate, remat, scan, value_and_grad
+from .optim.schedules import schedule
+from .optim.step import step
+
+sys.modules[f"{__name__}.tree"] = tree  # as `os.path` does, so that `from deltafold.functional.tree import ...` works
 
 __all__ = [
     "Batch", "Context", "InputError", "Kernel", "Optimizer", "Param", "Part", "Run", "accumulate", "adamw",

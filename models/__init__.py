@@ -1,15 +1,14 @@
 """Configs, parameters and the model functions. No I/O, and no device names."""
 
 from . import fp8, lora
-from .candidates import candidate_logits, candidate_loss
 from .config import Config, Layer
-from .decoder import hidden, init, logits, spec
-from .decoding import decode, init_cache, prefill, rollback
-from .layers import ATTENTION, DELTA_NET, MLP
-from .losses import LossOptions, loss, token_logprobs
-from .moe import MOE
+from .families.qwen3_5 import preset
+from .inference.cache import decode, init_cache, prefill, rollback
+from .layers import ATTENTION, DELTA_NET, MLP, MOE
+from .losses.candidates import candidate_logits, candidate_loss
+from .losses.language_model import LossOptions, loss, token_logprobs
 from .mtp import add_mtp
-from .qwen import preset
+from .transformer import hidden, init, logits, spec
 
 __all__ = [
     "ATTENTION",

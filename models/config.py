@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..functional import InputError
-from ..functional.tree import Tree, leaves, static
+from ..functional.core.tree import Tree, leaves, static
 
 
 @static

@@ -8,7 +8,7 @@ import torch
 from .. import functional as F
 from ..functional.ops import fp8
 from ..functional.ops.linear import Params
-from . import decoder, names
+from . import stored_names, transformer
 from .config import Config
 from .projections import map_projections, projections
 
@@ -35,19 +35,19 @@ def spec(config: Config, quantized: Collection[str]) -> Params:
         scale = F.Param(shape, weight.axes, F.constant(1.0), torch.float32, weight.parts)
         return {**projection, "weight": dataclasses.replace(weight, dtype=DTYPE), "scale": scale}
 
-    return map_projections(with_scale, decoder.spec(config))
+    return map_projections(with_scale, transformer.spec(config))
 
 
 def quantize(config: Config, params: Params) -> Params:
     """The parameters with their large projections in FP8: a frozen base for LoRA or decoding."""
-    abstract = projections(decoder.spec(config))
+    abstract = projections(transformer.spec(config))
 
     def one(path: str, projection: Params) -> Params:
         if "scale" in projection or projection["weight"].ndim < 2 or not quantizable(path):
             return projection
         # Each stored tensor has blocks of its own, so that an export needs no second rounding.
         weight = projection["weight"]
-        stored = names.pieces(f"{path}.weight", abstract[path]["weight"])
+        stored = stored_names.pieces(f"{path}.weight", abstract[path]["weight"])
         values, scales = zip(*(fp8.quantize(weight[piece.slices]) for piece in stored), strict=True)
         codes = torch.cat([part.view(torch.uint8) for part in values], -2)
         return {**projection, "weight": codes.view(DTYPE), "scale": torch.cat(scales, -2)}

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .. import functional as F
-from ..functional.context import shift_left
+from ..functional.core.context import shift_left
 from ..functional.ops.linear import Params
 from .config import Config
-from .decoder import Sharding, block, norm, spec
-from .moe import Routing
+from .layers.moe import Routing
+from .transformer import Sharding, block, norm, spec
 
 
 def head_for(params: Params, depth: int) -> Params:

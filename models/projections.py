@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
-from ..functional.tree import Tree
 
 
 def map_projections(f: Callable[[str, Params], Params], params: Tree, prefix: str = "") -> Tree:

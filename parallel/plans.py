@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ..functional import InputError, Param, Run, global_norm, tree
+from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
-from ..functional.tree import Tree
-from .exchange import MeshExchange
-from .groups import Group
-from .layout import Span
-from .meshes import Mesh
-from .placement import Index, Placement, check, copies, place_all, place_scale
-from .tables import split_table, whole_table
-from .weights import Gathered, Sharded, unit_of
+from .comm.collectives import Group
+from .comm.layout import Span
+from .comm.mesh import Mesh
+from .sharding.gathering import Gathered, Sharded, unit_of
+from .sharding.placement import Index, Placement, check, copies, place_all, place_scale
+from .tensor.exchange import MeshExchange
+from .tensor.vocabulary import split_table, whole_table
 
 
 def _weight_of(path: str) -> str:

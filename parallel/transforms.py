@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ..functional import Batch, InputError, Run, tree
-from ..functional.batch import part
-from ..functional.context import send
-from ..functional.transforms import check_weighted_together, scalar_of
-from ..functional.tree import Tree
+from ..functional.batches.batch import part
+from ..functional.core.context import send
+from ..functional.core.transforms import check_weighted_together, scalar_of
+from ..functional.core.tree import Tree
+from .fsdp.schedule import Schedule, Step, Visit
 from .plans import Plan
-from .schedule import Schedule, Step, Visit
 
 
 def split(plan: Plan, batch: Batch | Sequence[Tree], accumulate: int = 1) -> list[Any]:

@@ -11,18 +11,18 @@ _HOMES = {
     "save_adapter": "checkpoint",
     "save_state": "checkpoint.state",
     "load_state": "checkpoint.state",
-    "Settings": "training.settings",
+    "Settings": "settings",
     "train": "training.trainer",
     "evaluate": "training.evaluation",
     "decide": "decisions.evaluation",
     "compare": "decisions.evaluation",
     "calibrate": "decisions.evaluation",
-    "diagnose": "doctor",
+    "diagnose": "diagnostics.doctor",
     "batches": "data",
     "Tokenizer": "text",
-    "spawn": "launch",
-    "Engine": "decoding",
-    "generate": "decoding",
+    "spawn": "system.launch",
+    "Engine": "engine",
+    "generate": "engine",
 }
 __all__ = sorted(_HOMES)
 

@@ -45,7 +45,7 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(params=["reference", "triton"])
 def backend(request, caplog):
     """Each back end that runs on the CPU. Falling back to the reference fails the test, unless the call needs a GPU."""
-    from deltafold.functional.backends import say_once
+    from deltafold.functional.core.dispatch import say_once
 
     if request.param == "triton" and not (os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton")):
         pytest.skip("needs Triton's interpreter: hide the accelerator, as `make test` does")

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import operator
-from ..numerics import round_stochastically, widen
-from ..run import Run
+from ..core.dispatch import operator
+from ..core.numerics import round_stochastically, widen
+from ..core.run import Run
 
 MU_KEY, NU_KEY = 0x2545F491, 0x4F6CDD1D  # so that a leaf's weight and moments round independently
 

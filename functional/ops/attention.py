@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..backends import operator
-from ..context import Context
-from ..node import on_plain_tensors
-from ..numerics import widen
-from ..run import Run
+from ..core.autodiff import on_plain_tensors
+from ..core.context import Context
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
 from .linear import Params, then_linear
 from .norms import rms_norm
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..context import Context
+from ..core.context import Context
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,10 +3,10 @@
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..backends import operator
-from ..context import Context
-from ..numerics import widen
-from ..run import Run
+from ..core.context import Context
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
 
 
 @operator()

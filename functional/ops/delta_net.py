@@ -5,10 +5,10 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from ..backends import operator
-from ..context import Context
-from ..numerics import widen
-from ..run import Run
+from ..core.context import Context
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
 from .convolution import causal_conv
 from .delta_rule import gated_delta_rule
 from .linear import Params, then_linear

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..backends import operator
-from ..numerics import scramble
-from ..run import Run
+from ..core.dispatch import operator
+from ..core.numerics import scramble
+from ..core.run import Run
 
 RESOLUTION = 1 << 24
 

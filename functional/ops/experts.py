@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import operator
-from ..node import on_plain_tensors
-from ..numerics import widen
-from ..run import Run
+from ..core.autodiff import on_plain_tensors
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
 from .linear import Params, checked_pairs, dense_weight
-from .swiglu import swiglu
+from .mlp import swiglu
 
 
 class Dispatch(NamedTuple):

@@ -9,8 +9,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..backends import operator
-from ..run import Run
+from ..core.dispatch import operator
+from ..core.run import Run
 
 BLOCK = 128
 LARGEST = 448.0

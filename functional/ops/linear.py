@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import tree
-from ..backends import operator
-from ..errors import InputError
-from ..node import observed, transforming
-from ..numerics import fold
-from ..run import Run
+from ..core import tree
+from ..core.autodiff import observed, transforming
+from ..core.dispatch import operator
+from ..core.errors import InputError
+from ..core.numerics import fold
+from ..core.run import Run
 from .dropout import dropout
 from .fp8 import dequantize
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..backends import operator
-from ..numerics import widen
-from ..run import Run
-from ..transforms import remat
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
+from ..core.transforms import remat
 from .linear import product
 
 CHUNK_LOGITS = 1 << 25

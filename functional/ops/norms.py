@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..backends import operator
-from ..numerics import widen
-from ..run import Run
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
 
 L2_EPS = 1e-6
 

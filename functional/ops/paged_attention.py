@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..backends import operator
-from ..run import Run
+from ..core.dispatch import operator
+from ..core.run import Run
 from .attention import AttentionHeads, norm_rope
 from .cache_place import CachePlace
 from .linear import Params

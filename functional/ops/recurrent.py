@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ..backends import operator
-from ..numerics import widen
-from ..run import Run
+from ..core.dispatch import operator
+from ..core.numerics import widen
+from ..core.run import Run
 from .cache_place import CachePlace
 from .convolution import causal_conv
 from .delta_net import DeltaHeads, decay_and_beta

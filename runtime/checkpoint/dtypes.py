@@ -4,7 +4,7 @@ import torch
 
 from ...functional import InputError
 from ...models import fp8
-from ..devices import DTYPES
+from ..system.devices import DTYPES
 
 STORED = {
     "F64": torch.float64,

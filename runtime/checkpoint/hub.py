@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from ...functional import InputError
-from .files import WEIGHT_SUFFIXES
-from .shards import SINGLE, read_index
+from ..system.files import WEIGHT_SUFFIXES
+from .weight_files import SINGLE, read_index
 
 log = logging.getLogger("deltafold")
 

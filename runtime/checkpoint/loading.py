@@ -14,8 +14,8 @@ from ...functional.ops.linear import Params
 from ...models.fp8 import DTYPE as FP8
 from ..text import Tokenizer
 from .dtypes import parse_dtype
+from .leaf_reader import FP8_MODES, LeafReader
 from .peft_reading import read_adapter
-from .reader import FP8_MODES, LeafReader
 from .source import Source, describe
 from .trained import open_reader
 

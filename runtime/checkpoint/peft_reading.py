@@ -14,13 +14,13 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.ops.linear import Params
-from ...models import lora, names
-from ...models.lora_targets import Site, sites
+from ...models import lora, stored_names
+from ...models.lora.targets import Site, sites
+from ..system.files import blaming, read_json
 from . import hub
 from .dtypes import STORED
-from .files import blaming, read_json
-from .shards import ShardReader, header
 from .source import ADAPTER_CONFIG, locate_adapter
+from .weight_files import ShardReader, header
 
 log = logging.getLogger("deltafold")
 
@@ -113,9 +113,9 @@ def _place(config: models.Config, settings: Settings, stored: dict[str, dict[str
     for key, pair in stored.items():
         module = _adapted_module(key, stored, settings)
         modules.append(module)
-        name = names.canonical(module)
+        name = stored_names.canonical(module)
         site = by_module.get(name)
-        if site is None and not (names.in_backbone(name) or names.in_mtp(name) or pair["b"].any()):
+        if site is None and not (stored_names.in_backbone(name) or stored_names.in_mtp(name) or pair["b"].any()):
             idle += 1
             continue
         if site is None or name in placed:
@@ -135,14 +135,19 @@ def _place(config: models.Config, settings: Settings, stored: dict[str, dict[str
 
 def _check_targets(settings: Settings, adapted: list[str], by_module: Mapping[str, Site]) -> None:
     """Each listed target must exist, and each projection that the lists select must have its weights."""
-    have = set(map(names.canonical, adapted))
+    have = set(map(stored_names.canonical, adapted))
     for key in ("target_modules", "target_parameters"):
         for target in settings[key] if isinstance(settings.get(key), list) else ():
             if not any(_names(target, module) for module in (*adapted, *by_module)):
                 raise F.InputError(f"{key} lists {target!r}, which matches no projection of this model")
     for module, site in by_module.items():
         is_listed = site.routed or isinstance(settings.get("target_modules"), list)
-        if is_listed and module not in have and not names.in_mtp(module) and _is_targeted(settings, site, module):
+        if (
+            is_listed
+            and module not in have
+            and not stored_names.in_mtp(module)
+            and _is_targeted(settings, site, module)
+        ):
             raise F.InputError(f"{ADAPTER_CONFIG} targets {module!r}, but the adapter has no weights for it")
 
 
@@ -212,11 +217,11 @@ def _is_targeted(settings: Settings, site: Site, module: str) -> bool:
 
 
 def _names(target: str, module: str) -> bool:
-    return any(f".{name}".endswith(f".{target}") for name in names.spellings(module))
+    return any(f".{name}".endswith(f".{target}") for name in stored_names.spellings(module))
 
 
 def _matches(pattern: str, module: str) -> bool:
-    return any(re.fullmatch(pattern, name) for name in names.spellings(module))
+    return any(re.fullmatch(pattern, name) for name in stored_names.spellings(module))
 
 
 def _is_simple(pattern: str) -> bool:

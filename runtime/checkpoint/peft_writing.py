@@ -8,8 +8,8 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.ops.linear import Params
-from ...models import names
-from ...models.lora_targets import Site, sites
+from ...models import stored_names
+from ...models.lora.targets import Site, sites
 from ...models.projections import projections
 from .peft_reading import KEY_PREFIX
 from .source import Source
@@ -29,7 +29,7 @@ def peft_files(
         raise F.InputError("this adapter was made for another config: some of its projections are not in the model")
 
     def spelled(module: str) -> str:
-        return names.spellings(module)[0 if text_only else 1]
+        return stored_names.spellings(module)[0 if text_only else 1]
 
     tensors, modules = {}, {site.module for site in pairs}
     for site, pair in pairs.items():
@@ -50,7 +50,7 @@ def peft_files(
     alphas = {spelled(site.module): _tidy(pair["spec"].scale * pair["a"].shape[-2]) for site, pair in pairs.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     others = [site.module for site in every if site.module not in modules and not site.module.startswith("mtp.")]
-    unused = (name for name in (source.tensors if source else ()) if not names.in_backbone(name))
+    unused = (name for name in (source.tensors if source else ()) if not stored_names.in_backbone(name))
     others += [name.removesuffix(".weight") for name in unused if not name.startswith("mtp.")]
 
     def targets(routed: bool) -> list[str]:

@@ -12,18 +12,18 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models, parallel
-from ...functional.backends import implementations, resolve
+from ...functional.core.dispatch import implementations, resolve
 from ...functional.ops.linear import Params
-from ...models import config_json
+from ...models.families import config_json
+from ..system.files import STAGING, copy_side_files, staged, write_json
 from ..text.tokenizer import TEMPLATE
 from .dtypes import dtype_name, parse_dtype
-from .files import STAGING, copy_side_files, staged, write_json
+from .exporting import Fetch, StoredTensors
 from .loading import Checkpoint, Location, Unread, load, load_unread
 from .peft_reading import ADAPTER_WEIGHTS
 from .peft_writing import peft_files
-from .shards import INDEX, write_file, write_shards
 from .source import ADAPTER_CONFIG, CONFIG, Source, describe
-from .tensors import Fetch, StoredTensors
+from .weight_files import INDEX, write_file, write_shards
 
 log = logging.getLogger("deltafold")
 

@@ -13,16 +13,17 @@ import torch
 
 from ... import functional as F
 from ... import models
-from ...functional.batch import MAX_LOOKAHEAD
-from ...models import config_json, fp8, names
-from ...models.qwen import PRESETS
-from ..devices import DTYPES
+from ...functional.batches.batch import MAX_LOOKAHEAD
+from ...models import fp8, stored_names
+from ...models.families import config_json
+from ...models.families.qwen3_5 import PRESETS
+from ..system.devices import DTYPES
+from ..system.files import blaming, read_json
 from ..text.tokenizer import Tokenizer, with_template_in
 from . import hub
 from .dtypes import STORED
-from .files import blaming, read_json
-from .shards import SINGLE, ShardReader, Stored, model_headers, read_index
 from .state import MANIFEST, StoredState
+from .weight_files import SINGLE, ShardReader, Stored, model_headers, read_index
 
 log = logging.getLogger("deltafold")
 
@@ -59,7 +60,7 @@ class Source:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the weights that are not FP8."""
-        embedding = self.tensors.get(names.EMBEDDING)
+        embedding = self.tensors.get(stored_names.EMBEDDING)
         if embedding and STORED.get(embedding.dtype, fp8.DTYPE) != fp8.DTYPE:
             return STORED[embedding.dtype]
         if self.settings is None:
@@ -73,12 +74,12 @@ class Source:
             return any(STORED.get(stored.dtype) == fp8.DTYPE for stored in self.tensors.values())
         return self.settings is not None and config_json.is_fp8(self.settings)
 
-    def pieces(self, path: str, param: F.Param, fused: bool = True) -> list[names.Piece]:
+    def pieces(self, path: str, param: F.Param, fused: bool = True) -> list[stored_names.Piece]:
         """How a leaf is stored here. `fused` decides for routed experts that this source does not hold."""
-        whole = names.pieces(path, param)
+        whole = stored_names.pieces(path, param)
         if len(param.shape) < 3 or whole[0].name in self.tensors:
             return whole
-        apart = names.pieces(path, param, fused=False)
+        apart = stored_names.pieces(path, param, fused=False)
         return apart if not fused or any(piece.name in self.tensors for piece in apart) else whole
 
     def stored_name(self, name: str) -> str:
@@ -86,8 +87,8 @@ class Source:
         if name in self.tensors:
             return self.tensors[name].name
         norm = self.tensors.get("model.norm.weight")
-        if norm and name.startswith(names.TEXT_PREFIX):
-            return norm.name.removesuffix("norm.weight") + name.removeprefix(names.TEXT_PREFIX)
+        if norm and name.startswith(stored_names.TEXT_PREFIX):
+            return norm.name.removesuffix("norm.weight") + name.removeprefix(stored_names.TEXT_PREFIX)
         return name
 
 
@@ -145,12 +146,12 @@ def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
     index = read_index(folder)
     present = all(os.path.isfile(folder / file) for file in (set(index.values()) if index else [SINGLE]))
     tensors = _by_canonical_name(model_headers(folder)) if weights or present else {}
-    if held := list(tensors) or [names.canonical(name) for name in index or ()]:
-        config = _with_stored_heads(config, names.mtp_heads(held), folder, weights)
-    if config.tied_head and names.HEAD in tensors:
-        if names.EMBEDDING not in tensors:
-            tensors[names.EMBEDDING] = tensors.pop(names.HEAD)
-        elif not _are_equal(tensors[names.HEAD], tensors[names.EMBEDDING]):
+    if held := list(tensors) or [stored_names.canonical(name) for name in index or ()]:
+        config = _with_stored_heads(config, stored_names.mtp_heads(held), folder, weights)
+    if config.tied_head and stored_names.HEAD in tensors:
+        if stored_names.EMBEDDING not in tensors:
+            tensors[stored_names.EMBEDDING] = tensors.pop(stored_names.HEAD)
+        elif not _are_equal(tensors[stored_names.HEAD], tensors[stored_names.EMBEDDING]):
             if weights:
                 log.warning("%s ties the head to the embedding, but stores two different ones: using both", folder)
             config = dataclasses.replace(config, tied_head=False)
@@ -172,7 +173,7 @@ def _require_config(folder: Path) -> None:
 def _by_canonical_name(headers: Mapping[str, Stored]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for stored in headers.values():
-        if (other := tensors.setdefault(names.canonical(stored.name), stored)) is not stored:
+        if (other := tensors.setdefault(stored_names.canonical(stored.name), stored)) is not stored:
             raise F.InputError(f"{stored.file.parent} holds one weight twice: {other.name!r} and {stored.name!r}")
     return tensors
 

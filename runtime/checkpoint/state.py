@@ -15,9 +15,9 @@ from torch import Tensor
 
 from ... import parallel
 from ...functional import InputError, tree
-from ...functional.tree import Tree
-from .files import read_json, write_json
-from .shards import MAX_INDEX_BYTES
+from ...functional.core.tree import Tree
+from ..system.files import read_json, write_json
+from .weight_files import MAX_INDEX_BYTES
 
 MANIFEST = "state.json"
 _FORMAT, _VERSION = "deltafold-state", 1
@@ -38,7 +38,7 @@ def save_state(
     """
     import torch.distributed.checkpoint as dcp
 
-    from .state_shards import ShardSaver
+    from .state_planners import ShardSaver
 
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
     leaves = tree.paths(state)
@@ -122,7 +122,7 @@ class StoredState:
     def fill(self, tensors: Mapping[str, Any], plan: parallel.Plan | None = None) -> None:
         import torch.distributed.checkpoint as dcp
 
-        from .state_shards import ShardLoader
+        from .state_planners import ShardLoader
 
         for path, tensor in tensors.items():
             size, dtype = self.tensors[path].size, self.tensors[path].properties.dtype

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models
-from ...models import names
-from ...models.names import Piece
-from .reader import Box, LeafReader
+from ...models import stored_names
+from ...models.stored_names import Piece
+from .leaf_reader import Box, LeafReader
 from .source import ADAPTER_CONFIG, CONFIG, Source, describe
 from .state import StoredState
 
@@ -94,7 +94,7 @@ class _TrainedReader(LeafReader):
     def _check(self, piece: Piece) -> list[str]:
         if piece.name not in self._trained_pieces:
             return super()._check(piece)
-        return [piece.name, names.scale_name(piece.name)]
+        return [piece.name, stored_names.scale_name(piece.name)]
 
 
 def _read(state: StoredState, path: str) -> Tensor:

@@ -1,7 +1,7 @@
 """The `deltafold` command.
 
-Each command is a function in a module of the same name. It imports torch and the rest of the package, `InputError`
-included, in its body, so that `--help` answers at once.
+Each command is a function. It imports torch and the rest of the package, `InputError` included, in its body, so that
+`--help` answers at once.
 """
 
 import sys
@@ -12,24 +12,24 @@ from typing import Annotated, NoReturn
 import typer
 
 from ... import __version__
-from ..terminal import logging_to_stderr, printable
+from ..system.terminal import logging_to_stderr, printable
 from .command import Command
 
-# The command, and the function in its module.
+# Each command's module and function.
 _COMMANDS = {
-    "train": "train",
-    "data": "data",
-    "eval": "evaluate",
-    "generate": "generate",
-    "export": "export",
-    "plan": "plan",
-    "doctor": "doctor",
-    "affinity": "affinity",
-    "decide": "decide",
-    "compare": "compare",
-    "calibrate": "calibrate",
-    "records": "records",
-    "irq": "irq",
+    "train": ("train", "train"),
+    "data": ("data", "data"),
+    "eval": ("eval", "evaluate"),
+    "generate": ("generate", "generate"),
+    "export": ("export", "export"),
+    "plan": ("plan", "plan"),
+    "doctor": ("doctor", "doctor"),
+    "affinity": ("host", "affinity"),
+    "decide": ("decisions", "decide"),
+    "compare": ("decisions", "compare"),
+    "calibrate": ("decisions", "calibrate"),
+    "records": ("decisions", "records"),
+    "irq": ("host", "irq"),
 }
 
 
@@ -57,8 +57,8 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
-    for name, function in _COMMANDS.items():
-        app.command(name, cls=Command)(getattr(import_module(f".{name}", __name__), function))
+    for name, (module, function) in _COMMANDS.items():
+        app.command(name, cls=Command)(getattr(import_module(f".{module}", __name__), function))
     return app
 
 
@@ -67,9 +67,9 @@ def main(args: Sequence[str] | None = None) -> None:
     try:
         _run(sys.argv[1:] if args is None else list(args))
     except Exception as error:
-        from ...functional.errors import InputError
-        from ..devices import is_out_of_memory, memory_advice
-        from ..launch import RankFailed
+        from ...functional.core.errors import InputError
+        from ..system.devices import is_out_of_memory, memory_advice
+        from ..system.launch import RankFailed
 
         if isinstance(error, InputError):
             _fail(str(error), 2)
@@ -92,7 +92,7 @@ def _run(args: list[str]) -> None:
             raise
         return
     except Exception as error:
-        from ..launch import RanksNeeded, spawn
+        from ..system.launch import RanksNeeded, spawn
 
         if not isinstance(error, RanksNeeded):
             raise

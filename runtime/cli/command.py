@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from ..terminal import printable
+from ..system.terminal import printable
 
 MAX_YAML_BYTES = 1 << 20
 _UsageError: Any = typer.BadParameter.__base__  # click's, which typer does not export and newer versions hold a copy of

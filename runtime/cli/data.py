@@ -5,9 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ..training.settings import Settings
-from .from_settings import takes_settings
-from .options import AsJson
+from ..settings import Settings
+from .options import AsJson, takes_settings
 
 
 @takes_settings(

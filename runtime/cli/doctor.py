@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..terminal import printable
+from ..system.terminal import printable
 from .options import AsJson, Backend, Device
 
 
@@ -23,8 +23,8 @@ def doctor(
 
     The report is fit for a bug ticket. With --check, the exit status is 1 if anything fails.
     """
-    from ...functional.errors import InputError
-    from ..doctor import diagnose, run_checks
+    from ...functional.core.errors import InputError
+    from ..diagnostics.doctor import diagnose, run_checks
 
     if dtype not in ("bfloat16", "float32"):
         raise InputError(f"--dtype {dtype!r} cannot be checked. Use bfloat16 or float32.")

@@ -2,10 +2,9 @@
 
 import json
 
-from ..terminal import is_first_rank
-from ..training.settings import SCORING, Settings
-from .from_settings import takes_settings
-from .options import AsJson
+from ..settings import SCORING, Settings
+from ..system.terminal import is_first_rank
+from .options import AsJson, takes_settings
 
 
 @takes_settings(

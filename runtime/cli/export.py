@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from ..terminal import printable
+from ..system.terminal import printable
 from .options import Adapter, AsJson, Backend, Device, Dtype, Mesh, Model, Nproc
 
 
@@ -25,8 +25,8 @@ def export(
     """Write a Hugging Face folder: merge an adapter, change the dtype, or quantise to FP8."""
     from ...functional import Run
     from .. import checkpoint
-    from ..checkpoint.shards import model_headers
-    from ..launch import ranks
+    from ..checkpoint.weight_files import model_headers
+    from ..system.launch import ranks
 
     with ranks(nproc, mesh, device) as rank:
         checkpoint.export(model, out, adapter, dtype, rank.device, seed, rank.mesh, Run(backend))

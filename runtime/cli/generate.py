@@ -34,13 +34,13 @@ def generate(
     """Answer prompts, or with --raw continue them."""
     from ... import functional as F
     from ... import models
-    from .. import checkpoint, decoding
-    from ..decoding.engine import check_drafts
-    from ..decoding.generation import encode_prompts
-    from ..decoding.request import check_settings
-    from ..decoding.streaming import InOrder, write_out
-    from ..devices import choose_dtype
-    from ..launch import ranks
+    from .. import checkpoint, engine
+    from ..engine.completion import encode_prompts
+    from ..engine.engine import check_drafts
+    from ..engine.request import check_settings
+    from ..engine.streaming import InOrder, write_out
+    from ..system.devices import choose_dtype
+    from ..system.launch import ranks
 
     check_settings(max_new_tokens, temperature, top_k, top_p, seed)
     if not temperature and (top_k is not None or top_p < 1):
@@ -64,7 +64,7 @@ def generate(
             params, run = plan.local(ckpt.params, run)
             ckpt = replace(ckpt, params=params)
         show = InOrder(source.tokenizer, len(prompts), write_out) if rank.leads and not as_json else None
-        done = decoding.generate(
+        done = engine.generate(
             ckpt, prompts, max_new_tokens, drafts, None, temperature,
             top_k=top_k, top_p=top_p, seed=seed, on_tokens=show, run=run,
         )  # fmt: skip
@@ -77,7 +77,7 @@ def generate(
 
 
 def _read(prompts: list[str], alone: bool) -> list[str]:
-    from ...functional.errors import InputError
+    from ...functional.core.errors import InputError
 
     if "-" not in prompts:
         return prompts

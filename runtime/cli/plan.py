@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ..training.settings import Settings
-from .from_settings import takes_settings
-from .options import AsJson
+from ..settings import Settings
+from .options import AsJson, takes_settings
 
 if TYPE_CHECKING:
-    from ..estimates import Estimate
+    from ..diagnostics.estimates import Estimate
 
 GIB = 1 << 30
 _UNITS = {"": GIB, "g": GIB, "gib": GIB, "gb": 10**9, "mib": 1 << 20, "mb": 10**6}
@@ -34,9 +33,9 @@ def plan(
     import torch
 
     from ...functional import InputError
-    from ...parallel.layout import Layout
-    from ..devices import parse_device
-    from ..estimates import Estimator
+    from ...parallel.comm.layout import Layout
+    from ..diagnostics.estimates import Estimator
+    from ..system.devices import parse_device
     from ..training.defaults import open_model, with_defaults
 
     room = _bytes(device_memory)
@@ -83,7 +82,7 @@ def _facts(estimate: "Estimate", room: float | None) -> dict[str, Any]:
 
 
 def _text(report: dict[str, Any]) -> str:
-    from ..estimates import USABLE
+    from ..diagnostics.estimates import USABLE
 
     columns = [report, *([report["suggestion"]] if "suggestion" in report else [])]
 

@@ -3,10 +3,9 @@
 import json
 import os
 
-from ..terminal import is_first_rank
-from ..training.settings import Settings
-from .from_settings import takes_settings
-from .options import AsJson
+from ..settings import Settings
+from ..system.terminal import is_first_rank
+from .options import AsJson, takes_settings
 
 
 @takes_settings()
@@ -21,6 +20,6 @@ def train(settings: Settings, as_json: AsJson = False) -> None:
     if as_json and is_first_rank():
         print(json.dumps({"out": str(result.out), "folder": str(result.folder), **result.metrics}))
     elif result.settings.data is None and result.folder.name == "model" and "RANK" not in os.environ:
-        from ..decoding.streaming import show_sample
+        from ..engine.streaming import show_sample
 
         show_sample(result.folder, result.settings.device)

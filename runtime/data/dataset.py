@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ...functional import Batch, pack_rows
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, TRUNCATED
 from .packing import pack
 from .records import Record

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...functional.batch import IGNORE
-from ...functional.errors import InputError
+from ...functional.batches.batch import IGNORE
+from ...functional.core.errors import InputError
 from ..text import Tokenizer
 from ..text.template import Rendered, reveal
 from ..text.tokenizer import check_unicode

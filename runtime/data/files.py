@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 
 logger = logging.getLogger("deltafold")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from .files import MAX_RECORD
 
 MAX_DEPTH = 64

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...functional import Batch
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from ..text import Tokenizer
 from . import store
 from .dataset import Dataset, plural, steps_in

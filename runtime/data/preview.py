@@ -7,8 +7,8 @@ from itertools import islice, pairwise
 import numpy as np
 from rich.console import Console
 
-from ...functional.batch import IGNORE
-from ..terminal import printable
+from ...functional.batches.batch import IGNORE
+from ..system.terminal import printable
 from ..text import Tokenizer
 from .dataset import Dataset, plural
 

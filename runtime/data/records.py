@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from .files import OnRead, Paths, find_files, named_format, read_text
 from .json_values import json_values
 from .tables import IsHeader, csv_rows, parquet_rows

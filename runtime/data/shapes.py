@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from ...functional.batch import IGNORE
-from ...functional.errors import InputError
+from ...functional.batches.batch import IGNORE
+from ...functional.core.errors import InputError
 from ..text.messages import Message, normalize_messages, normalize_tools, parse_embedded, refuse_media
 from .json_values import SpelledFloat
 from .records import PlainText

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from ...functional.batch import IGNORE
-from ...functional.errors import InputError
+from ...functional.batches.batch import IGNORE
+from ...functional.core.errors import InputError
 from .documents import Document
 
 # Part of every entry's name, so that no release opens another's. Raise it when the same files would give other ids.

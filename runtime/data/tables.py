@@ -8,7 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from .files import MAX_RECORD, OnRead, check_expansion, open_binary
 
 logger = logging.getLogger("deltafold")

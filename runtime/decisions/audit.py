@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models
-from ...functional.tree import Tree
+from ...functional.core.tree import Tree
 
 _BLOCK = 1 << 24  # elements
 

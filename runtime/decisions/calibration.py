@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from .questions import MAX_OPTIONS, Question
 from .readout import Readout
-from .records import MAX_OPTIONS, Question
 from .statistics import log_probabilities, rows_by_type, soft_cross_entropy, target_table
 
 logger = logging.getLogger("deltafold")

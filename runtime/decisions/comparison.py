@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..data.dataset import plural
-from .records import Question
+from .questions import Question
 from .statistics import Scores, paired, rows_by_type
 
 VERSION = 1

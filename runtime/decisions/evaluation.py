@@ -13,15 +13,15 @@ import numpy as np
 
 from ... import functional as F
 from ... import models
-from ...functional.tree import Tree
+from ...functional.core.tree import Tree
 from ..checkpoint import load
 from ..checkpoint.peft_reading import ADAPTER_WEIGHTS
 from ..data.files import find_files, open_binary
-from ..devices import choose_dtype
-from ..launch import starting_ranks
-from ..terminal import logging_to_stderr
+from ..settings import DECIDING, RULES, Paths, Settings
+from ..system.devices import choose_dtype
+from ..system.launch import starting_ranks
+from ..system.terminal import logging_to_stderr
 from ..training.defaults import open_model
-from ..training.settings import DECIDING, RULES, Paths, Settings
 from ..training.worker import Worker, open_worker
 from . import readout
 from .calibration import fit
@@ -29,7 +29,7 @@ from .comparison import comparison
 from .model import DecisionModel
 from .overlap import FILE as CASES_FILE
 from .overlap import TrainingCases
-from .records import Question, read_questions, require_gold, supervised
+from .questions import Question, read_questions, require_gold, supervised
 from .report import render_report
 from .stored import json_lines, require_new, require_writable, write_files
 

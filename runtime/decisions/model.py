@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 
 from ... import functional as F
-from ...functional.tree import Tree
-from ...models.candidates import candidate_logits
+from ...functional.core.tree import Tree
+from ...models.losses.candidates import candidate_logits
 from ..checkpoint import Source
-from ..checkpoint.files import read_json
 from ..checkpoint.peft_reading import read_adapter
+from ..objectives.protocol import Loss
+from ..settings import Settings
+from ..system.files import read_json
 from ..text import Tokenizer
-from ..training.objective import Loss
-from ..training.settings import Settings
 from ..training.worker import Worker
 from . import overlap, prompt
-from .dataset import pack_prompts
+from .batches import pack_prompts
+from .questions import Question
 from .readout import FILE as READOUT_FILE
 from .readout import Readout
-from .records import Question
 
 logger = logging.getLogger("deltafold")
 

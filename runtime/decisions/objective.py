@@ -10,16 +10,16 @@ from typing import Any
 
 from ... import functional as F
 from ... import models
-from ...functional.tree import Tree
-from ...models.candidates import candidate_loss
-from ..training.objective import Loss, Objective
-from ..training.settings import RULES, Paths, Settings
+from ...functional.core.tree import Tree
+from ...models.losses.candidates import candidate_loss
+from ..objectives.protocol import Loss, Objective
+from ..settings import RULES, Paths, Settings
 from . import overlap
 from .audit import audit_trainable, checksums, require_unchanged
-from .dataset import Packed, QuestionSet
+from .batches import Packed, QuestionSet
 from .model import DecisionModel
 from .prompt import MAX_TOKENS
-from .records import read_questions, supervised
+from .questions import read_questions, supervised
 from .stored import write_files
 
 logger = logging.getLogger("deltafold")

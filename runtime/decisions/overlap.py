@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...functional.errors import InputError
-from ..checkpoint.files import read_json
-from .records import Question
+from ...functional.core.errors import InputError
+from ..system.files import read_json
+from .questions import Question
 from .stored import check_version
 
 logger = logging.getLogger("deltafold")

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from ..text import Tokenizer
-from .records import LETTERS, Option, Question
+from .questions import LETTERS, Option, Question
 
 SYSTEM = "Apply the criterion to the evidence. Choose exactly one listed option. Answer with its letter only."
 NO_THINKING = "<think>\n\n</think>\n\n"

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ...functional.errors import InputError
-from ..checkpoint.files import read_json
+from ...functional.core.errors import InputError
+from ..system.files import read_json
 from ..text import Tokenizer
 from .prompt import letter_ids
-from .records import LETTERS, MAX_OPTIONS, Question, shown
+from .questions import LETTERS, MAX_OPTIONS, Question, shown
 from .statistics import log_probabilities
 from .stored import check_version
 

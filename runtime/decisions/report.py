@@ -6,10 +6,10 @@ from typing import Any
 
 import jinja2
 
-from ..terminal import printable
+from ..system.terminal import printable
 from .comparison import figures, letters, outcomes, verdict
 from .prompt import evidence
-from .records import Question
+from .questions import Question
 
 MAX_REGRESSIONS = 200  # on the page; metrics.json lists all
 MAX_EVIDENCE = 2000  # characters

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .records import LETTERS, Question
+from .questions import LETTERS, Question
 
 BINS = 10
 DRAWS = 2000

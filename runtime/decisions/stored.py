@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ...functional.errors import InputError
-from .records import shown
+from ...functional.core.errors import InputError
+from .questions import shown
 
 
 def check_version(block: Any, newest: int, path: Path) -> None:

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from ..data.files import Paths
 from ..data.records import Record, read_records
-from .records import MAX_OPTIONS, as_id, in_numeric_order, parse_case, shown
+from .questions import MAX_OPTIONS, as_id, in_numeric_order, parse_case, shown
 
 logger = logging.getLogger("deltafold")
 

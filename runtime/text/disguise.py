@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 

@@ -5,7 +5,7 @@ import re
 import reprlib
 from typing import Any, NoReturn
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 
 Message = dict[str, Any]
 

@@ -18,7 +18,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 
 MAX_SECONDS = 5.0  # of CPU time for one chat; real templates take well under a millisecond a message
 MAX_CHARACTERS = 1 << 25  # in the result, and in any value on the way

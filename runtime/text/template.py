@@ -13,7 +13,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from .disguise import Markers
 from .messages import Message
 from .sandbox import compile_template

@@ -11,7 +11,7 @@ from typing import Any
 
 import tokenizers
 
-from ...functional.errors import InputError
+from ...functional.core.errors import InputError
 from .byte_level import byte_level_files
 from .disguise import Markers
 from .messages import normalize_messages, normalize_tools

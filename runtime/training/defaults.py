@@ -13,9 +13,9 @@ from ..checkpoint import Source, describe
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.peft_reading import read_adapter
 from ..data.dataset import steps_in
-from ..devices import choose_dtype
-from .objective import objective_class
-from .settings import RULES, USUAL_LENGTH, Settings
+from ..objectives.protocol import objective_class
+from ..settings import RULES, USUAL_LENGTH, Settings
+from ..system.devices import choose_dtype
 
 _LORA = ("lora_alpha", "lora_dropout", "lora_targets")
 _MTP = tuple(name for name in RULES if name.startswith("mtp_") and name != "mtp_depth")

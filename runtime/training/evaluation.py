@@ -7,16 +7,16 @@ from contextlib import closing
 from typing import Any
 
 from ... import functional as F
-from ...functional.tree import Tree
+from ...functional.core.tree import Tree
 from ..checkpoint import load
 from ..data import prefetch
-from ..devices import choose_dtype
-from ..launch import starting_ranks
-from ..terminal import logging_to_stderr
+from ..objectives.language_model import LanguageModel
+from ..objectives.protocol import Data, Objective
+from ..settings import RULES, SCORING, Settings
+from ..system.devices import choose_dtype
+from ..system.launch import starting_ranks
+from ..system.terminal import logging_to_stderr
 from .defaults import check_heads, open_model, row_length
-from .language_model import LanguageModel
-from .objective import Data, Objective
-from .settings import RULES, SCORING, Settings
 from .worker import LossFunction, Worker, open_worker
 
 log = logging.getLogger("deltafold")

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from ... import functional as F
 from ... import models
-from ...functional.tree import Tree
-from .settings import Settings
+from ...functional.core.tree import Tree
+from ..settings import Settings
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..devices import device_module
+from ..system.devices import device_module
 
 
 class Moment:

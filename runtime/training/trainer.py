@@ -17,19 +17,19 @@ from ..checkpoint.state import load_state, save_state
 from ..checkpoint.trained import fingerprint, folder_fingerprint, origin
 from ..data import prefetch
 from ..data.dataset import plural
-from ..devices import OutOfMemory, device_name, is_out_of_memory, peak_memory, reset_peak_memory
-from ..launch import starting_ranks
-from ..terminal import logging_to_stderr
+from ..objectives.protocol import Data, objective_class
+from ..settings import Settings
+from ..system.devices import OutOfMemory, device_name, is_out_of_memory, peak_memory, reset_peak_memory
+from ..system.launch import starting_ranks
+from ..system.terminal import logging_to_stderr
 from .defaults import open_model, warmup_steps, with_defaults, with_steps
-from .folder import RunFolder, checkpoint_path, inspect
-from .objective import Data, objective_class
 from .progress import showing_progress
 from .readings import Reading
-from .record import RECORD, Record, portable_name, recalled
-from .settings import Settings
+from .run_folder import RunFolder, checkpoint_path, inspect
+from .run_record import RECORD, Record, portable_name, recalled
 from .signals import StopRequest, deferred_signals, exit_for
-from .stepper import Stepper
-from .weights import is_adapter, write_result
+from .train_step import Stepper
+from .trainable import is_adapter, write_result
 from .worker import Worker, open_worker
 
 log = logging.getLogger("deltafold")

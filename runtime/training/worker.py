@@ -11,13 +11,15 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models, parallel
-from ...functional.tree import Tree
-from .. import launch
+from ...functional.core.tree import Tree
+from ...parallel.comm.layout import Layout
+from ...parallel.sharding.placement import check
 from ..checkpoint import describe
+from ..checkpoint.leaf_reader import LeafReader
 from ..checkpoint.loading import read_shard
-from ..checkpoint.reader import LeafReader
-from .objective import Loss
-from .settings import SHARDING, Settings
+from ..objectives.protocol import Loss
+from ..settings import SHARDING, Settings
+from ..system import launch
 
 log = logging.getLogger("deltafold")
 
@@ -142,9 +144,9 @@ def open_worker(settings: Settings) -> Iterator[Worker]:
     def config() -> models.Config:
         return config_with_heads(describe(settings.model).config, settings)
 
-    def fits(layout: parallel.layout.Layout) -> None:
+    def fits(layout: Layout) -> None:
         spec = models.spec(config())
-        parallel.placement.check(layout, spec)
+        check(layout, spec)
         schedule_of(settings).check(F.tree.paths(spec))
 
     with launch.ranks(settings.nproc, settings.mesh, settings.device, str(settings.affinity), fits) as rank:

@@ -12,7 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deltafold import functional as F
-from deltafold.functional.backends import ascend, ascend_attention, ascend_delta_net, ascend_experts, ascend_layers
+from deltafold.functional.backends.ascend import attention, delta_net, experts, pointwise
+from deltafold.functional.backends.ascend import operators as ascend
 from support.ascend import compiler
 from support.ascend.compiler import TARGETS, hivm_problem
 from support.ascend.hazards import ignored_masks, reused_left_operands
@@ -27,7 +28,7 @@ def launches_of(operators, name, dtype):
     operators = operators | {"attention": lambda q, k, v, *_, **__: q + (k + v).sum()}  # never Triton, and slow on meta
     with (
         mock.patch.dict(ascend.OPERATORS, operators, clear=True),
-        mock.patch.object(ascend_layers, "adamw_update"),
+        mock.patch.object(pointwise, "adamw_update"),
         acting_as_npu("meta", lambda launch: variants.setdefault(launch.variant)),
     ):
         train_and_decode(name, dtype)
@@ -37,7 +38,7 @@ def launches_of(operators, name, dtype):
 @cache
 def launched(name, dtype):
     # torch_npu's operators launch no Triton kernel, and most have no derivative or no lengths on meta tensors.
-    vendor = ascend_attention.OPERATORS | ascend_experts.OPERATORS | ascend_layers.OPERATORS
+    vendor = attention.OPERATORS | experts.OPERATORS | pointwise.OPERATORS
     operators = {name: f for name, f in ascend.OPERATORS.items() if f is not vendor.get(name)}
     operators |= {"grouped_matmul": vendor["grouped_matmul"], "paged_attention": lambda q, *_, **__: q}
     return launches_of(operators, name, dtype)
@@ -92,9 +93,9 @@ def test_nothing_on_the_device_is_float64():
 def test_the_other_cuda_kernels_compile_too():
     """All but those with an Ascend variant, and the FP8 matmul, which is written for Hopper's instructions."""
     operators = {}
-    for part in ("pointwise", "attention", "experts", "losses", "decoding"):
-        operators |= import_module(f"deltafold.functional.backends.cuda_{part}").OPERATORS
-    operators |= ascend_delta_net.OPERATORS | {"grouped_matmul": ascend_experts.grouped_matmul}
+    for part in ("cuda.pointwise", "cuda.attention", "cuda.experts", "triton.losses", "cuda.decoding"):
+        operators |= import_module(f"deltafold.functional.backends.{part}").OPERATORS
+    operators |= delta_net.OPERATORS | {"grouped_matmul": experts.grouped_matmul}
     operators = {name: f for name, f in operators.items() if not name.startswith("decoding_")}
     with mock.patch.object(compiler, "MOST_PROGRAMS", 2**31):
         variants = launches_of(operators, MODELS[-1], torch.bfloat16)

@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from deltafold.functional.kernels.launch import launch
+from deltafold.functional.backends.triton.launch import launch
 from support.ascend.compiler import hivm_problem, intercepted
 from support.ascend.hazards import ignored_masks, reused_left_operands
 

@@ -8,7 +8,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.models import decoding
+from deltafold.models.inference import cache as decoding
 from support.ascend.stand_ins import CALLS
 
 pytestmark = pytest.mark.usefixtures("npu")

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional.backends import Declined, ascend_vendor
+from deltafold.functional.backends.ascend import vendor
+from deltafold.functional.core.dispatch import Declined
 from deltafold.functional.ops.attention import AttentionHeads
 from deltafold.functional.ops.experts import Dispatch, routed_experts
 from support.ascend.comparison import assert_matches_reference, context_of
@@ -109,13 +110,13 @@ def test_adamw_with_clipping_and_a_skipped_step(wrap, dtype):
 
 def test_what_a_release_lacks_is_named():
     with pytest.raises(Declined, match="has no npu_future_operator"):
-        ascend_vendor.vendor("npu_future_operator")
+        vendor.vendor("npu_future_operator")
     with pytest.raises(Declined, match="has no argument future_mode for npu_swiglu"):
-        ascend_vendor.vendor("npu_swiglu", "dim", "future_mode")
+        vendor.vendor("npu_swiglu", "dim", "future_mode")
 
 
 def test_a_missing_operator_falls_back_with_one_line(monkeypatch, caplog):
-    monkeypatch.setattr(ascend_vendor, "_lack", lambda name, keywords: name)
+    monkeypatch.setattr(vendor, "_lack", lambda name, keywords: name)
     for _ in range(2):
         assert_matches_reference(F.swiglu, randn((3, 8), dtype=torch.float32), torch.float32)
     assert not CALLS and len(caplog.records) == 1 and "has no npu_swiglu" in caplog.text

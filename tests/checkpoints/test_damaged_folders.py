@@ -10,7 +10,8 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.runtime.checkpoint import files, shards
+from deltafold.runtime.checkpoint import weight_files
+from deltafold.runtime.system import files
 from support.model_folders import edit_settings, read_settings, write_folder
 
 LAYER = "model.language_model.layers.0."
@@ -72,7 +73,7 @@ def test_truncated_files_and_headers_that_lie(folder, damage):
 
 def test_random_damage_loads_or_is_refused(folder):
     generator, refusals = random.Random(0), 0
-    for path in [folder / name for name in ("config.json", shards.INDEX, SHARD)] * 25:
+    for path in [folder / name for name in ("config.json", weight_files.INDEX, SHARD)] * 25:
         content = path.read_bytes()
         place = generator.randrange(min(len(content), 2500))
         path.write_bytes(content[:place] + bytes([generator.choice(b'019-."[}\x00\xff')]) + content[place + 1 :])
@@ -99,17 +100,17 @@ def test_missing_weights(folder):
 @pytest.mark.parametrize("place", ["../outside.safetensors", "{}/outside.safetensors", "a\\..\\..\\b", "", "a\0b"])
 def test_an_index_that_points_outside(folder, place):
     (folder.parent / "outside.safetensors").write_bytes((folder / SHARD).read_bytes())
-    index = read_settings(folder, shards.INDEX)["weight_map"]
+    index = read_settings(folder, weight_files.INDEX)["weight_map"]
     moved = {name: place.format(folder.parent) if file == SHARD else file for name, file in index.items()}
-    edit_settings(folder, shards.INDEX, weight_map=moved)
+    edit_settings(folder, weight_files.INDEX, weight_map=moved)
     refused(folder, "not a file inside its folder")
 
 
 def test_an_index_that_disagrees_with_its_files(folder):
-    index = read_settings(folder, shards.INDEX)["weight_map"]
-    edit_settings(folder, shards.INDEX, weight_map=index | {"model.visual.extra": SHARD})
+    index = read_settings(folder, weight_files.INDEX)["weight_map"]
+    edit_settings(folder, weight_files.INDEX, weight_map=index | {"model.visual.extra": SHARD})
     refused(folder, f"'model.visual.extra' in {SHARD}, which does not hold it")
-    edit_settings(folder, shards.INDEX, weight_map=[])
+    edit_settings(folder, weight_files.INDEX, weight_map=[])
     refused(folder, "needs a weight_map")
 
 
@@ -177,7 +178,7 @@ def files_of_at_most(size):
 
 
 def test_a_full_disk_loses_nothing(tmp_path, saved, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 1)  # so that the first shard fits, and a later one does not
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 1)  # so that the first shard fits, and a later one does not
     saved = dataclasses.replace(saved, config=models.preset("tiny", vocab_size=8), source=None)
     saved = dataclasses.replace(saved, params=saved.params | {"embed": {"weight": torch.ones(8, 128)}})
     for save, name in (runtime.save, "model"), (runtime.save_adapter, "adapter"), (runtime.save, "new"):

@@ -8,7 +8,7 @@ import transformers
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.functional.backends import implementations
+from deltafold.functional.core.dispatch import implementations
 from deltafold.functional.ops.fp8 import dequantize
 from deltafold.runtime import checkpoint
 from deltafold.runtime.checkpoint.loading import _open

@@ -9,8 +9,8 @@ import transformers
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.runtime import checkpoint
-from deltafold.runtime.checkpoint import shards
-from deltafold.runtime.checkpoint.reader import LeafReader
+from deltafold.runtime.checkpoint import weight_files
+from deltafold.runtime.checkpoint.leaf_reader import LeafReader
 from deltafold.runtime.cli import main
 from support.model_folders import (
     assert_same_bytes,
@@ -60,11 +60,11 @@ def test_what_was_read_is_written_back(tmp_path, folder, published, spelling, mo
     tensors, settings = SPELLINGS[spelling](*published)
     ckpt = runtime.load(write_folder(tmp_path / "in", tensors, settings, shards=2))
     assert_same_bytes(F.tree.paths(ckpt.params), F.tree.paths(runtime.load(folder).params))
-    monkeypatch.setattr(shards, "SHARD_BYTES", 300_000)
+    monkeypatch.setattr(weight_files, "SHARD_BYTES", 300_000)
     runtime.save(ckpt, tmp_path / "out")
     assert_same_bytes(read_tensors(tmp_path / "out"), tensors)
     assert read_settings(tmp_path / "out") == settings
-    index = read_settings(tmp_path / "out", shards.INDEX)
+    index = read_settings(tmp_path / "out", weight_files.INDEX)
     assert index["weight_map"].keys() == tensors.keys() and len(set(index["weight_map"].values())) > 2
     assert index["metadata"]["total_size"] == sum(x.nbytes for x in tensors.values())
     assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
@@ -188,7 +188,7 @@ def test_describing_needs_no_weights(folder):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_windows_saves_it(folder, encoding):
     config = checkpoint.describe(folder).config
-    for name in ("config.json", shards.INDEX):
+    for name in ("config.json", weight_files.INDEX):
         text = json.dumps(read_settings(folder, name), indent=1)
         (folder / name).write_text(text, encoding=encoding, newline="\r\n")
     assert runtime.load(folder).config == config

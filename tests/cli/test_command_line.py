@@ -10,7 +10,8 @@ import torch
 import typer
 
 from deltafold import runtime
-from deltafold.runtime import cli, devices
+from deltafold.runtime import cli
+from deltafold.runtime.system import devices
 from deltafold.runtime.training import trainer
 from support.runs import logged, phrases, small_model
 

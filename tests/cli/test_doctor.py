@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional import backends, samples
-from deltafold.runtime import doctor
+from deltafold.functional.core import dispatch
+from deltafold.functional.testing import operator_calls
+from deltafold.runtime.diagnostics import doctor
 
 CHECK = "doctor", "--check", "--device", "cpu", "--dtype", "float32"
 
@@ -15,8 +16,8 @@ CHECK = "doctor", "--check", "--device", "cpu", "--dtype", "float32"
 def tuned(monkeypatch):
     """The table of a back end that serves the CPU here, with small samples."""
     table = {}
-    monkeypatch.setattr(backends, "implementations", lambda name, device: table if name == "triton" else {})
-    monkeypatch.setattr(samples, "samples", partial(samples.samples, lengths=(1, 9), head_dim=8))
+    monkeypatch.setattr(dispatch, "implementations", lambda name, device: table if name == "triton" else {})
+    monkeypatch.setattr(operator_calls, "samples", partial(operator_calls.samples, lengths=(1, 9), head_dim=8))
     monkeypatch.setattr(doctor, "_LENGTHS", (9, 4))
     return table
 
@@ -26,7 +27,7 @@ def test_report_names_every_operator(deltafold, tuned):
     status, out, _ = deltafold("doctor", "--device", "cpu", "--backend", "triton", "--json")
     report = json.loads(out)
     assert status == 0 and report["versions"]["torch"] == torch.__version__
-    assert report["operators"] == dict.fromkeys(backends.REFERENCES, "reference") | {"swiglu": "triton"}
+    assert report["operators"] == dict.fromkeys(dispatch.REFERENCES, "reference") | {"swiglu": "triton"}
     assert deltafold("doctor", "--backend", "tpu")[0] == deltafold(*CHECK, "--dtype", "float8")[0] == 2
 
 
@@ -41,7 +42,7 @@ def test_a_broken_npu_stack_is_a_note(deltafold, monkeypatch):
 
 def test_a_sound_back_end_passes_and_a_declined_operator_is_noted(deltafold, tuned):
     def declining(*args, **keywords):
-        raise backends.Declined("too narrow")
+        raise dispatch.Declined("too narrow")
 
     tuned["dropout"] = declining
     status, out, _ = deltafold(*CHECK, "--backend", "triton", "--json")
@@ -52,14 +53,14 @@ def test_a_sound_back_end_passes_and_a_declined_operator_is_noted(deltafold, tun
 
 def test_faults_are_found_and_the_report_goes_on(deltafold, tuned):
     def wrong_gradient(*args, **keywords):
-        out = backends.REFERENCES["swiglu"](*args, **keywords)
+        out = dispatch.REFERENCES["swiglu"](*args, **keywords)
         return out + 0.1 * (out - out.detach())
 
     def crashing(*args, **keywords):
         raise RuntimeError("error code 507011")
 
     def misplaced(*args, **keywords):
-        return backends.REFERENCES["paged_attention"](*args, **keywords).roll(1, -1)
+        return dispatch.REFERENCES["paged_attention"](*args, **keywords).roll(1, -1)
 
     tuned |= {"swiglu": wrong_gradient, "dropout": crashing, "paged_attention": misplaced}
     status, out, _ = deltafold(*CHECK, "--backend", "triton")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import typer
 
-from deltafold.functional.errors import InputError
-from deltafold.parallel.layout import Layout
+from deltafold.functional.core.errors import InputError
+from deltafold.parallel.comm.layout import Layout
 from deltafold.runtime import cli
 from deltafold.runtime.training import trainer
 from support.damage import damaged

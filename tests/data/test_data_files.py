@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from deltafold.functional.errors import InputError
+from deltafold.functional.core.errors import InputError
 from deltafold.runtime.data import files, json_values, prepare, read_records, tables
 from support.data_files import BYTES, assistant, call, jsonl, lessons, user
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from deltafold.functional.errors import InputError
+from deltafold.functional.core.errors import InputError
 from deltafold.runtime.data import files, read_records
 from deltafold.runtime.data.documents import Encoder
 from deltafold.runtime.data.shapes import NAMES, Shapes

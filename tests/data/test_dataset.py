@@ -10,7 +10,7 @@ import tokenizers
 
 from deltafold import functional as F
 from deltafold import runtime
-from deltafold.functional.errors import InputError
+from deltafold.functional.core.errors import InputError
 from deltafold.runtime.data import documents, packing, prefetch, prepare, store
 from deltafold.runtime.text import Tokenizer
 from support.data_files import BYTES, jsonl, lessons

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from deltafold.functional.errors import InputError
+from deltafold.functional.core.errors import InputError
 from deltafold.runtime.data import prepare
 from support.data_files import BYTES, assistant, call, jsonl, lessons, user
 

@@ -2,7 +2,7 @@ import tracemalloc
 
 import pytest
 
-from deltafold.functional.errors import InputError
+from deltafold.functional.core.errors import InputError
 from deltafold.runtime.text import sandbox
 from support.data_files import BYTES, user
 

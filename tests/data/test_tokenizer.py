@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer
 
-from deltafold.functional.errors import InputError
+from deltafold.functional.core.errors import InputError
 from deltafold.runtime.text import Tokenizer
 from support.data_files import BYTES, assistant, call, user
 

@@ -5,7 +5,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.models.candidates import candidate_cross_entropy, candidate_logits, candidate_loss
+from deltafold.models.losses.candidates import candidate_cross_entropy, candidate_logits, candidate_loss
 
 LETTERS = torch.arange(65, 91)
 DOCUMENTS = [[5, 6, 7], [9, 8, 7, 6, 5, 4, 3], [1, 2], [3, 3, 4, 4, 5]]

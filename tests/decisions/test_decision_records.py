@@ -10,7 +10,7 @@ import pytest
 from deltafold.functional import InputError
 from deltafold.runtime.decisions.overlap import TrainingCases
 from deltafold.runtime.decisions.prompt import user_message
-from deltafold.runtime.decisions.records import read_questions, require_gold, supervised
+from deltafold.runtime.decisions.questions import read_questions, require_gold, supervised
 from support.decision_cases import BANK, EXAMPLES, KILN, PLOT, case, questions_of, write_jsonl
 
 

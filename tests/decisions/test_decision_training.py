@@ -11,7 +11,7 @@ from deltafold.functional import InputError
 from deltafold.runtime import Settings
 from deltafold.runtime.cli import main
 from deltafold.runtime.decisions.audit import audit_trainable, checksums, require_unchanged
-from deltafold.runtime.decisions.dataset import QuestionSet
+from deltafold.runtime.decisions.batches import QuestionSet
 from deltafold.runtime.decisions.objective import Decision
 from deltafold.runtime.decisions.prompt import encode
 from support.decision_cases import KILN, PLOT, case, questions_of, read_jsonl, varied_cases, write_jsonl

@@ -10,7 +10,9 @@ from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.functional.ops.recurrent import current_state
 from deltafold.functional.testing import assert_close, assert_pure
-from deltafold.models import decoding, generation, mtp
+from deltafold.models import mtp
+from deltafold.models.inference import cache as decoding
+from deltafold.models.inference import speculative
 from support.decoding_models import forward_logits, random_model, trained_model, words
 from support.oracles import random_documents
 
@@ -101,16 +103,16 @@ def test_the_head_drafts_from_the_normed_state_as_in_training():
     """A wrong input changes no token, only how many drafts are accepted. So compare the head's own state."""
     ckpt, run, text = trained_model(), F.Run(), words(1, 20)
     config, params = ckpt.config, ckpt.params
-    cache = generation.with_generation(config, params, models.init_cache(config, params, 1, 128, drafts=3), run)
+    cache = speculative.with_generation(config, params, models.init_cache(config, params, 1, 128, drafts=3), run)
     for start, stop, following in (0, 7, text[7]), (7, 20, -1):
         tokens, place = decoding.place_prefill(config, cache, [text[start:stop]], [0], [start], run)
-        first = generation.read_prompts(config, params, cache, tokens, place, torch.tensor([following]), None, run)
+        first = speculative.read_prompts(config, params, cache, tokens, place, torch.tensor([following]), None, run)
     text += first.tolist()
     for _ in range(8):
         batch = F.pack([text])
         (expected,), _ = mtp.states(config, params, batch, models.hidden(config, params, batch), 1, False, run)
         assert_close(cache["draft_state"][0], expected[0, -2], 1e-5)
-        new = generation.advance(config, params, cache, torch.tensor([0]), None, run)
+        new = speculative.advance(config, params, cache, torch.tensor([0]), None, run)
         text += new[new >= 0].tolist()
     assert 21 + 8 < len(text) < 21 + 8 * 4
 

@@ -9,8 +9,9 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.sampling import Sampling
-from deltafold.models import decoding, generation
+from deltafold.functional.ops.sampling import Sampling
+from deltafold.models.inference import cache as decoding
+from deltafold.models.inference import speculative
 
 
 def rounds_and_prefills():
@@ -22,12 +23,12 @@ def rounds_and_prefills():
 
     def serve(lengths, capacity, prefills=True):
         cache = models.init_cache(config, params, len(lengths), capacity, drafts=2)
-        cache, slots = generation.with_generation(config, params, cache, run), list(range(len(lengths)))
+        cache, slots = speculative.with_generation(config, params, cache, run), list(range(len(lengths)))
         tokens, place = decoding.place_prefill(config, cache, [[1] * n for n in lengths], slots, lengths, run)
         sampling = Sampling(place.slots.int(), place.slots.float())
         if prefills:
-            generation.read_prompts(config, params, cache, tokens, place, place.slots, None, run)
-        generation.advance(config, params, cache, place.slots, sampling, run)
+            speculative.read_prompts(config, params, cache, tokens, place, place.slots, None, run)
+        speculative.advance(config, params, cache, place.slots, sampling, run)
 
     with compiling() as compiled:
         serve([100], 256, prefills=False)

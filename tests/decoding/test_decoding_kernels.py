@@ -11,11 +11,11 @@ from deltafold.functional.ops import fp8
 from deltafold.functional.ops.experts import decoding_dispatch, decoding_grouped_matmul
 from deltafold.functional.ops.paged_attention import paged_attention, store_heads
 from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, prefill_inputs, recurrent_step
-from deltafold.functional.sampling import draw, position_keys
+from deltafold.functional.ops.sampling import draw, position_keys
 from deltafold.functional.testing import assert_close
 from deltafold.models.config import CacheSizes
-from deltafold.models.decoding import place_prefill, place_step
-from deltafold.models.layers import attention_heads
+from deltafold.models.inference.cache import place_prefill, place_step
+from deltafold.models.layers.dense import attention_heads
 
 REFERENCE = F.Run("reference")
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}

@@ -12,8 +12,8 @@ import torch
 
 from deltafold import functional as F
 from deltafold import runtime
-from deltafold.functional.backends import say_once
-from deltafold.runtime.decoding.runner import Runner
+from deltafold.functional.core.dispatch import say_once
+from deltafold.runtime.engine.runner import Runner
 from deltafold.runtime.text import Tokenizer
 from support.decoding_models import (
     EXPERTS,

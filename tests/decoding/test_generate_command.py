@@ -12,9 +12,9 @@ import pytest
 from deltafold import functional as F
 from deltafold import models, parallel, runtime
 from deltafold.runtime.cli import main
-from deltafold.runtime.decoding.request import Request
-from deltafold.runtime.decoding.streaming import InOrder
-from deltafold.runtime.terminal import printable
+from deltafold.runtime.engine.request import Request
+from deltafold.runtime.engine.streaming import InOrder
+from deltafold.runtime.system.terminal import printable
 from support.decoding_models import EXPERTS, in_fp8, random_model, trained_model, with_adapter, words
 from support.ranks import on_ranks
 

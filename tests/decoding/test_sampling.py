@@ -5,8 +5,9 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.sampling import DRAFT, Sampling, draw, reject_drafts
-from deltafold.models import decoding, generation
+from deltafold.functional.ops.sampling import DRAFT, Sampling, draw, reject_drafts
+from deltafold.models.inference import cache as decoding
+from deltafold.models.inference import speculative
 from support.decoding_models import random_model
 
 
@@ -64,11 +65,11 @@ def test_whole_sequences_follow_the_model(drafts):
     ckpt, count, run = random_model(vocab_size=3), 3000, F.Run()
     config, params, sampling = ckpt.config, ckpt.params, settings(count, 0.8)
     cache = models.init_cache(config, params, count, 12, drafts=drafts, page_size=16)
-    cache, slots = generation.with_generation(config, params, cache, run), torch.arange(count)
+    cache, slots = speculative.with_generation(config, params, cache, run), torch.arange(count)
     _, one = decoding.place_prefill(config, cache, [[1]], [0], [0], run)
-    generation.read_prompts(config, params, cache, torch.tensor([[1]]), one, torch.tensor([2]), None, run)
+    speculative.read_prompts(config, params, cache, torch.tensor([[1]]), one, torch.tensor([2]), None, run)
     cache = {**F.tree.map(lambda x: x[:1].expand_as(x).clone(), cache), "table": cache["table"]}
-    rounds = torch.cat([generation.advance(config, params, cache, slots, sampling, run) for _ in range(3)], 1)
+    rounds = torch.cat([speculative.advance(config, params, cache, slots, sampling, run) for _ in range(3)], 1)
     samples = torch.stack([row[row >= 0][:3] for row in rounds]) @ torch.tensor([9, 3, 1])
 
     endings = torch.cartesian_prod(*[torch.arange(3)] * 3)

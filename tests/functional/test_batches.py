@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.context import CHUNK, shift_left
+from deltafold.functional.core.context import CHUNK, shift_left
 from support import small
 
 POWERS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional.numerics import round_stochastically
+from deltafold.functional.core.numerics import round_stochastically
 
 BF16 = torch.bfloat16
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils import _pytree
 
 from deltafold import functional as F
-from deltafold.functional import params as parameters
+from deltafold.functional.core import params as parameters
 from deltafold.functional.ops.linear import LowRank
 
 

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from deltafold.functional.errors import InputError
-from deltafold.runtime.host.affinity import Binding, Share, plan_binding
-from deltafold.runtime.host.binding_file import read_binding, write_binding
-from deltafold.runtime.host.cpu_sets import format_cpu_list, parse_cpu_list
+from deltafold.functional.core.errors import InputError
+from deltafold.runtime.system.host.affinity import Binding, Share, plan_binding
+from deltafold.runtime.system.host.binding_file import read_binding, write_binding
+from deltafold.runtime.system.host.cpu_sets import format_cpu_list, parse_cpu_list
 from support.mock_hosts import INTERLEAVED, PAIRED, TWO_DIES, Die, cards, mock_machine, topology_table, write_files
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "affinity-v1.json"

@@ -3,11 +3,10 @@ import json
 import pytest
 import typer
 
-from deltafold.functional.errors import InputError
-from deltafold.runtime.cli.affinity import affinity
-from deltafold.runtime.cli.irq import irq
-from deltafold.runtime.host import machine as machine_module
-from deltafold.runtime.host.cpu_sets import cpu_mask
+from deltafold.functional.core.errors import InputError
+from deltafold.runtime.cli.host import affinity, irq
+from deltafold.runtime.system.host import machine as machine_module
+from deltafold.runtime.system.host.cpu_sets import cpu_mask
 from support.mock_hosts import INTERLEAVED, TWO_DIES, mock_machine, write_files
 
 UNTOUCHED = "ffffffff,ffffffff"

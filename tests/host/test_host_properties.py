@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from deltafold.functional.errors import InputError
-from deltafold.runtime.host.affinity import plan_binding
-from deltafold.runtime.host.binding_file import binding_to_json, read_binding
+from deltafold.functional.core.errors import InputError
+from deltafold.runtime.system.host.affinity import plan_binding
+from deltafold.runtime.system.host.binding_file import binding_to_json, read_binding
 from support.damage import damaged
 from support.mock_hosts import cards, info_table, map_table, mock_machine, topology_table
 

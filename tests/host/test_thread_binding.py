@@ -3,10 +3,10 @@ import os
 
 import pytest
 
-from deltafold.functional.errors import InputError
-from deltafold.runtime.host import bound_to_device
-from deltafold.runtime.host.affinity import Binding, Share, plan_binding
-from deltafold.runtime.host.binding_file import write_binding
+from deltafold.functional.core.errors import InputError
+from deltafold.runtime.system.host import bound_to_device
+from deltafold.runtime.system.host.affinity import Binding, Share, plan_binding
+from deltafold.runtime.system.host.binding_file import write_binding
 from support.mock_hosts import PAIRED, mock_machine, write_files
 
 EVERY_CPU = set(range(192))

@@ -10,10 +10,10 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional import kernels
-from deltafold.functional.ops import dropout, experts, fp8, swiglu
-from deltafold.functional.sampling import Sampling
-from deltafold.models import decoding, generation
+from deltafold.functional.ops import dropout, experts, fp8, mlp
+from deltafold.functional.ops.sampling import Sampling
+from deltafold.models.inference import cache as decoding
+from deltafold.models.inference import speculative
 
 triton = pytest.importorskip("triton")
 
@@ -46,7 +46,7 @@ def train(lengths, row=None):
         tokens.requires_grad_(), meta(1024, 4096), picks[:, 0], meta(len(picks), dtype=torch.float32), run=RUN
     )
     network = {"weight": meta(7168, 1024).requires_grad_()}, {"weight": meta(1024, 3584).requires_grad_()}
-    swiglu.feed_forward(meta(len(picks), 1024), *network, run=RUN).sum().backward()
+    mlp.feed_forward(meta(len(picks), 1024), *network, run=RUN).sum().backward()
     return grads
 
 
@@ -58,10 +58,10 @@ def update(grads):
 
 def decode():
     run = decoding.for_decoding(RUN)
-    cache = generation.with_generation(CONFIG, PARAMS, models.init_cache(CONFIG, PARAMS, 1, 256, drafts=1), run)
+    cache = speculative.with_generation(CONFIG, PARAMS, models.init_cache(CONFIG, PARAMS, 1, 256, drafts=1), run)
     tokens, place = decoding.place_prefill(CONFIG, cache, [[1] * 100], [0], [100], run)
-    generation.read_prompts(CONFIG, PARAMS, cache, tokens, place, place.slots, None, run)
-    generation.advance(CONFIG, PARAMS, cache, place.slots, Sampling(place.slots.int(), place.slots.float()), run)
+    speculative.read_prompts(CONFIG, PARAMS, cache, tokens, place, place.slots, None, run)
+    speculative.advance(CONFIG, PARAMS, cache, place.slots, Sampling(place.slots.int(), place.slots.float()), run)
     experts.decoding_dispatch(meta(4, 256), 8, run=run)
     codes, scales = fp8.quantize(meta(9216, 2560))
     F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
@@ -69,8 +69,9 @@ def decode():
 
 def entry_kernels():
     """The names of the CUDA back end's `triton.jit` functions that no other one calls."""
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__) if "ascend" not in module.name]
-    modules = [import_module(f"{kernels.__name__}.{name}") for name in names]
+    folders = [import_module(f"deltafold.functional.backends.{name}.kernels") for name in ("cuda", "triton")]
+    found = [module for folder in folders for module in pkgutil.iter_modules(folder.__path__, f"{folder.__name__}.")]
+    modules = [import_module(module.name) for module in found]
     jitted = [value for module in modules for value in vars(module).values() if isinstance(value, triton.JITFunction)]
     called = {name for function in jitted for name in function.fn.__code__.co_names}
     return {function.__name__ for function in jitted if function.__module__.startswith("deltafold")} - called
@@ -83,7 +84,7 @@ def fill_rows(X, stride, WIDE: tl.constexpr):
 
 
 def compile_everything():
-    from deltafold.functional.kernels.launch import launch
+    from deltafold.functional.backends.triton.launch import launch
 
     lengths = [4099] * 128 + [200]  # 32 heads of 128 channels then hold more than 2 ** 31 values
     with sm90.compiling() as planted:

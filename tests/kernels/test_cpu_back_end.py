@@ -4,21 +4,22 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional import backends, samples
+from deltafold.functional.core import dispatch
+from deltafold.functional.testing import operator_calls
 from support import recurrence
 
-TUNED = sorted(backends.implementations("cpu", "cpu"))
+TUNED = sorted(dispatch.implementations("cpu", "cpu"))
 
 
 def test_it_serves_the_cpu_by_default():
-    assert backends.resolve("auto", "cpu") == "cpu" and "causal_conv" in TUNED
+    assert dispatch.resolve("auto", "cpu") == "cpu" and "causal_conv" in TUNED
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", [name.replace("l2_norm", "gated_delta_net") for name in TUNED])
 def test_results_and_gradients(name, dtype):
-    errors = samples.errors(samples.samples("cpu", dtype, (1, 2, 3, 70), 16)[name])
-    assert {what: error for what, error in errors.items() if not error <= samples.TOLERANCES[dtype]} == {}
+    errors = operator_calls.errors(operator_calls.samples("cpu", dtype, (1, 2, 3, 70), 16)[name])
+    assert {what: error for what, error in errors.items() if not error <= operator_calls.TOLERANCES[dtype]} == {}
 
 
 @pytest.mark.parametrize("lengths", [(1,), (2,), (1, 2, 5)])
@@ -27,7 +28,7 @@ def test_convolution_of_documents_shorter_than_its_taps(lengths, width):
     context = F.pack([[0] * length for length in lengths]).context
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(shape, generator=generator).double() for shape in ((1, sum(lengths), 3), (3, width)))
-    assert max(samples.errors((F.causal_conv, (x, weight, context))).values()) < 1e-12
+    assert max(operator_calls.errors((F.causal_conv, (x, weight, context))).values()) < 1e-12
     assert torch.autograd.gradcheck(F.causal_conv, (x.requires_grad_(), weight.requires_grad_(), context))
 
 
@@ -37,7 +38,7 @@ def test_delta_rule_is_the_recurrence_in_float64(lengths, heads):
     *tensors, context, initial = recurrence.inputs("mixed decay", lengths, heads, (8, 6))
     args = (*(x.double() for x in tensors), context, initial.double())
     recurrence.assert_matches_recurrence(args, "auto", 1e-11)
-    F.testing.assert_pure(samples.values_and_grads, F.gated_delta_rule, args, F.Run())
+    F.testing.assert_pure(operator_calls.values_and_grads, F.gated_delta_rule, args, F.Run())
 
 
 @pytest.mark.parametrize("used", [0, 1])
@@ -46,12 +47,12 @@ def test_delta_rule_with_one_result_unused(used):
         return F.gated_delta_rule(*args, run=run)[used]
 
     args = recurrence.inputs("mild decay", (20, 3))
-    F.testing.assert_close(*(samples.values_and_grads(one, args, F.Run(name)) for name in ("auto", "reference")))
+    F.testing.assert_close(*(operator_calls.values_and_grads(one, args, F.Run(name)) for name in ("auto", "reference")))
 
 
 def test_l2_norm_of_long_short_and_zero_vectors():
     x = torch.randn(3, 5, generator=torch.Generator().manual_seed(0)).double() * torch.tensor([[10], [1e-3], [0]])
-    assert max(samples.errors((F.l2_norm, (x,))).values()) < 1e-12
+    assert max(operator_calls.errors((F.l2_norm, (x,))).values()) < 1e-12
 
 
 def assert_as_reference(f):
@@ -109,7 +110,7 @@ def test_a_frozen_convolution_does_not_keep_its_input():
 def test_norms_of_any_rank(norm, shape):
     x, gate = cotangent(torch.empty(2, *shape)).double()
     args = (x, gate) if norm is F.gated_rms_norm else (x,)
-    assert max(samples.errors((norm, (*args, torch.linspace(1, 2, 6).double()))).values()) < 1e-12
+    assert max(operator_calls.errors((norm, (*args, torch.linspace(1, 2, 6).double()))).values()) < 1e-12
 
 
 @pytest.mark.parametrize("size", [1e9, 1e18, 1e19])
@@ -126,5 +127,5 @@ def test_total_decay_forgets_the_state_and_has_no_gradient(log_decay, backend):
     args[3][:, 5::16] = log_decay
     recurrence.assert_matches_recurrence(args, backend, 1e-5)
     # A model multiplies this gradient by g, so a tiny one is not enough.
-    dg = samples.values_and_grads(F.gated_delta_rule, args, F.Run(backend))["gradient of argument 3"]
+    dg = operator_calls.values_and_grads(F.gated_delta_rule, args, F.Run(backend))["gradient of argument 3"]
     assert not dg[:, 5::16].any()

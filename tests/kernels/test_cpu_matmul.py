@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from deltafold import functional as F
-from deltafold.functional import samples
-from deltafold.functional.backends import cpu_matmul
+from deltafold.functional.backends.cpu import matmul
+from deltafold.functional.testing import operator_calls
 from support.adapted import low_rank_sample
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
@@ -18,9 +18,9 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 @pytest.fixture
 def products(monkeypatch):
     """oneDNN on any CPU, and for small weights too. Records its calls."""
-    monkeypatch.setattr(cpu_matmul, "SUITS_THIS_CPU", True)
-    monkeypatch.setattr(cpu_matmul, "FEWEST_PRODUCTS", 1)
-    with mock.patch.object(cpu_matmul, "_product", wraps=cpu_matmul._product) as product:
+    monkeypatch.setattr(matmul, "SUITS_THIS_CPU", True)
+    monkeypatch.setattr(matmul, "FEWEST_PRODUCTS", 1)
+    with mock.patch.object(matmul, "_product", wraps=matmul._product) as product:
         yield product
 
 
@@ -44,12 +44,12 @@ LAYOUTS = {
 @pytest.mark.parametrize(("leading", "inputs", "outputs"), [((32,), 24, 200), ((3, 19), 70, 5), ((17,), 1, 1)])
 def test_results_and_gradients(products, layout, leading, inputs, outputs):
     args = layout(random(*leading, inputs)), layout(random(outputs, inputs))
-    assert max(samples.errors((project, args)).values()) < 1e-5
+    assert max(operator_calls.errors((project, args)).values()) < 1e-5
     assert products.call_count == 3
 
 
 def test_adapters_are_added(products):
-    assert max(samples.errors(low_rank_sample((8, 24), 4, 37, torch.float32, "cpu")).values()) < 1e-5
+    assert max(operator_calls.errors(low_rank_sample((8, 24), 4, 37, torch.float32, "cpu")).values()) < 1e-5
     assert products.called
 
 
@@ -97,7 +97,7 @@ def test_it_does_all_that_torch_s_matmul_does(products, use, rows):
 def test_row_counts_come_in_few_shapes(products):
     with mock.patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=torch.ops.mkldnn._linear_pointwise) as onednn:
         for rows in range(257, 513):
-            samples.values_and_grads(project, (torch.ones(rows, 2), torch.ones(3, 2)), F.Run())
+            operator_calls.values_and_grads(project, (torch.ones(rows, 2), torch.ones(3, 2)), F.Run())
     assert {max(call.args[0].shape) for call in onednn.call_args_list} == {320, 384, 448, 512}
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional import samples
+from deltafold.functional.testing import operator_calls
 from support.adapted import plain_feed_forward_sample
 
 pytestmark = [
@@ -18,9 +18,9 @@ pytestmark = [
 @pytest.fixture
 def kernels(backend, monkeypatch):
     """Records the calls of both."""
-    from deltafold.functional.kernels import head_exponentials, matmul_swiglu, matmul_tiles
+    from deltafold.functional.backends.cuda.kernels import head_exponentials, hopper_matmul, matmul_swiglu
 
-    monkeypatch.setattr(matmul_tiles, "dtypes_served", lambda device: (torch.float32,))
+    monkeypatch.setattr(hopper_matmul, "dtypes_served", lambda device: (torch.float32,))
     recorder = mock.Mock(score=mock.Mock(wraps=head_exponentials.score), swiglu=mock.Mock(wraps=matmul_swiglu.forward))
     monkeypatch.setattr(head_exponentials, "score", recorder.score)
     monkeypatch.setattr(matmul_swiglu, "forward", recorder.swiglu)
@@ -28,8 +28,10 @@ def kernels(backend, monkeypatch):
 
 
 def assert_matches_reference(function, args, backend):
-    errors = samples.errors((function, args), backend)
-    assert {name: error for name, error in errors.items() if not error <= samples.TOLERANCES[torch.float32]} == {}
+    errors = operator_calls.errors((function, args), backend)
+    assert {
+        name: error for name, error in errors.items() if not error <= operator_calls.TOLERANCES[torch.float32]
+    } == {}
 
 
 def head_inputs(rows, width=72, vocabulary=520):
@@ -63,7 +65,7 @@ def test_labels_far_below_the_likeliest_token(kernels, backend, offset):
     logits = x @ head.T
     assert (logits.amax(1) - logits[range(300), labels])[[3, 299]].min() > 90  # whose exponential overflows
     expected, got = (
-        samples.values_and_grads(F.linear_cross_entropy, (x, head, labels, weights), F.Run(name))
+        operator_calls.values_and_grads(F.linear_cross_entropy, (x, head, labels, weights), F.Run(name))
         for name in ("reference", backend)
     )
     for found in expected, got:
@@ -76,8 +78,8 @@ def test_a_certain_label_keeps_the_digits_of_its_gradient(kernels, backend):
     x, head, labels, weights = head_inputs(5)
     x = head[labels] * 7
     wide = (x.double(), head.double(), labels, weights.double())
-    expected = samples.values_and_grads(F.linear_cross_entropy, wide, F.Run("reference"))
-    got = samples.values_and_grads(F.linear_cross_entropy, (x, head, labels, weights), F.Run(backend))
+    expected = operator_calls.values_and_grads(F.linear_cross_entropy, wide, F.Run("reference"))
+    got = operator_calls.values_and_grads(F.linear_cross_entropy, (x, head, labels, weights), F.Run(backend))
     assert 1e-11 < expected["result 0"] < 1e-5  # too small for float32 to take from 1, but not for the oracle
     assert F.testing.relative_error(got["gradient of argument 1"], expected["gradient of argument 1"]) < 1e-4
 

@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional import backends, samples
+from deltafold.functional.core import dispatch
 from deltafold.functional.ops import fp8
 from deltafold.functional.ops.linear import LowRank
+from deltafold.functional.testing import operator_calls
 from support.adapted import feed_forward_sample, low_rank_sample
 
-SAMPLES = samples.samples("cpu", torch.float32, (4, 11), 16)
+SAMPLES = operator_calls.samples("cpu", torch.float32, (4, 11), 16)
 ON_TORCH_S_KERNELS = ("attention", "grouped_matmul")  # which need a GPU
 
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
@@ -20,8 +21,10 @@ pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
 @pytest.mark.parametrize("name", [name for name in SAMPLES if name not in ON_TORCH_S_KERNELS])
 def test_results_and_gradients(name, backend):
-    limit = samples.TOLERANCES[torch.float32]
-    assert {what: error for what, error in samples.errors(SAMPLES[name], backend).items() if not error <= limit} == {}
+    limit = operator_calls.TOLERANCES[torch.float32]
+    assert {
+        what: error for what, error in operator_calls.errors(SAMPLES[name], backend).items() if not error <= limit
+    } == {}
 
 
 @pytest.mark.parametrize("leading", [(), (0,), (3,), (2, 1, 2, 3)])
@@ -35,13 +38,13 @@ def test_operators_on_the_last_axis_take_any_leading_axes(leading, backend):
         (F.linear, {"weight": torch.randn(32, 16), "lora": {"up_proj": pair}}, x),
     ]:
         runs = F.Run(backend), F.Run("reference")
-        F.testing.assert_close(*(samples.values_and_grads(function, tuple(args), run) for run in runs))
+        F.testing.assert_close(*(operator_calls.values_and_grads(function, tuple(args), run) for run in runs))
 
 
 def test_every_training_operator_has_a_sample(backend):
-    from deltafold.functional.backends import cuda_decoding
+    from deltafold.functional.backends.cuda import decoding
 
-    assert backends.implementations(backend, "cpu").keys() - cuda_decoding.OPERATORS.keys() == SAMPLES.keys()
+    assert dispatch.implementations(backend, "cpu").keys() - decoding.OPERATORS.keys() == SAMPLES.keys()
 
 
 def test_a_declined_call_says_why_once_and_gives_the_reference_s_result(backend, caplog):
@@ -55,20 +58,20 @@ def test_a_declined_call_says_why_once_and_gives_the_reference_s_result(backend,
 @pytest.mark.parametrize("name", ["linear_logprobs", "linear_cross_entropy", "linear_overlap"])
 def test_losses_in_several_chunks(name, backend, monkeypatch):
     function, args = SAMPLES[name]
-    expected = samples.values_and_grads(function, args, F.Run("reference"))
+    expected = operator_calls.values_and_grads(function, args, F.Run("reference"))
     monkeypatch.setattr("deltafold.functional.ops.losses.CHUNK_LOGITS", 16 * len(max(args, key=len)))
-    monkeypatch.setattr("deltafold.functional.backends.cuda_losses.MOST_ROWS", 16)
+    monkeypatch.setattr("deltafold.functional.backends.triton.losses.MOST_ROWS", 16)
     for chunked in "reference", backend:
-        F.testing.assert_close(samples.values_and_grads(function, args, F.Run(chunked)), expected)
+        F.testing.assert_close(operator_calls.values_and_grads(function, args, F.Run(chunked)), expected)
 
 
 def test_the_kernels_of_adapters_that_fill_a_16_bit_projection(backend):
-    from deltafold.functional.kernels import low_rank
+    from deltafold.functional.backends.cuda.kernels import low_rank
 
     sample = low_rank_sample((2 * low_rank.COLUMNS, low_rank.COLUMNS), 4, 70, torch.float16, "cpu")
     with mock.patch.object(low_rank, "backward", wraps=low_rank.backward) as kernel:
-        errors = samples.errors(sample, backend)
-    assert kernel.called and all(error <= samples.TOLERANCES[torch.float16] for error in errors.values()), errors
+        errors = operator_calls.errors(sample, backend)
+    assert kernel.called and all(error <= operator_calls.TOLERANCES[torch.float16] for error in errors.values()), errors
 
 
 def only_up(gate_up, down):
@@ -114,7 +117,7 @@ def fp8_weights(gate_up, down):
     + [(change, False) for change in (only_up, unequal_scales, up_before_gate, lower_rank_down, with_bias)],
 )
 def test_an_adapted_feed_forward_network_is_fused_only_where_that_is_right(backend, change, fused):
-    from deltafold.functional.kernels import low_rank_swiglu
+    from deltafold.functional.backends.cuda.kernels import low_rank_swiglu
 
     function, (x, *projections) = feed_forward_sample(128, 5, 9 if change else 300, torch.float16, "cpu")
     if change:
@@ -124,9 +127,9 @@ def test_an_adapted_feed_forward_network_is_fused_only_where_that_is_right(backe
         trained, frozen = F.tree.partition(lambda path, _: ".lora." in path, projections)
     with mock.patch.object(low_rank_swiglu, "backward", wraps=low_rank_swiglu.backward) as kernel:
         sample = (lambda x, own, run: function(x, *F.tree.merge(own, frozen), run=run), (x, trained))
-        errors = samples.errors(sample, backend)
+        errors = operator_calls.errors(sample, backend)
     assert kernel.called == fused
-    assert all(error <= samples.TOLERANCES[torch.float16] for error in errors.values()), errors
+    assert all(error <= operator_calls.TOLERANCES[torch.float16] for error in errors.values()), errors
 
 
 def test_an_adapted_feed_forward_network_keeps_its_dropout(backend):
@@ -137,13 +140,13 @@ def test_an_adapted_feed_forward_network_keeps_its_dropout(backend):
         function(x, gate_up, down, run=F.Run(name, key=key))
         for name, key in ((backend, 1), ("reference", 1), (backend, None))
     )
-    assert F.testing.relative_error(got, expected) < samples.TOLERANCES[torch.float16]
+    assert F.testing.relative_error(got, expected) < operator_calls.TOLERANCES[torch.float16]
     assert F.testing.relative_error(got, whole) > 0.1
 
 
 @pytest.mark.parametrize("path", ["0.weight", "0.lora.part0.a", "0.lora.part64.b", "1.lora.part0.a"])
 def test_a_misshapen_feed_forward_network_never_reaches_the_fused_kernel(backend, path):
-    from deltafold.functional.kernels import low_rank_swiglu
+    from deltafold.functional.backends.cuda.kernels import low_rank_swiglu
 
     function, (x, *projections) = feed_forward_sample(64, 4, 9, torch.float16, "cpu")
     doubled = F.tree.map_with_path(lambda own, leaf: leaf.repeat(2, 1) if own == path else leaf, projections)

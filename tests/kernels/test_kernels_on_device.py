@@ -11,31 +11,31 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional import samples
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.ops.delta_net import gated_delta_net
+from deltafold.functional.testing import operator_calls
 from support import recurrence, small
 from support.adapted import feed_forward_sample, low_rank_sample, pair_sample, plain_feed_forward_sample
 
 pytestmark = pytest.mark.device
-BF16 = samples.TOLERANCES[torch.bfloat16]
+BF16 = operator_calls.TOLERANCES[torch.bfloat16]
 RUNS = F.Run(), F.Run("reference")
-NAMES = list(samples.samples("cpu", torch.float32, (2,), 16))
+NAMES = list(operator_calls.samples("cpu", torch.float32, (2,), 16))
 
 
 @cache
 def sample_calls(device, dtype, dim):
-    return samples.samples(device, dtype, (1, 63, 64, 65, 2100), dim)
+    return operator_calls.samples(device, dtype, (1, 63, 64, 65, 2100), dim)
 
 
 def assert_matches_reference(sample, tolerance):
-    assert {name: error for name, error in samples.errors(sample).items() if not error <= tolerance} == {}
+    assert {name: error for name, error in operator_calls.errors(sample).items() if not error <= tolerance} == {}
 
 
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 128), (torch.float32, 32)])
 @pytest.mark.parametrize("name", NAMES)
 def test_operator_matches_reference(device, name, dtype, dim):
-    assert_matches_reference(sample_calls(device, dtype, dim)[name], samples.TOLERANCES[dtype])
+    assert_matches_reference(sample_calls(device, dtype, dim)[name], operator_calls.TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
 def reached_on_hopper(device, module, function):
     if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         pytest.skip("these kernels run only on an H100 or H200")
-    kernels = import_module(f"deltafold.functional.kernels.{module}")
+    kernels = import_module(f"deltafold.functional.backends.cuda.kernels.{module}")
     with mock.patch.object(kernels, function, wraps=getattr(kernels, function)) as kernel:
         yield
     assert kernel.called
@@ -124,7 +124,7 @@ def test_plain_feed_forward_network(device, width, size, rows):
     function, (x, *weights) = plain_feed_forward_sample(width, size, rows, torch.bfloat16, device)
     with reached_on_hopper(device, "matmul_swiglu", "backward"):
         assert_matches_reference((function, (x, *weights)), BF16)
-    frozen = [samples.values_and_grads(lambda x, run: function(x, *weights, run=run), (x,), run) for run in RUNS]
+    frozen = [operator_calls.values_and_grads(lambda x, run: function(x, *weights, run=run), (x,), run) for run in RUNS]
     F.testing.assert_close(*frozen, BF16)
 
 
@@ -197,5 +197,5 @@ def test_a_wide_and_a_narrow_projection_with_and_without_adapters(device, sizes,
 def test_fused_adapters_run_under_autocast(device, build):
     sample = build(8, 70, torch.bfloat16, device)
     with torch.autocast(device.type, torch.bfloat16):
-        got = samples.values_and_grads(*sample, F.Run())
-    F.testing.assert_close(got, samples.values_and_grads(*sample, F.Run()), BF16)
+        got = operator_calls.values_and_grads(*sample, F.Run())
+    F.testing.assert_close(got, operator_calls.values_and_grads(*sample, F.Run()), BF16)

@@ -13,8 +13,8 @@ from triton.compiler import make_backend  # noqa: E402
 from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
-from deltafold.functional.kernels.launch import launch  # noqa: E402
-from deltafold.functional.kernels.variants import Variants  # noqa: E402
+from deltafold.functional.backends.triton.launch import launch  # noqa: E402
+from deltafold.functional.backends.triton.variants import Variants  # noqa: E402
 from support import sm90  # noqa: E402
 
 

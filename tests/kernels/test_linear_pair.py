@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold.functional import samples
 from deltafold.functional.ops import fp8
+from deltafold.functional.testing import operator_calls
 from support.adapted import pair_sample
 
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)
-TOLERANCE = samples.TOLERANCES[torch.float16]
+TOLERANCE = operator_calls.TOLERANCES[torch.float16]
 
 
 def sample(rows=9, change=None):
@@ -23,13 +23,13 @@ def sample(rows=9, change=None):
 
 
 def fused_and_errors(function, args, backend):
-    from deltafold.functional.backends import cuda_linear_pair
+    from deltafold.functional.backends.cuda import linear_pair
 
     with (
-        mock.patch.object(cuda_linear_pair, "_plain", wraps=cuda_linear_pair._plain) as plain,
-        mock.patch.object(cuda_linear_pair, "_adapted", wraps=cuda_linear_pair._adapted) as adapted,
+        mock.patch.object(linear_pair, "_plain", wraps=linear_pair._plain) as plain,
+        mock.patch.object(linear_pair, "_adapted", wraps=linear_pair._adapted) as adapted,
     ):
-        errors = samples.errors((function, args), backend)
+        errors = operator_calls.errors((function, args), backend)
     return plain.called or adapted.called, {name: error for name, error in errors.items() if not error <= TOLERANCE}
 
 
@@ -98,7 +98,9 @@ def test_any_leading_axes(backend, leading, change):
 def test_plain_weights_follow_autocast(backend):
     function, args = sample(9, both_plain)
     with torch.autocast("cpu"):
-        got, expected = (samples.values_and_grads(function, args, F.Run(name)) for name in (backend, "reference"))
+        got, expected = (
+            operator_calls.values_and_grads(function, args, F.Run(name)) for name in (backend, "reference")
+        )
     torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deltafold import models, runtime
-from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.train_step import Stepper
 
 pytestmark = pytest.mark.device
 STEPS, WINDOW = 240, 40

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.models import names
-from deltafold.models.config_json import from_json, to_json
-from deltafold.models.llama import llama
-from deltafold.models.qwen import PRESETS
+from deltafold.models import stored_names
+from deltafold.models.families.config_json import from_json, to_json
+from deltafold.models.families.llama import llama
+from deltafold.models.families.qwen3_5 import PRESETS
 
 # The published checkpoints' parameters: the text model's, and the prediction head's.
 COUNTS = {
@@ -29,7 +29,7 @@ TINY = to_json(models.preset("tiny-moe"))
 @pytest.mark.parametrize("name", COUNTS)
 def test_parameter_counts(name):
     spec = F.tree.paths(models.spec(models.preset(name)))
-    sizes = {p.name: math.prod(p.shape) for path, param in spec.items() for p in names.pieces(path, param)}
+    sizes = {p.name: math.prod(p.shape) for path, param in spec.items() for p in stored_names.pieces(path, param)}
     head = sum(size for stored, size in sizes.items() if stored.startswith("mtp."))
     assert (sum(sizes.values()) - head, head) == COUNTS[name]
 

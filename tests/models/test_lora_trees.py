@@ -7,7 +7,7 @@ from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.functional.ops.linear import LowRank
 from deltafold.models import lora
-from deltafold.models.lora_targets import select
+from deltafold.models.lora.targets import select
 from support.oracles import random_documents, relative_error
 
 CONFIG = models.preset("tiny-moe", hidden_size=32, expert_size=16, shared_expert_size=16)

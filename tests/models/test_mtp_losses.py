@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.models import names
+from deltafold.models import stored_names
 from support.model_folders import release, write_folder
 from support.oracles import random_documents, random_qwen, relative_error
 
@@ -108,7 +108,7 @@ def test_values_and_gradients(tmp_path, moe, heads, changes):
         assert relative_error(metrics[name], value) < 1e-5, name
     wanted, spec = dict(model.named_parameters()) | stored, F.tree.paths(models.spec(ckpt.config))
     for path, grad in F.tree.paths(grads).items():
-        for piece in names.pieces(path, spec[path]):
+        for piece in stored_names.pieces(path, spec[path]):
             error = relative_error(grad[piece.slices].reshape(piece.shape), wanted.pop(piece.name).grad)
             assert error < 1e-4, piece.name
     assert not wanted

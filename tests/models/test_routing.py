@@ -7,7 +7,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.functional.run import Exchange
+from deltafold.functional.core.run import Exchange
 from support.oracles import random_documents, random_qwen, relative_error
 
 ROWS = [random_documents(3), random_documents(4, 3, seed=1), random_documents(41), random_documents(150, 52, seed=2)]

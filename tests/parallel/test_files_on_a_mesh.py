@@ -8,7 +8,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, parallel, runtime
-from deltafold.runtime.checkpoint.shards import ShardReader
+from deltafold.runtime.checkpoint.weight_files import ShardReader
 from deltafold.runtime.cli import main
 from deltafold.runtime.training.evaluation import evaluate
 from support.ranks import on_ranks, quick_start, run_on

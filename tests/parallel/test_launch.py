@@ -16,8 +16,8 @@ import pytest
 
 from deltafold import functional as F
 from deltafold import models, parallel, runtime
-from deltafold.runtime import launch
 from deltafold.runtime.cli import main
+from deltafold.runtime.system import launch
 from support.ranks import run_on
 
 LOOP = Path(__file__).parents[2] / "examples/sharded_loop.py"
@@ -56,7 +56,7 @@ def test_one_ranks_error_ends_them_all(tmp_path):
 
 
 def train_and_die_while_saving(settings):
-    from deltafold.runtime.checkpoint.state_shards import ShardSaver
+    from deltafold.runtime.checkpoint.state_planners import ShardSaver
 
     def on_step(metrics):
         if metrics["step"] == 2 and os.environ["RANK"] == "1":

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from deltafold import functional as F
 from deltafold import models, parallel
-from deltafold.parallel.layout import Layout
-from deltafold.parallel.placement import Placement, check, place_scale
+from deltafold.parallel.comm.layout import Layout
+from deltafold.parallel.sharding.placement import Placement, check, place_scale
 from support.ranks import from_all, on_ranks
 from support.sharding_cases import packed, short_model
 

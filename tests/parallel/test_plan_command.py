@@ -9,8 +9,8 @@ from deltafold import functional as F
 from deltafold import runtime
 from deltafold.runtime.checkpoint import describe
 from deltafold.runtime.cli import main
-from deltafold.runtime.estimates import Estimator
-from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.diagnostics.estimates import Estimator
+from deltafold.runtime.training.train_step import Stepper
 from deltafold.runtime.training.worker import open_worker
 from support.ranks import on_ranks
 from support.traffic import watching

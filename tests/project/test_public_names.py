@@ -12,8 +12,8 @@ import torch
 import typer
 
 from deltafold import functional, models, parallel, runtime
-from deltafold.functional.run import Exchange
-from deltafold.parallel.placement import Placement
+from deltafold.functional.core.run import Exchange
+from deltafold.parallel.sharding.placement import Placement
 from deltafold.runtime.cli import application
 
 LISTING = Path(__file__).with_name("public_names.txt")

@@ -5,7 +5,7 @@ from itertools import accumulate
 import torch
 
 from deltafold.functional.ops.linear import LowRank, linear_pair, matmul
-from deltafold.functional.ops.swiglu import feed_forward
+from deltafold.functional.ops.mlp import feed_forward
 
 
 def _random(dtype, device):

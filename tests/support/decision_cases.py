@@ -3,7 +3,7 @@
 import json
 import random
 
-from deltafold.runtime.decisions.records import parse_case
+from deltafold.runtime.decisions.questions import parse_case
 
 KILN = {
     "state": "The kiln display shows E4 and the coils stay cold.",

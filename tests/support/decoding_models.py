@@ -7,7 +7,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.models.qwen import qwen3_5
+from deltafold.models.families.qwen3_5 import qwen3_5
 from deltafold.runtime.checkpoint import Checkpoint
 from deltafold.runtime.text import Tokenizer
 

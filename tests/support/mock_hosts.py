@@ -5,7 +5,7 @@ Everything here is synthetic. The layouts follow published output, except /proc/
 
 from dataclasses import dataclass
 
-from deltafold.runtime.host.machine import Machine
+from deltafold.runtime.system.host.machine import Machine
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from deltafold.runtime import launch
+from deltafold.runtime.system import launch
 
 PRELOADED = [
-    "deltafold.runtime.launch",
+    "deltafold.runtime.system.launch",
     "deltafold.runtime.training.trainer",
     "torch.fx.experimental.symbolic_shapes",
     "torch.distributed.checkpoint",

@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import normalize
 
 from deltafold import functional as F
-from deltafold.functional.samples import values_and_grads
+from deltafold.functional.testing.operator_calls import values_and_grads
 
 CASES = ["mild decay", "no decay", "strong decay", "mixed decay", "near-equal keys", "zero beta"]
 

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
-from deltafold.parallel.groups import Group
+from deltafold.parallel.comm.collectives import Group
 
 
 class Event(NamedTuple):

@@ -203,7 +203,7 @@ def test_a_value_that_is_not_finite_stops_the_run_before_any_file(settings, requ
 
 
 def test_a_loss_that_is_not_finite_skips_the_update(settings, dense):
-    from deltafold.runtime.training.stepper import Stepper
+    from deltafold.runtime.training.train_step import Stepper
 
     model = runtime.load(dense)
     stepper = Stepper(model, settings(), lambda config, params, batch: params["norm"].sum() + float("inf"))

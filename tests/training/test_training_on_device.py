@@ -5,7 +5,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.train_step import Stepper
 from support.oracles import random_documents
 from support.runs import logged, stop_after
 

@@ -8,10 +8,10 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.functional.backends import say_once
+from deltafold.functional.core.dispatch import say_once
 from deltafold.runtime.training.flops import Cost
 from deltafold.runtime.training.readings import Moment, Reading
-from deltafold.runtime.training.stepper import Stepper
+from deltafold.runtime.training.train_step import Stepper
 from deltafold.runtime.training.worker import Worker
 from support.data_files import BYTES, jsonl
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
@@ -171,7 +171,7 @@ def test_stepper_leaves_its_checkpoint_alone_and_writes_nothing(settings, dense,
 @pytest.mark.parametrize("options", [{"precision": "lean"}, {"lora_rank": 2, "accumulate": 2, "dtype": "bfloat16"}])
 def test_a_step_reads_no_device_value(settings, dense, options, monkeypatch):
     """Meta tensors have no values, so reading one raises."""
-    from deltafold.runtime.training import stepper as module
+    from deltafold.runtime.training import train_step as module
 
     monkeypatch.setattr(module, "Reading", lambda step, values, *rest: type("Read", (), {"end": None, **values}))
     monkeypatch.setattr(module, "Moment", lambda device: None)

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, mangle_type
 
-from deltafold.functional.kernels import launch
+from deltafold.functional.backends.triton import launch
 
 TARGETS = {"910B": "Ascend910B3", "A3": "Ascend910_9382"}
 MOST_PROGRAMS = 65535

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from deltafold.functional import backends
+from deltafold.functional.core import dispatch
 
 from . import stand_ins  # noqa: F401  (registers them)
 from .compiler import intercepted
@@ -12,12 +12,12 @@ from .compiler import intercepted
 @contextmanager
 def acting_as_npu(device_type, handle_launch):
     def forget():
-        for cached in (backends.resolve, backends.implementations, backends.say_once):
+        for cached in (dispatch.resolve, dispatch.implementations, dispatch.say_once):
             cached.cache_clear()
 
     forget()
     try:
-        with mock.patch.dict(backends._NATIVE, {device_type: "ascend"}), intercepted(handle_launch):
+        with mock.patch.dict(dispatch._NATIVE, {device_type: "ascend"}), intercepted(handle_launch):
             yield
     finally:
         forget()

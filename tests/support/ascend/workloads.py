@@ -7,7 +7,8 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.models import decoding, lora
+from deltafold.models import lora
+from deltafold.models.inference import cache as decoding
 
 
 def on_meta(spec, dtype):

@@ -1,0 +1,1 @@
+"""Triton-Ascend sources and their launches. They know nothing of autograd."""

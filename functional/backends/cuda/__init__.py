@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs, which `F.Run` calls `triton`."""

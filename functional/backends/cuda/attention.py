@@ -1,0 +1,146 @@
+"""Attention on torch's own fused kernels, between Triton kernels for the norms, rotation and gate."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from ...core.autodiff import Grads, Kernel, Needs, Saved, on_plain_tensors
+from ...core.context import Context
+from ...core.dispatch import Declined
+from ...core.run import Run
+from ...ops import attention as ops
+from ...ops.attention import AttentionHeads
+from ...ops.linear import Params, then_linear
+from ..triton.tiling import by_token
+from .kernels import gating
+from .kernels import norm_rope as rope
+from .projection import Replaying
+
+# cuDNN is faster than flash attention, but plans anew for each shape: worth it only for long, whole rows.
+DENSE_MULTIPLE = 1024
+
+
+def _dense(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = scaled_dot_product_attention(q, k, v, is_causal=not context.bidirectional, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    longest, bounds = max(context.lengths), context.cu_seqlens
+    out, *_ = torch.ops.aten._flash_attention_forward(
+        *(x.flatten(0, 1) for x in (q, k, v)), bounds, bounds, longest, longest, 0.0, not context.bidirectional, False
+    )
+    return out.unflatten(0, q.shape[:2])
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run()) -> Tensor:
+    if not q.is_cuda or torch.cuda.get_device_capability(q.device) < (8, 0):
+        raise Declined("flash attention needs an Ampere GPU or a newer one")
+    if q.element_size() != 2 or q.shape[-1] % 8 or q.shape[-1] > 256 or v.shape != k.shape:
+        raise Declined("flash attention needs 16-bit heads of one size, a multiple of 8 up to 256")
+    whole_rows = len(context.boundaries) == context.rows + 1 and context.length % DENSE_MULTIPLE == 0
+    return on_plain_tensors(_dense if whole_rows else _packed, q, k, v, context)
+
+
+def _rope_forward(x: Tensor, weight: Any, cos: Tensor, sin: Tensor, eps: float, offset: float) -> tuple[Tensor, Saved]:
+    cos, sin = (by_token(table.expand(*x.shape[:-2], -1)).contiguous() for table in (cos, sin))
+    saved = (by_token(x, 2), weight if weight is None else weight.contiguous(), cos, sin, eps, offset)
+    return rope.forward(*saved).view(x.shape), saved
+
+
+def _rope_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
+    dx = saved[0].new_empty(saved[0].shape)
+    return dx.view(dy.shape), rope.backward(*saved, by_token(dy, 2), dx)  # type: ignore[call-arg]
+
+
+_rope = Kernel(_rope_forward, _rope_backward)
+
+
+def norm_rope(
+    x: Tensor,
+    weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    *,
+    run: Run = Run(),
+) -> Tensor:
+    if not 0 < 2 * cos.shape[-1] <= x.shape[-1] or (weight is not None and weight.shape != x.shape[-1:]):
+        raise Declined("it needs some channels to turn, and one weight a channel")
+    return _rope(x, weight, cos, sin, eps, offset)
+
+
+def _heads_forward(
+    projected: Tensor, q_norm: Any, k_norm: Any, cos: Tensor, sin: Tensor, heads: AttentionHeads
+) -> tuple[tuple[Tensor, ...], Saved]:
+    """Every part of the joined projection leaves through one node, so that one buffer takes all their gradients."""
+    projected = by_token(projected)
+    q, k, v, gate = heads.split(projected)
+    q, k = (rope.forward(x, norm, cos, sin, heads.eps, heads.norm_offset) for x, norm in ((q, q_norm), (k, k_norm)))
+    return (q, k, v) if gate is None else (q, k, v, gate), (projected, q_norm, k_norm, cos, sin, heads)
+
+
+def _heads_backward(saved: Saved, needs: Needs, dq: Tensor, dk: Tensor, *passed: Tensor) -> Grads:
+    projected, q_norm, k_norm, cos, sin, heads = saved
+    d_projected = projected.new_empty(projected.shape)
+    (q, k, *_), (into_q, into_k, *into_passed) = heads.split(projected), heads.split(d_projected)
+    for target, grad in zip(into_passed, passed, strict=False):
+        target.copy_(grad)
+    table = (cos, sin, heads.eps, heads.norm_offset)
+    return (
+        d_projected,
+        rope.backward(q, q_norm, *table, by_token(dq, 2), into_q),
+        rope.backward(k, k_norm, *table, by_token(dk, 2), into_k),
+    )
+
+
+_heads = Kernel(_heads_forward, _heads_backward)
+
+
+def _gate_forward(gate: Tensor, out: Tensor) -> tuple[Tensor, Saved]:
+    gate, out = by_token(gate, 2), by_token(out, 2)
+    return gating.forward(gate, out, None, silu=False), (gate, out)
+
+
+def _gate_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tuple[Grads, Tensor | None]:
+    gate, out = saved
+    into = (torch.empty_like(dy), torch.empty_like(dy))
+    _, y = gating.backward(gate, out, None, False, dy, into, replay)
+    return [grad.view(out.shape) for grad in into], y
+
+
+_gate = Replaying(_gate_forward, _gate_backward)
+
+
+def gated_attention(
+    projected: Tensor,
+    params: Params,
+    context: Context,
+    heads: AttentionHeads,
+    *,
+    then: Params | None = None,
+    run: Run = Run(),
+) -> Tensor:
+    if not heads.rotary_dim:
+        raise Declined("no channel has a rotary position")
+    cos, sin = heads.rotation(context.positions.flatten())
+    q, k, v, *gate = _heads(projected.flatten(0, 1), params.get("q_norm"), params.get("k_norm"), cos, sin, heads)
+    q, k, v = (x.unflatten(0, projected.shape[:2]) for x in (q, k, v))
+    out = ops.attention(q, k, v, context, run=run)
+    if not gate:
+        return then_linear(out.flatten(2), then, run)
+    return _gate(projected, *gate, out.flatten(0, 1), then=then, run=run)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "attention": attention,
+    "norm_rope": norm_rope,
+    "gated_attention": gated_attention,
+}

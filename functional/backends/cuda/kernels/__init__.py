@@ -1,0 +1,1 @@
+"""Triton sources for CUDA and their launches. They know nothing of autograd."""

@@ -1,0 +1,135 @@
+"""Causal attention over paged keys and values, for prefill and for decoding.
+
+The rows of a tile are (token, query head) pairs of one key head, so its keys are read once whatever the group's size.
+A step has too few tiles to fill the device. Its keys are split among a fixed number of programs, which suits a graph,
+and a second kernel merges their results.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....ops.cache_place import CachePlace
+from ...triton.launch import ASCEND, ceil_div, launch, power_of_two
+from .dependent_launch import admit_next, await_previous, overlapped
+
+MAX_SPLITS = 32
+
+
+class Tiles(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    programs: int  # split the keys until there are about this many
+
+
+def tiles_for(step_rows: int | None, dim: int, dtype: torch.dtype) -> Tiles:
+    """`step_rows` are the tokens times the group's heads of a step, and None for a prefill."""
+    if ASCEND or dtype == torch.float32:
+        return Tiles(16, 16, 4, 1, 0 if step_rows is None else 64)
+    if step_rows is None:
+        return Tiles(64, 64, 4, 2, 0)
+    return Tiles(16 if step_rows <= 16 else 32, 32, 4, 3, 256)
+
+
+@triton.jit(do_not_specialize=["table_width", "splits"])
+def _paged_attention(
+    q, keys, values, gate, table, slots, starts, bounds, out, partial, weights,
+    table_width, splits, gate_token_stride, gate_head_stride, scale,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)
+    # The last tiles of a prompt see the most keys, so they start first.
+    tile, split = (tl.num_programs(0) - 1 - tl.program_id(0)) // splits, tl.program_id(0) % splits
+    kv_head, sequence = tl.program_id(1), tl.program_id(2)
+    first, start = tl.load(bounds + sequence), tl.load(starts + sequence).to(tl.int32)
+    pages = table + tl.load(slots + sequence) * table_width
+    rows = (tl.load(bounds + sequence + 1) - first) * GROUP
+    if tile * ROWS >= rows:
+        return
+    row, j, key = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, TILE), tl.arange(0, KEYS)
+    token, head = (first + row // GROUP).to(tl.int64), kv_head * GROUP + row % GROUP
+    line, inside = token * (KV_HEADS * GROUP) + head, (row < rows)[:, None] & (j < DIM)[None, :]
+    queries = tl.load(q + line[:, None] * DIM + j[None, :], inside, 0.0)
+
+    end = start + (tl.minimum(tile * ROWS + ROWS, rows) - 1) // GROUP + 1
+    share = tl.cdiv(tl.cdiv(end, KEYS), splits) * KEYS
+    position, within = start + row // GROUP, key[:, None] * (KV_HEADS * DIM) + j[None, :]
+    peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, because a row may see none of a split's keys
+    mass, total = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
+    for base in range(split * share, tl.minimum(split * share + share, end), KEYS):
+        cell = ((tl.load(pages + base // PAGE).to(tl.int64) * PAGE + base % PAGE) * KV_HEADS + kv_head) * DIM
+        written = (key < end - base)[:, None] & (j < DIM)[None, :]
+        k, v = tl.load(keys + cell + within, written, 0.0), tl.load(values + cell + within, written, 0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
+        scores = tl.where(base + key[None, :] <= position[:, None], scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        total = tl.dot(shares.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
+        peak, mass = higher, mass * kept + tl.sum(shares, 1)
+
+    mass = tl.maximum(mass, 1e-30)
+    total *= (1.0 / mass)[:, None]
+    if partial is not None:
+        tl.store(partial + (line * splits + split)[:, None] * DIM + j[None, :], total, inside)
+        tl.store(weights + line * splits + split, peak + tl.log2(mass), row < rows)
+    else:
+        if gate is not None:
+            gates = gate + (token * gate_token_stride + head * gate_head_stride)[:, None] + j[None, :]
+            total *= tl.sigmoid(tl.load(gates, inside, 0.0).to(tl.float32))
+        tl.store(out + line[:, None] * DIM + j[None, :], total.to(out.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    partial, weights, gate, out, splits, gate_token_stride, gate_head_stride,
+    HEADS: tl.constexpr, DIM: tl.constexpr, SPLITS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)
+    token, head = tl.cast(tl.program_id(0), tl.int64), tl.program_id(1)
+    line, split, j = token * HEADS + head, tl.arange(0, SPLITS), tl.arange(0, TILE)
+    logs = tl.load(weights + line * splits + split, split < splits, float("-inf"))
+    inside = (split < splits)[:, None] & (j < DIM)[None, :]
+    parts = tl.load(partial + line * splits * DIM + split[:, None] * DIM + j[None, :], inside, 0.0)
+    factor = 1.0
+    if gate is not None:
+        gates = gate + token * gate_token_stride + head * gate_head_stride + j
+        factor = tl.sigmoid(tl.load(gates, j < DIM, 0.0).to(tl.float32))
+    shares = tl.exp2(logs - tl.max(logs))
+    total = tl.sum(parts * shares[:, None], 0) / tl.sum(shares) * factor
+    tl.store(out + line * DIM + j, total.to(out.dtype.element_ty), j < DIM)
+
+
+def paged_attention(q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace) -> Tensor:
+    (page, kv_heads, dim), heads, tokens = keys.shape[1:], q.shape[2], place.positions.numel()
+    rows, sequences = place.longest * (heads // kv_heads), len(place.slots)
+    tiles = tiles_for(rows if place.context is None else None, dim, q.dtype)
+    row_tiles = ceil_div(rows, tiles.rows)
+    splits = min(max(tiles.programs // (row_tiles * kv_heads * sequences), 1), MAX_SPLITS)
+    q, gate = q.contiguous(), None if gate is None else gate.flatten(0, 1)
+    out, gate_strides = torch.empty_like(q), (0, 0) if gate is None else gate.stride()[:2]
+    partial = weights = None
+    if splits > 1:
+        partial = q.new_empty(tokens, heads, splits, dim, dtype=torch.float32)
+        weights = q.new_empty(tokens, heads, splits, dtype=torch.float32)
+    shared = {"DIM": dim, "TILE": max(power_of_two(dim), 16), **overlapped(q.device)}
+    launch(
+        _paged_attention,
+        (row_tiles * splits, kv_heads, sequences),
+        q, keys, values, gate, place.table, place.slots, place.starts, place.bounds, out, partial, weights,
+        place.table.stride(0), splits, *gate_strides, math.log2(math.e) * dim**-0.5,
+        KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page, ROWS=tiles.rows, KEYS=math.gcd(page, tiles.keys),
+        num_warps=tiles.warps, num_stages=tiles.stages, **shared,
+    )  # fmt: skip
+    if splits > 1:
+        merged = (partial, weights, gate, out, splits, *gate_strides)
+        launch(_merge_splits, (tokens, heads), *merged, HEADS=heads, SPLITS=MAX_SPLITS, num_warps=4, **shared)
+    return out

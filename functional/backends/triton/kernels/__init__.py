@@ -1,0 +1,1 @@
+"""Triton sources that compile for both CUDA and Ascend. Each is a plain pass over rows."""

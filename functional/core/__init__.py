@@ -1,0 +1,1 @@
+"""Trees, abstract parameters, the context and the run, differentiation, and the dispatch of operators."""

@@ -1,1 +1,0 @@
-"""Triton sources, one operator a file. Only a back end imports them."""

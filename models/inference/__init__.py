@@ -1,0 +1,1 @@
+"""Decoding: the cache, and rounds of generation with speculative drafts."""

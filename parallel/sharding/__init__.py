@@ -1,0 +1,1 @@
+"""Where each leaf lives, and how its shards are gathered."""

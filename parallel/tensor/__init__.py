@@ -1,0 +1,1 @@
+"""Tensor, sequence and expert parallelism: what ranks exchange inside a layer."""

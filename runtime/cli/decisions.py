@@ -1,0 +1,166 @@
+"""The commands for decision models: `decide`, `compare`, `calibrate` and `records`."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..settings import DECIDING, Settings
+from ..system.terminal import is_first_rank, printable
+from .options import AsJson, takes_settings
+
+TrainData = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="The training records, to refuse an overlap. Adapters trained here list their own."),
+]
+
+
+def takes_decision_settings(data: str, out: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    return takes_settings(
+        DECIDING,
+        adapter="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N.",
+        data=f"{data}  [required]",
+        chat_template="A Jinja file to use in place of the model's template.",
+        seq_len="Refuse a prompt of more tokens.  [default: 8192]",
+        batch="Questions for each rank and pass.  [default: 8]",
+        seed="Decides a preset's random weights.",
+        out=out,
+    )
+
+
+def show(*blocks: str | Sequence[Sequence[str]]) -> None:
+    """Print texts and tables, from the first rank alone. A table's cells stay on their line."""
+    if is_first_rank():
+        print("\n\n".join(block if isinstance(block, str) else _table(block) for block in blocks))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+_SHOWN_OPTIONS = 4
+
+
+@takes_decision_settings(
+    data="Decision records; labels are not needed.", out="A new file for the answers, a line each."
+)
+def decide(
+    settings: Settings,
+    calibration: Annotated[
+        Path | None,
+        Option(metavar="PATH", help="A decision_config.json.", show_default="the adapter's, else the model's"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer each question of decision records, with a probability for each option."""
+    from ..decisions import evaluation
+
+    answers = evaluation.decide(settings, calibration)
+    if as_json:
+        show("\n".join(map(json.dumps, answers)))
+    elif settings.out is None:
+        show([["record", "question", "answer", "confidence", "probabilities"], *map(_row, answers)])
+
+
+def _row(answer: dict[str, Any]) -> list[str]:
+    ranked = sorted(answer["probabilities"].items(), key=lambda pair: -pair[1])
+    shares = [f"{name} {share:.1%}" for name, share in ranked[:_SHOWN_OPTIONS]] + ["..."] * bool(
+        ranked[_SHOWN_OPTIONS:]
+    )
+    chosen = answer["answer"] + (f" (mean {answer['score']:.2f})" if "score" in answer else "")
+    return [
+        Path(answer["source"]).name,
+        answer["question_id"],
+        chosen,
+        f"{answer['confidence']:.2f}",
+        ", ".join(shares),
+    ]
+
+
+@takes_decision_settings(
+    data="Decision records with gold labels, none of them trained on.",
+    out="A new folder for metrics.json, predictions.jsonl and report.html.  [default: one under runs/]",
+)
+def compare(settings: Settings, train_data: TrainData = None, as_json: AsJson = False) -> None:
+    """Find out whether an adapter decides better than its base model."""
+    from ..decisions import evaluation
+    from ..decisions.comparison import figures, letters, outcomes, verdict
+
+    metrics = evaluation.compare(settings, train_data or ())
+    if as_json:
+        show(json.dumps(metrics))
+    else:
+        show(*(part(metrics) for part in (figures, outcomes, letters, verdict)))
+
+
+@takes_decision_settings(
+    data="Decision records with targets or gold labels, none of them trained on.",
+    out="The folder for decision_config.json.  [default: the adapter's]",
+)
+def calibrate(settings: Settings, train_data: TrainData = None, as_json: AsJson = False) -> None:
+    """Refit the temperatures that `decide` uses. No answer changes, only how sure it is."""
+    from ..decisions import evaluation
+
+    fitted = evaluation.calibrate(settings, train_data or ())
+    if as_json:
+        show(json.dumps(fitted))
+        return
+    counts, temperatures = fitted["questions_by_type"], fitted["temperature_by_type"]
+    show(
+        [
+            ["type", "questions", "temperature"],
+            *([kind, f"{counts[kind]:,}", f"{temperatures[kind]:.3f}"] for kind in counts),
+        ],
+        f"Mean soft cross-entropy: {fitted['before_loss']:.4f} before, {fitted['after_loss']:.4f} after.",
+    )
+
+
+logger = logging.getLogger("deltafold")
+
+
+def records(
+    data: Annotated[list[str], Option(metavar="PATH", help="A table: CSV, TSV, JSON Lines or Parquet.")],
+    question: Annotated[str, Option(metavar="TEXT", help="What the model is asked about each text.")],
+    kind: Annotated[str, Option("--type", metavar="NAME", help="choice, noul (yes or no) or score.")] = "choice",
+    option: Annotated[
+        list[str] | None,
+        Option(metavar="LABEL[=MEANING]", help="Repeat it for each option, in order.", show_default="labels, sorted"),
+    ] = None,
+    text_column: Annotated[str | None, Option(metavar="NAME", help="The evidence.", show_default="text")] = None,
+    label_column: Annotated[str | None, Option(metavar="NAME", help="The answer.", show_default="label")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="A new file.", show_default="standard output")] = None,
+    held_out: Annotated[
+        float | None, Option(metavar="SHARE", help="Put this share aside, in NAME.held-out.jsonl beside --out.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a table of texts and labels, and a question, into decision records."""
+    from ...functional.core.errors import InputError
+    from ..data.files import named_format
+    from ..decisions.stored import json_lines, require_new, write_files
+    from ..decisions.table import hold_out, records_from_table
+
+    if out is None and held_out is not None:
+        raise InputError("--held-out makes two files, so it needs --out.")
+    if out is not None and (named_format(out) not in (None, "json") or out.suffix.lower() == ".gz"):
+        raise InputError(f"--out {out}: records are written as plain JSON Lines. Give a name that ends in .jsonl.")
+    paths = [] if out is None else [out] if held_out is None else [out, out.parent / f"{out.stem}.held-out.jsonl"]
+    for path in paths:
+        require_new(path)
+    made = records_from_table(
+        data, question, kind=kind, options=option or (), text_column=text_column, label_column=label_column
+    )
+    if out is None:
+        print(json_lines(made, ascii_only=True), end="")
+        return
+    parts = dict(zip(paths, [made] if held_out is None else hold_out(made, held_out), strict=True))
+    write_files(out.parent, {path.name: json_lines(part) for path, part in parts.items()})
+    for path, part in parts.items():
+        logger.info("Wrote %s records to %s.", f"{len(part):,}", path)
+    if as_json:
+        print(json.dumps({"records": {str(path): len(part) for path, part in parts.items()}}))

@@ -1,0 +1,107 @@
+"""Tokenised questions, served as packed batches. Any step's batch follows from the seed alone."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ... import functional as F
+from ...functional.core.context import send
+from ...models.losses.candidates import UNUSED
+from ..data.dataset import hold_out, plural, shuffled
+from .questions import Question
+from .statistics import target_table
+
+_FILLER = np.zeros(1, np.int32)  # for a rank that has no question, but must take part
+
+
+def pack_prompts(prompts: Sequence[np.ndarray], parts: int, bidirectional: bool) -> list[tuple[slice, F.Batch]]:
+    """Prompts in `parts` runs, each with its batch: one row with no padding.
+
+    Tokens are numbered as if all prompts stood end to end, so dropout is the same under every split.
+    """
+    size, first_token, packed = -(-len(prompts) // parts), 0, []
+    for part in range(parts):
+        own = slice(part * size, (part + 1) * size)
+        batch = F.pack(prompts[own] or [_FILLER])
+        context = replace(batch.context, first_token=first_token, bidirectional=bidirectional)
+        packed.append((own, replace(batch, context=context)))
+        first_token += context.length
+    return packed
+
+
+@F.tree.record("batch", "letters", "targets", "weights")
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A micro-batch: one question a document."""
+
+    batch: F.Batch
+    letters: Tensor  # [26]
+    targets: Tensor  # [documents, 26]
+    weights: Tensor  # [documents]: they sum to 1 over the step
+
+    @property
+    def context(self) -> F.Context:
+        return self.batch.context
+
+    def to(self, device: torch.device | str) -> "Packed":
+        return F.tree.map(lambda tensor: send(tensor, device), self)
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    """Questions that have targets, with their prompts. It is a run's data, and also one step's share of that."""
+
+    questions: Sequence[Question]
+    prompts: Sequence[np.ndarray]
+    letters: Sequence[int]
+    bidirectional: bool
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def take(self, numbers: Sequence[int]) -> "QuestionSet":
+        return replace(self, questions=[self.questions[n] for n in numbers], prompts=[self.prompts[n] for n in numbers])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(target_table(self.questions, UNUSED).tobytes())
+        for prompt in self.prompts:
+            digest.update(len(prompt).to_bytes(4, "little") + prompt.tobytes())
+        return digest.hexdigest()
+
+    def describe(self) -> str:
+        cases, lengths = len({question.case.id for question in self.questions}), list(map(len, self.prompts))
+        return (
+            f"{plural(len(self), 'question')} in {plural(cases, 'case')}, {plural(sum(lengths), 'token')}; "
+            f"the longest prompt has {max(lengths):,}"
+        )
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return -(-len(self) // rows)
+
+    def batch(self, step: int, *, rows: int, seed: int) -> "QuestionSet":
+        """The next `rows` questions of one shuffle after another, so every step is full."""
+        places = (divmod(place, len(self)) for place in range(step * rows, (step + 1) * rows))
+        return self.take([shuffled(len(self), seed, epoch)[index] for epoch, index in places])
+
+    def in_order(self, rows: int) -> Iterator["QuestionSet"]:
+        return (self.take(range(start, min(start + rows, len(self)))) for start in range(0, len(self), rows))
+
+    def split(self, held_out: float, seed: int) -> tuple["QuestionSet", "QuestionSet"]:
+        """Training and held-out questions. The cases on one piece of evidence stay together."""
+        states = list(dict.fromkeys(question.case.state_id for question in self.questions))
+        held = {states[number] for number in hold_out(len(states), held_out, seed, "case")[1]}
+        is_held = np.array([question.case.state_id in held for question in self.questions])
+        return self.take(np.flatnonzero(~is_held).tolist()), self.take(np.flatnonzero(is_held).tolist())
+
+    def micro_batches(self, parts: int) -> list[Packed]:
+        targets, batches = torch.from_numpy(target_table(self.questions, UNUSED)).float(), []
+        for own, batch in pack_prompts(self.prompts, parts, self.bidirectional):
+            rows, weight = (targets[own], 1 / len(self)) if self.prompts[own] else (targets[:1], 0.0)
+            batches.append(Packed(batch, torch.tensor(self.letters), rows, torch.full((len(rows),), weight)))
+        return batches

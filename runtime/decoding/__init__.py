@@ -1,7 +1,0 @@
-"""Generating text: a tensor-free scheduler, a runner that owns the cache, and the engine that joins them."""
-
-from .engine import Engine
-from .generation import generate
-from .request import Request
-
-__all__ = ["Engine", "Request", "generate"]

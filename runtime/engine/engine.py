@@ -1,0 +1,166 @@
+"""Continuous batching: requests join and leave between steps."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ... import functional as F
+from ...functional.batches.batch import MAX_LOOKAHEAD
+from ...functional.core.dispatch import resolve, say_once
+from .request import Prompt, Request, check_settings, check_whole, encode_prompt, token_ids
+from .runner import Runner
+from .scheduler import Scheduler, pages_for
+
+if TYPE_CHECKING:
+    from ..checkpoint import Checkpoint
+
+TOKENS_A_REQUEST = 2048  # sizes the cache where the caller does not
+
+
+class Engine:
+    """Generates for up to `max_batch` requests at once; the others wait.
+
+    `drafts` tokens a round come from the model's prediction head. The running requests share pages for `cache_tokens`
+    tokens. A step reads at most `prefill_tokens` of prompts, which bounds both its memory and the pause that running
+    requests see. `graphs=False` launches every kernel by itself. Under tensor parallelism, every rank makes the same
+    calls, with its own parameters in `ckpt` and the plan's `run`.
+    """
+
+    def __init__(
+        self,
+        ckpt: "Checkpoint",
+        *,
+        drafts: int = 0,
+        max_batch: int = 8,
+        cache_tokens: int | None = None,
+        page_size: int | None = None,
+        prefill_tokens: int = 4096,
+        graphs: bool = True,
+        run: F.Run = F.Run(),
+    ) -> None:
+        page_size = default_page_size(ckpt, run) if page_size is None else page_size
+        for name, value in ("max_batch", max_batch), ("page_size", page_size), ("prefill_tokens", prefill_tokens):
+            check_whole(name, value, 1)
+        cache_tokens = max_batch * TOKENS_A_REQUEST if cache_tokens is None else cache_tokens
+        check_whole("cache_tokens", cache_tokens, 1)
+        check_drafts(drafts, heads := len(ckpt.params.get("mtp", ())))
+        if drafts > 1 and heads > 1:
+            say_once(
+                f"This model has {heads} separate prediction heads, and only the first drafts. The text is right, "
+                "but later drafts are accepted less often than training suggested. One shared head drafts best."
+            )
+        if ckpt.config.bidirectional_prompt:
+            say_once("This model was trained to read a prompt in both directions, but generation reads it causally.")
+        pages, length = pages_for(cache_tokens, drafts, page_size), min(cache_tokens, ckpt.config.max_positions)
+        self._config, self._tokenizer = ckpt.config, ckpt.tokenizer
+        self._cache_tokens, self._prefill_tokens = cache_tokens, prefill_tokens
+        self._scheduler = Scheduler(max_batch, pages, page_size, drafts)
+        self._runner: Runner | None = Runner(
+            ckpt.config, ckpt.params, max_batch, pages, length, page_size, drafts, graphs, run
+        )
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is running or waiting."""
+        return bool(self._scheduler.seats or self._scheduler.waiting)
+
+    @property
+    def free_pages(self) -> int:
+        return len(self._scheduler.free_pages)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        max_new_tokens: int = 32,
+        *,
+        stop_tokens: Iterable[int] | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+    ) -> Request:
+        """Queue a string, token ids or a list of messages. `stop_tokens` default to the tokenizer's.
+
+        A request that can never run raises `InputError`, and leaves the others alone.
+        """
+        self._open_runner()
+        check_settings(max_new_tokens, temperature, top_k, top_p, seed)
+        vocabulary, tokenizer = self._config.vocab_size, self._tokenizer
+        ids = encode_prompt(prompt, tokenizer, vocabulary)
+        check_fits(len(ids), max_new_tokens, self._config.max_positions, self._cache_tokens)
+        if stop_tokens is None:
+            stops = frozenset(() if tokenizer is None else tokenizer.stop_tokens)
+        else:
+            stops = frozenset(token_ids(stop_tokens, vocabulary, "stop_tokens"))
+        request = Request(ids, max_new_tokens, stops, float(temperature), top_k, float(top_p), int(seed), tokenizer)
+        self._scheduler.waiting.append(request)
+        return request
+
+    def step(self) -> list[Request]:
+        """A round for the running requests, then a prefill of new ones. Returns those that got tokens.
+
+        If it fails or is interrupted, the cache is in doubt, so the admitted requests are cancelled. Waiting ones stay.
+        """
+        runner, scheduler, advanced = self._open_runner(), self._scheduler, []
+        try:
+            if seats := scheduler.decoding():
+                for seat, tokens in zip(seats, runner.round(seats), strict=True):
+                    seat.request.rounds += 1
+                    advanced.append(self._deliver(seat.request, tokens))
+            if admitted := scheduler.admit():
+                runner.admit(admitted)
+            if pieces := scheduler.take_pieces(self._prefill_tokens):
+                firsts = zip(pieces, runner.prefill(pieces), strict=True)
+                advanced += [self._deliver(piece.seat.request, [token]) for piece, token in firsts if piece.is_last]
+        except BaseException:
+            for request in list(scheduler.seats):
+                self.cancel(request)
+            raise
+        return advanced
+
+    def cancel(self, request: Request) -> None:
+        """Stop `request` and free its slot and pages. It keeps its tokens. One that has ended is left as it is."""
+        if self._scheduler.release(request):
+            request.finish_reason = "cancelled"
+
+    def close(self) -> None:
+        """Cancel every request, and free the cache and the graphs. Dropping the engine frees them too."""
+        for request in [*self._scheduler.seats, *self._scheduler.waiting]:
+            self.cancel(request)
+        self._runner = None
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.close()
+
+    def _open_runner(self) -> Runner:
+        if self._runner is None:
+            raise F.InputError("this engine is closed. Make a new one.")
+        return self._runner
+
+    def _deliver(self, request: Request, tokens: list[int]) -> Request:
+        request.receive(tokens)
+        if request.finish_reason is not None:
+            self._scheduler.release(request)
+        return request
+
+
+def default_page_size(ckpt: "Checkpoint", run: F.Run) -> int:
+    """Ascend's paged attention takes several tokens at once only from pages of 128."""
+    return 128 if resolve(run.backend, ckpt.params["norm"].device.type) == "ascend" else 64
+
+
+def check_drafts(drafts: int, heads: int) -> None:
+    check_whole("drafts", drafts, 0)
+    if drafts > MAX_LOOKAHEAD:
+        raise F.InputError(f"drafts must be at most {MAX_LOOKAHEAD}, not {drafts}. From 1 to 4 is usual.")
+    if drafts and not heads:
+        raise F.InputError(f"drafts={drafts} needs a multi-token prediction head, and this model has none. Use 0.")
+
+
+def check_fits(prompt: int, new: int, context: int, cache_tokens: int | None) -> None:
+    for limit, name in (context, "the model's context"), (cache_tokens, "the cache (cache_tokens)"):
+        if limit is not None and prompt + new > limit:
+            cure = f"Ask for at most {limit - prompt} new tokens" if prompt < limit else "Shorten the prompt"
+            raise F.InputError(f"{prompt} prompt tokens and {new} new ones exceed {name} of {limit}. {cure}.")

@@ -1,0 +1,132 @@
+"""The engine's tensors: it runs what the scheduler has decided."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ... import functional as F
+from ...functional.core.context import send
+from ...functional.core.dispatch import resolve
+from ...functional.core.numerics import fold, full_precision
+from ...functional.ops.linear import Params
+from ...functional.ops.sampling import Sampling
+from ...models import Config
+from ...models.inference import speculative
+from ...models.inference.cache import for_decoding, init_cache, place_prefill
+from ...models.inference.speculative import NO_TOKEN, NOT_A_NUMBER
+from .graphs import RoundGraph, padded_size
+from .request import Request
+from .scheduler import Piece, Seat
+
+# What a batch needs at most. A request gets the same tokens from any mode that covers it.
+GREEDY, SAMPLED, AMONG_FEW, SORTED = range(4)
+FEW = 64  # up to this top_k, ranking a few candidates replaces sorting the vocabulary
+
+
+def _need(request: Request) -> int:
+    if not request.temperature:
+        return GREEDY
+    if request.top_k is None:
+        return SAMPLED if request.top_p == 1 else SORTED
+    return AMONG_FEW if request.top_k <= FEW else SORTED
+
+
+def _mode(seats: list[Seat]) -> int:
+    return max(_need(seat.request) for seat in seats)
+
+
+def _checked(tokens: list[int]) -> list[int]:
+    if NOT_A_NUMBER in tokens:
+        raise FloatingPointError("the model's logits are NaN. In float16, use bfloat16; otherwise check its weights.")
+    return [token for token in tokens if token != NO_TOKEN]
+
+
+class Runner:
+    """A cache with one slot and one page more than the scheduler knows of, for the rows that pad a graph's batch."""
+
+    def __init__(
+        self,
+        config: Config,
+        params: Params,
+        slots: int,
+        pages: int,
+        length: int,
+        page_size: int,
+        drafts: int,
+        graphs: bool,
+        run: F.Run,
+    ) -> None:
+        self.config, self.run, self.spare = config, for_decoding(run), slots
+        cache = init_cache(
+            config, params, slots + 1, length + drafts, drafts=drafts, page_size=page_size, pages=pages + 1, run=run
+        )
+        self.cache = speculative.with_generation(config, params, cache, run)
+        self.cache["table"][self.spare] = pages
+        dtype, self.device = cache["sizes"].dtype, cache["table"].device
+        # Adapters are stored in float32, and would otherwise be converted at every step.
+        self.params = F.tree.map_with_path(lambda path, x: x.detach().to(dtype) if ".lora." in path else x, params)
+        kinds = torch.int32, torch.float32, torch.int64, torch.float32
+        self.settings = [torch.ones(slots + 1, dtype=kind, device=self.device) for kind in kinds]
+        self.graphs: dict[tuple[int, int], RoundGraph] = {}
+        capturable = self.device.type == "cuda" and resolve(run.backend, "cuda") == "triton" and dtype != torch.float64
+        self.pool = (
+            torch.cuda.graph_pool_handle() if graphs and capturable and not run.exchange.waits_for_device else None
+        )
+
+    def _sent(self, values: list, dtype: torch.dtype = torch.int64) -> Tensor:
+        return send(torch.tensor(values, dtype=dtype), self.device)
+
+    def admit(self, seats: list[Seat]) -> None:
+        """Give each seat's slot its pages and settings. Its first prefill ignores whatever else the slot holds."""
+        slots, table = self._sent([seat.slot for seat in seats]), self.cache["table"]
+        width, vocabulary = max(len(seat.pages) for seat in seats), self.config.vocab_size
+        table[slots, :width] = self._sent([s.pages + [0] * (width - len(s.pages)) for s in seats], table.dtype)
+        requests = [seat.request for seat in seats]
+        rows = [(fold(r.seed), r.temperature, min(r.top_k or vocabulary, vocabulary), r.top_p) for r in requests]
+        for setting, column in zip(self.settings, zip(*rows, strict=True), strict=True):
+            setting[slots] = self._sent(list(column), setting.dtype)
+
+    def _sampling(self, slots: Tensor, mode: int) -> Sampling | None:
+        if mode == GREEDY:
+            return None
+        seed, temperature, top_k, top_p = (setting[slots] for setting in self.settings)
+        if mode == SAMPLED:
+            return Sampling(seed, temperature)
+        return Sampling(seed, temperature, top_k, top_p, 2 * FEW if mode == AMONG_FEW else None)  # room for ties
+
+    @torch.no_grad()
+    def prefill(self, pieces: list[Piece]) -> list[int]:
+        """The token after each piece, which for a prompt's last piece is the first new one."""
+        seats, starts = [piece.seat for piece in pieces], [piece.start for piece in pieces]
+        documents = [seat.request.prompt[start:stop] for seat, start, stop in pieces]
+        following = self._sent([NO_TOKEN if p.is_last else p.seat.request.prompt[p.stop] for p in pieces])
+        config, cache, run = self.config, self.cache, self.run
+        tokens, place = place_prefill(config, cache, documents, [seat.slot for seat in seats], starts, run)
+        sampling = self._sampling(place.slots, _mode(seats))
+        with full_precision(self.device):
+            chosen = speculative.read_prompts(config, self.params, cache, tokens, place, following, sampling, run)
+        return _checked(chosen.tolist())
+
+    def _advance(self, mode: int, slots: Tensor) -> Tensor:
+        sampling = self._sampling(slots, mode)
+        with full_precision(self.device):
+            return speculative.advance(self.config, self.params, self.cache, slots, sampling, self.run)
+
+    def _advance_padded(self, mode: int, slots: Tensor) -> Tensor:
+        self.cache["lengths"][self.spare :].zero_()  # or the spare slot would outgrow its table
+        return self._advance(mode, slots)
+
+    @torch.no_grad()
+    def round(self, seats: list[Seat]) -> list[list[int]]:
+        """From 1 to drafts + 1 new tokens for each seat."""
+        slots, mode = [seat.slot for seat in seats], _mode(seats)
+        if self.pool is None:
+            tokens = self._advance(mode, self._sent(slots))
+        else:
+            size = min(padded_size(len(slots)), self.spare)
+            if (size, mode) not in self.graphs:
+                advance = partial(self._advance_padded, mode)
+                self.graphs[size, mode] = RoundGraph(advance, size, self.spare, self.device, self.pool)
+            tokens = self.graphs[size, mode](slots)
+        return [_checked(row) for row in tokens.tolist()]

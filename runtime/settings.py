@@ -1,0 +1,259 @@
+"""Every option of a run, once: the command line's flags, help and YAML keys are made from these fields.
+
+Nothing here imports torch, so that `deltafold train --help` is quick.
+"""
+
+# ruff: noqa: RUF009
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, NoReturn
+
+PathName = str | os.PathLike[str]
+Paths = PathName | Sequence[PathName]
+
+MAX_NPROC = 256
+_MAX_ROWS = 1 << 16
+USUAL_LENGTH = 2048  # of a row, unless the model has fewer positions
+
+# The name that --objective takes, and the module (relative to `runtime`) and class that serve it.
+OBJECTIVES = {
+    "lm": ("objectives.language_model", "LanguageModel"),
+    "decision": ("decisions.objective", "Decision"),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What an option means and accepts. `kind` is int, float, bool, str, `os.PathLike`, `list` or `tuple`.
+
+    A `list` holds paths. A `tuple` holds words, and is stored as one string with commas between them.
+    """
+
+    section: str
+    kind: type
+    help: str
+    usually: str | None = None  # what None comes to
+    least: float | None = None
+    most: int | None = None
+    above: float | None = None
+    below: float | None = None
+    choices: tuple[str, ...] = ()
+    may_change: bool = False  # on --resume
+
+
+def _option(default: Any, *rule: Any, **limits: Any) -> Any:
+    return field(default=default, metadata={"rule": Rule(*rule, **limits)})
+
+
+_MODEL, _DATA, _STEPS, _LORA = "Model and device", "Data", "Steps and optimizer", "LoRA"
+_MTP, _EXPERTS, _SHARDING, _RESULTS = "Multi-token prediction", "Experts", "Sharding", "Results"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The options of `deltafold train`, with `_` for `-`. `None` takes a default that suits the model and the data."""
+
+    # fmt: off
+    # Models, data and templates may be named differently on --resume, because their contents are compared instead.
+    model: PathName = _option(
+        "tiny", _MODEL, os.PathLike,
+        "A Hugging Face folder or hub id, a run's checkpoints/step-N, or a preset (random weights).", may_change=True)
+    adapter: PathName | None = _option(
+        None, _MODEL, os.PathLike, "A PEFT LoRA folder, or a LoRA run's checkpoints/step-N, to train further.",
+        may_change=True)
+    dtype: str | None = _option(
+        None, _MODEL, str, "The weights that the model computes with; float8 for frozen ones.",
+        "bfloat16; float32 on the CPU", choices=("float32", "bfloat16", "float16", "float8"))
+    precision: str = _option(
+        "mixed", _MODEL, str, "mixed keeps float32 master weights and moments; lean rounds bfloat16 stochastically.",
+        choices=("mixed", "lean"))
+    remat: bool = _option(False, _MODEL, bool, "Recompute each layer in the backward, to save memory.", may_change=True)
+    device: str = _option("auto", _MODEL, str, "auto, cpu, cuda or npu, or one by number: cuda:1.", may_change=True)
+    backend: str = _option(
+        "auto", _MODEL, str, "Whose operators run.", choices=("auto", "reference", "triton", "ascend"), may_change=True)
+    nproc: int = _option(1, _MODEL, int, "Start this many local ranks.", least=1, most=MAX_NPROC, may_change=True)
+    mesh: str | None = _option(
+        None, _MODEL, str, "Sizes of dp, fsdp, sp, tp and ep, as in fsdp=4,sp=2.", "fsdp over all ranks",
+        may_change=True)
+    affinity: PathName = _option(
+        "auto", _MODEL, os.PathLike, "Bind ranks to nearby cores: auto, off, or a file from `deltafold affinity`.",
+        may_change=True)
+
+    data: Paths | None = _option(
+        None, _DATA, list, "A file, folder or pattern. Repeat it for several.", "a built-in sample", may_change=True)
+    objective: str = _option(
+        "lm", _DATA, str, "What is learned: text, or decision records, which have defaults of their own.",
+        choices=tuple(OBJECTIVES))
+    columns: str | None = _option(
+        None, _DATA, str, "Name columns that are not recognised, as in prompt=Frage,completion=Antwort.",
+        may_change=True)
+    chat_template: PathName | None = _option(
+        None, _DATA, os.PathLike, "A Jinja file to use, and to save, in place of the model's template.",
+        may_change=True)
+    seq_len: int | None = _option(None, _DATA, int, "Tokens in a packed row.", str(USUAL_LENGTH), least=2, most=1 << 24)
+    eval_data: Paths | None = _option(
+        None, _DATA, list, "Held-out data, scored before, during and after training.", may_change=True)
+    eval_split: float | None = _option(
+        None, _DATA, float, "Hold out this share of --data instead, or from 1 up this many documents.", above=0)
+
+    steps: int | None = _option(None, _STEPS, int, "Optimizer steps.", "one epoch", least=1, below=2**31)
+    epochs: float | None = _option(
+        None, _STEPS, float, "Passes over the data, in place of --steps.", above=0, below=1e9)
+    batch: int | None = _option(None, _STEPS, int, "Rows for each rank and micro-step.", "1", least=1, may_change=True)
+    accumulate: int | None = _option(None, _STEPS, int, "Micro-steps in a step.", "1", least=1, may_change=True)
+    weighting: str = _option(
+        "token", _STEPS, str, "What weighs the same in the loss; sqrt lies between.",
+        choices=("token", "sample", "sqrt"))
+    lr: float | None = _option(
+        None, _STEPS, float, "Peak learning rate.", "1e-5; LoRA and MTP heads 2e-4; presets by size", least=0)
+    warmup: float | None = _option(
+        None, _STEPS, float, "Steps of warm-up, or below 1 their share of all steps.", "0.05", least=0)
+    schedule: str | None = _option(
+        None, _STEPS, str, "How the rate falls after warm-up.", "cosine", choices=("cosine", "linear", "constant"))
+    final_lr: float = _option(0.0, _STEPS, float, "The rate that the schedule ends at.", least=0)
+    weight_decay: float = _option(0.0, _STEPS, float, "AdamW's decay, on matrices only.", least=0)
+    beta1: float = _option(0.9, _STEPS, float, "AdamW's decay of the mean gradient.", least=0, below=1)
+    beta2: float = _option(0.999, _STEPS, float, "AdamW's decay of the squared gradient.", least=0, below=1)
+    eps: float = _option(1e-8, _STEPS, float, "AdamW's epsilon.", above=0)
+    clip: float = _option(1.0, _STEPS, float, "Largest gradient norm; 0 does not clip.", least=0)
+    seed: int = _option(0, _STEPS, int, "Decides new weights, the order of the data, and dropout.", least=0)
+
+    lora_rank: int | None = _option(None, _LORA, int, "Train an adapter of this rank.", "0: full training", least=0)
+    lora_alpha: float | None = _option(None, _LORA, float, "Updates scale by alpha / rank.", "twice the rank", above=0)
+    lora_dropout: float | None = _option(None, _LORA, float, "Dropout on the adapter's inputs.", "0", least=0, below=1)
+    lora_targets: str | Sequence[str] | None = _option(
+        None, _LORA, tuple, "Scopes, projections or patterns, separated by commas.", "attention and MLP projections")
+
+    mtp_depth: int | None = _option(
+        None, _MTP, int, "Further tokens to predict.", "1 if the model's head trains, else 0", least=0, below=33)
+    mtp_heads: int | None = _option(
+        None, _MTP, int, "Add heads until the model has this many. One head serves every depth.", least=1, below=33)
+    mtp_only: bool = _option(False, _MTP, bool, "Train the heads alone, on a frozen model.")
+    mtp_loss: str = _option(
+        "ce", _MTP, str, "Cross-entropy, or total variation from the main head.", choices=("ce", "tv"))
+    mtp_weight: float = _option(0.1, _MTP, float, "The weight of that loss.", least=0)
+    mtp_normed_input: bool = _option(True, _MTP, bool, "Feed the heads the normed state, as serving engines do.")
+    mtp_detach_inputs: bool = _option(False, _MTP, bool, "Keep the heads' gradient from the backbone and embedding.")
+    mtp_detach_head: bool = _option(False, _MTP, bool, "Keep the heads' gradient from the output matrix.")
+
+    balance_weight: float | None = _option(
+        None, _EXPERTS, float, "The weight of the load-balancing loss.", "the model's own", least=0)
+    balance_pooled: bool = _option(False, _EXPERTS, bool, "Balance all ranks of a micro-batch together, not each row.")
+    router_z_weight: float = _option(0.0, _EXPERTS, float, "The weight of the routers' z-loss.", least=0)
+
+    sync: str = _option(
+        "step", _SHARDING, str, "When gradients are reduced. micro-step never holds them whole, but sends more.",
+        choices=("step", "micro-step"), may_change=True)
+    interleave: bool = _option(
+        False, _SHARDING, bool, "Run micro-batches in pairs, to hide the experts' exchange.", may_change=True)
+    keep_gathered: str | None = _option(
+        None, _SHARDING, str, "Weights to keep whole for a step: mtp, layers, or both with a comma.", may_change=True)
+    release: str | None = _option(
+        None, _SHARDING, str, "Weights to hold whole only while in use: embed, head, or both.", may_change=True)
+    prefetch: bool = _option(True, _SHARDING, bool, "Gather those during the layer before them.", may_change=True)
+    reduce_in_float32: bool = _option(
+        False, _SHARDING, bool, "Send gradients in float32, instead of in their weights' dtype.", may_change=True)
+
+    out: PathName | None = _option(
+        None, _RESULTS, os.PathLike, "The run's folder.", "a fresh one under runs/", may_change=True)
+    resume: bool = _option(False, _RESULTS, bool, "Continue from the newest checkpoint in --out.", may_change=True)
+    save_every: int | None = _option(
+        None, _RESULTS, int, "Steps between checkpoints; 0 saves one only when stopped.", "500", least=0,
+        may_change=True)
+    keep: int = _option(3, _RESULTS, int, "Checkpoints to keep; 0 keeps all.", least=0, may_change=True)
+    eval_every: int | None = _option(
+        None, _RESULTS, int, "Steps between evaluations.", "at the start and the end", least=1, may_change=True)
+    log_every: int | None = _option(
+        None, _RESULTS, int, "Steps between printed lines.", "20 lines, and one a minute", least=1, may_change=True)
+    peak_tflops: float | None = _option(
+        None, _RESULTS, float, "A device's peak speed, which MFU is a share of.", "known for NVIDIA's cards", above=0,
+        may_change=True)
+    tensorboard: bool = _option(False, _RESULTS, bool, "Write TensorBoard events too.", may_change=True)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if value is not None or option.default is not None:
+                object.__setattr__(self, option.name, _checked(option, value))
+        for one, other in _EXCLUSIVE:
+            if getattr(self, one) and getattr(self, other):
+                _refuse(f"{flag(one)} and {flag(other)} cannot be used together. Leave one out.")
+        if (rows := (self.batch or 1) * (self.accumulate or 1)) > _MAX_ROWS:
+            _refuse(f"--batch times --accumulate is {rows:,}, and must be at most {_MAX_ROWS:,}. They count rows.")
+        if self.resume and self.out is None:
+            _refuse("--resume needs --out, the folder of the run to continue.")
+        if self.eval_every and not (self.eval_data or self.eval_split):
+            _refuse("--eval-every has nothing to evaluate. Add --eval-data FILE or --eval-split 0.05.")
+        if self.warmup and self.warmup > 1 and self.warmup % 1:
+            _refuse(f"--warmup {self.warmup} is neither a whole number of steps nor a share below 1.")
+
+    def given(self, *names: str) -> list[str]:
+        """The flags of those among these options that are not at their defaults."""
+        return [flag(name) for name in names if getattr(self, name) != getattr(Settings, name)]
+
+
+ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"))  # two ways to say one thing
+_EXCLUSIVE = (*ALTERNATIVES, ("mtp_only", "lora_rank"), ("mtp_only", "adapter"))
+SCORING = (  # the options that evaluation shares
+    *("model", "adapter", "dtype", "device", "backend", "nproc", "mesh", "data", "columns", "chat_template"),
+    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss"),
+)
+DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_"))), "out")  # and decisions
+RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Settings)}
+SHARDING = tuple(name for name, rule in RULES.items() if rule.section == _SHARDING)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _checked(option: Field[Any], value: Any) -> Any:
+    """`value` in the one form that is stored and compared: paths as strings, and numbers in their option's type."""
+    rule, said = RULES[option.name], f"{flag(option.name)} {value!r}"
+    if rule.kind is list:
+        several = isinstance(value, Sequence) and not isinstance(value, str)
+        return tuple(_path(said, path) for path in (value if several else [value]))
+    if rule.kind is tuple:
+        words = [value] if isinstance(value, str) else value
+        if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
+            _refuse(f"{said} must be a string or a list of strings.")
+        return ",".join(words)
+    if rule.kind is os.PathLike:
+        return _path(said, value)
+    if rule.kind in (int, float):
+        return _number(said, rule, value)
+    if not isinstance(value, rule.kind):
+        _refuse(f"{said} must be {'True or False' if rule.kind is bool else 'a string'}.")
+    if rule.choices and value not in rule.choices:
+        _refuse(f"{said} is unknown. Choose one of: {', '.join(rule.choices)}.")
+    return value
+
+
+def _path(said: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        _refuse(f"{said} must be a name or a path.")
+    return os.path.expanduser(value)
+
+
+def _number(said: str, rule: Rule, value: Any) -> float:
+    is_number = isinstance(value, int | rule.kind) and not isinstance(value, bool)
+    if not is_number or not -math.inf < value < math.inf:
+        _refuse(f"{said} must be a {'whole' if rule.kind is int else 'finite'} number.")
+    if rule.least is not None and value < rule.least:
+        _refuse(f"{said} must be at least {rule.least}.")
+    if rule.most is not None and value > rule.most:
+        _refuse(f"{said} must be at most {rule.most:,}.")
+    if rule.above is not None and value <= rule.above:
+        _refuse(f"{said} must be above {rule.above}.")
+    if rule.below is not None and value >= rule.below:
+        _refuse(f"{said} must be below {rule.below}.")
+    return rule.kind(value)
+
+
+def _refuse(message: str) -> NoReturn:
+    from ..functional.core.errors import InputError
+
+    raise InputError(message)

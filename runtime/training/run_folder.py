@@ -1,0 +1,168 @@
+"""A run's folder: its record, its metrics and its checkpoints."""
+
+import json
+import logging
+import math
+import os
+import re
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ...functional.core.errors import InputError
+from ..checkpoint.state import damage, writing
+from .run_record import RECORD, Record
+
+log = logging.getLogger("deltafold")
+
+_METRICS, _SETTINGS = "metrics.jsonl", "settings.yaml"
+_RESULTS = ("checkpoints", "model", "adapter")
+
+
+def checkpoint_path(out: Path, step: int) -> Path:
+    return out / "checkpoints" / f"step-{step}"
+
+
+def checkpoint_steps(out: Path) -> list[int]:
+    """The steps that have a checkpoint, newest first."""
+    names = (re.fullmatch(r"step-([1-9]\d*)", path.name) for path in out.glob("checkpoints/step-*"))
+    return sorted((int(name[1]) for name in names if name), reverse=True)
+
+
+def inspect(out: Path, resume: bool) -> tuple[Record | None, int]:
+    """The run in `out` that is to be continued and the step of its newest whole checkpoint; or refuse the folder."""
+    has_record = os.path.isfile(out / RECORD)
+    if not resume:
+        # A run that never finished a step has left nothing to lose.
+        names = _RESULTS if has_record else (*_RESULTS, _SETTINGS)
+        held = [name for name in names if os.path.exists(out / name)]
+        held += [_METRICS] if os.path.exists(out / _METRICS) and os.path.getsize(out / _METRICS) else []
+        if held:
+            cure = "Add --resume to continue it, or name" if has_record else "Name"
+            raise InputError(f"--out {out} already holds a run ({', '.join(held)}). {cure} another folder.")
+        if has_record:
+            Record.read(out)  # it may be another program's file
+        return None, 0
+    if not has_record:
+        raise InputError(f"--resume: there is no run in {out}. Check --out, or leave out --resume to start one.")
+    record, steps = Record.read(out), checkpoint_steps(out)
+    for step in steps:
+        if not (problem := damage(checkpoint_path(out, step))):
+            return record, step
+        log.warning("Passing over %s: %s.", checkpoint_path(out, step), problem)
+    if steps or any((out / name).exists() for name in ("model", "adapter")):
+        raise InputError(f"--resume: {out} has no whole checkpoint to continue from. Start anew in another --out.")
+    log.warning("%s has no checkpoint yet, so the run starts again from its first step.", out)
+    return record, 0
+
+
+class RunFolder:
+    """Held by the one rank that writes, from before loading until the run ends."""
+
+    def __init__(self, out: Path | None, model: str) -> None:
+        if out is not None and os.path.isfile(out):
+            raise InputError(f"--out {out} is a file. Name a folder.")
+        self._made = out is None or not os.path.exists(out)
+        with writing(out or Path("runs")):
+            self.path = _fresh_folder(model) if out is None else out
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(self.path / ".lock")
+            try:
+                self._lock.acquire(timeout=0)
+            except Timeout:
+                raise InputError(f"--out {out} is in use by another run. Stop that, or name another folder.") from None
+        self._board: Any = None
+
+    def begin(self, record: Record, done: int) -> None:
+        """Write down the run, and forget the steps after `done`, which will be taken again."""
+        with writing(self.path):
+            for damaged in (checkpoint_path(self.path, step) for step in checkpoint_steps(self.path) if step > done):
+                damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
+            _replace(self.path / RECORD, record.to_json())
+            _replace(self.path / _SETTINGS, record.settings_yaml())
+            _replace(self.path / _METRICS, "".join(json.dumps(row) + "\n" for row in self.rows(done)))
+        if record.settings.tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=done + 1)
+
+    def rows(self, last_step: int) -> list[dict[str, Any]]:
+        """The metrics up to a step. A crash may have torn a later line."""
+        path, rows = self.path / _METRICS, []
+        for line in path.read_bytes().splitlines() if last_step and path.exists() else ():
+            try:
+                row = json.loads(line)
+                if row["step"] > last_step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            rows.append(row)
+        return rows
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        with writing(self.path / _METRICS), (self.path / _METRICS).open("a") as file:
+            file.write(json.dumps({name: _for_json(value) for name, value in metrics.items()}) + "\n")
+        for name, value in metrics.items() if self._board else ():
+            series = {f"{name}/{n}": x for n, x in enumerate(value, 1)} if isinstance(value, list) else {name: value}
+            for tag, number in series.items():
+                if tag != "step" and not isinstance(number, list):
+                    self._board.add_scalar(tag, number, metrics["step"])
+
+    def flush(self) -> None:
+        """Put the metrics on disk ahead of the checkpoint that follows them."""
+        with writing(self.path / _METRICS), (self.path / _METRICS).open("a") as file:
+            os.fsync(file.fileno())
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Remove old checkpoints, and what crashed saves left. Call it only once `newest` is whole."""
+        older = [step for step in checkpoint_steps(self.path) if step < newest]
+        with writing(self.path):
+            for step in older[keep - 1 :] if keep else ():
+                path = checkpoint_path(self.path, step)
+                path.rename(path.with_name(f".{path.name}.{os.getpid()}.removed"))  # so that none is seen half gone
+        for leftover in self.path.glob("checkpoints/.step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+        self._lock.release()
+        if not (self.path / RECORD).exists():  # the run was refused, and should leave no trace
+            with suppress(OSError):
+                (self.path / ".lock").unlink(missing_ok=True)
+                if self._made:
+                    self.path.rmdir()
+
+
+def _fresh_folder(model: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", Path(model).name or "model")[:60] + time.strftime("-%Y%m%d-%H%M%S")
+    Path("runs").mkdir(exist_ok=True)
+    for number in count(1):
+        path = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+def _replace(path: Path, text: str) -> None:
+    unfinished = path.with_name(f".{path.name}.partial")
+    with unfinished.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    unfinished.replace(path)
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_for_json(item) for item in value]
+    return value if math.isfinite(value) else None
