@@ -17,6 +17,7 @@ from torch import Tensor
 from deltafold import functional as F
 from deltafold import models, parallel, runtime
 from deltafold.parallel.comm import collectives
+from deltafold.parallel.comm.layout import Layout
 from deltafold.runtime.checkpoint import describe
 from deltafold.runtime.checkpoint.leaf_reader import LeafReader
 from deltafold.runtime.diagnostics.estimates import Estimator
@@ -49,7 +50,7 @@ def random_batch(trainer: Stepper) -> F.Batch:
     return F.pack(list(torch.randint(trainer.weights.config.vocab_size, shape)), settings.seq_len)
 
 
-def print_memory(trainer: Stepper, peak: float, layout: parallel.layout.Layout) -> None:
+def print_memory(trainer: Stepper, peak: float, layout: Layout) -> None:
     estimate = Estimator(describe(trainer.settings.model), trainer.settings).estimate(layout)
     print(f"peak {peak / GIB:.2f} GiB; plan says {estimate.peak / GIB:.2f} GiB ({estimate.peak / peak - 1:+.1%})")
     print("  " + ", ".join(f"{name} {size / GIB:.2f}" for name, size in estimate.memory.items()))

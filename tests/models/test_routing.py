@@ -76,8 +76,8 @@ def test_padding_reaches_neither_experts_nor_statistics(model, remat, monkeypatc
             return compute(rows, weights, counts)
 
     tight = grad_fn(config)(params, F.pack(ROWS[1]))
-    shared = mock.Mock(wraps=models.moe.shared_expert)
-    monkeypatch.setattr(models.moe, "shared_expert", shared)
+    shared = mock.Mock(wraps=models.layers.moe.shared_expert)
+    monkeypatch.setattr(models.layers.moe, "shared_expert", shared)
     batch = F.pack_rows([[], ROWS[1]], 32)
     noisy = dataclasses.replace(batch, tokens=torch.where(batch.tokens == 0, 99, batch.tokens))
     assert 0 not in ROWS[1][0] + ROWS[1][1]
