@@ -1,6 +1,7 @@
 """A source's parameters, one leaf or part of a leaf at a time, so that nobody need hold the whole model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 
 import torch
@@ -14,6 +15,7 @@ from ...models.projections import projections
 from ...models.stored_names import Piece
 from .dtypes import STORED, is_finite
 from .source import CONFIG, Source
+from .trained import read_leaf
 from .weight_files import ShardReader, Stored
 
 Ranges = Sequence[tuple[int, int]] | None
@@ -164,6 +166,35 @@ class LeafReader:
             )
         if stored.dtype not in STORED:
             raise F.InputError(f"{stored.name} in {stored.file} is {stored.dtype}; weights can be {', '.join(STORED)}")
+
+
+def open_reader(source: Source, dtype: torch.dtype | None, fp8_mode: str, seed: int) -> LeafReader:
+    reader = _TrainedReader if source.trained else LeafReader
+    return reader(source, dtype, fp8_mode, seed if source.seed is None else source.seed)
+
+
+class _TrainedReader(LeafReader):
+    def __init__(self, source: Source, dtype: torch.dtype | None, fp8_mode: str, seed: int) -> None:
+        spec = F.tree.paths(models.spec(source.config))
+        for path, state in source.trained.items():
+            if path not in spec or tuple(state.tensors[f"params.{path}"].size) != spec[path].shape:
+                raise F.InputError(f"{state.folder} holds {path}, which does not fit the model that it began with")
+        self._trained_pieces = {piece.name for path in source.trained for piece in source.pieces(path, spec[path])}
+        self._leaf: Callable[[str], Tensor] = lru_cache(1)(lambda path: read_leaf(source.trained[path], path))
+        super().__init__(source, dtype, fp8_mode, seed)
+
+    def _raw(self, path: str, piece: Piece, box: Box) -> Tensor:
+        if piece.name not in self._trained_pieces:
+            return super()._raw(path, piece, box)
+        return self._leaf(path)[piece.slices][box]
+
+    def _is_fp8(self, piece: Piece) -> bool:
+        return piece.name not in self._trained_pieces and super()._is_fp8(piece)
+
+    def _check(self, piece: Piece) -> list[str]:
+        if piece.name not in self._trained_pieces:
+            return super()._check(piece)
+        return [piece.name, stored_names.scale_name(piece.name)]
 
 
 def _overlaps(

@@ -14,10 +14,9 @@ from ...functional.ops.linear import Params
 from ...models.fp8 import DTYPE as FP8
 from ..text import Tokenizer
 from .dtypes import parse_dtype
-from .leaf_reader import FP8_MODES, LeafReader
+from .leaf_reader import FP8_MODES, LeafReader, open_reader
 from .peft_reading import read_adapter
 from .source import Source, describe
-from .trained import open_reader
 
 log = logging.getLogger("deltafold")
 

@@ -23,6 +23,7 @@ from ..text.tokenizer import Tokenizer, with_template_in
 from . import hub
 from .dtypes import STORED
 from .state import MANIFEST, StoredState
+from .trained import folder_fingerprint, has_fingerprint, read_origin
 from .weight_files import SINGLE, ShardReader, Stored, model_headers, read_index
 
 log = logging.getLogger("deltafold")
@@ -53,6 +54,15 @@ class Source:
     @property
     def is_multimodal(self) -> bool:
         return bool(self.settings and self.settings.get("text_config"))
+
+    @property
+    def weight_folders(self) -> list[Path]:
+        """Where its weights lie: the model folder, and then the checkpoints of the runs that trained it further."""
+        checkpoints = dict.fromkeys(state.folder for state in self.trained.values())
+        return [self.folder, *checkpoints] if self.folder else list(checkpoints)
+
+    def has_fingerprint(self, recorded: str) -> bool:
+        return has_fingerprint(self.weight_folders, recorded) if self.weight_folders else recorded == self.name
 
     def with_seed(self, seed: int) -> "Source":
         return dataclasses.replace(self, seed=seed) if self.seed is None else self
@@ -134,9 +144,7 @@ def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
         return Source(source, models.preset(source), Tokenizer.byte_level())
     folder = hub.locate(source, f"a model folder, a hub id such as owner/name, or a preset: {', '.join(PRESETS)}")
     if os.path.exists(folder / MANIFEST) and not os.path.exists(folder / CONFIG):
-        from .trained import describe_trained  # which describes the run's own source in turn
-
-        return describe_trained(folder, weights)
+        return _describe_trained(folder, weights)
     _require_config(folder)
     settings = read_json(folder / CONFIG)
     with blaming(folder / CONFIG):
@@ -157,6 +165,43 @@ def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
             config = dataclasses.replace(config, tied_head=False)
     name = str(source) if hub.is_hub_id(source) else str(folder)
     return Source(name, config, Tokenizer.from_folder(folder), folder, settings, tensors)
+
+
+def fingerprint(source: Source) -> str:
+    return " ".join(map(folder_fingerprint, source.weight_folders)) or source.name
+
+
+def origin(name: str, source: Source, heads: int) -> dict[str, Any]:
+    """What a checkpoint keeps, under the key `origin`, to find the frozen part of its model again."""
+    return {
+        "model": name,
+        "seed": source.seed,
+        "fingerprint": fingerprint(source),
+        "mtp_heads": heads,
+        "template": source.tokenizer and source.tokenizer.given_template,
+    }
+
+
+def _describe_trained(folder: Path, weights: bool) -> Source:
+    """A run's `checkpoints/step-N` as a model: the model that the run began with, under the leaves that it trained."""
+    stored = StoredState(folder)
+    began = read_origin(stored)
+    try:
+        base = describe(str(began["model"]), weights)
+    except RecursionError:
+        raise F.InputError(f"{folder} names itself as the model that it began with") from None
+    except F.InputError as error:
+        raise F.InputError(f"{folder} needs the model that its run began with, at the same place: {error}") from None
+    if (weights or base.tensors) and not base.has_fingerprint(began["fingerprint"]):
+        raise F.InputError(f"{folder} was trained from {began['model']}, which has changed since. Put it back.")
+    config, tokenizer = base.config.with_mtp_heads(began["mtp_heads"]), base.tokenizer
+    if tokenizer and began["template"] is not None:
+        tokenizer = tokenizer.with_template(began["template"])
+    source = dataclasses.replace(base.with_seed(began["seed"]), config=config, tokenizer=tokenizer)
+    if (folder / ADAPTER_CONFIG).exists():
+        return dataclasses.replace(source, adapter_folder=folder)
+    trained = {path.removeprefix("params."): stored for path in stored.tensors if path.startswith("params.")}
+    return dataclasses.replace(source, name=str(folder), trained={**base.trained, **trained})
 
 
 def _require_config(folder: Path) -> None:

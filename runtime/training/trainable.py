@@ -14,9 +14,9 @@ from ... import functional as F
 from ... import models
 from ...functional.core.tree import Tree
 from ..checkpoint import Checkpoint, Source, save, save_adapter
+from ..checkpoint.leaf_reader import open_reader
 from ..checkpoint.loading import Unread, fp8_serves
 from ..checkpoint.peft_reading import read_adapter
-from ..checkpoint.trained import open_reader
 from ..settings import Settings
 from .worker import Worker, config_with_heads
 

@@ -13,8 +13,9 @@ from typing import Any
 from ... import functional as F
 from ..checkpoint import Source
 from ..checkpoint.peft_reading import read_adapter
+from ..checkpoint.source import fingerprint, origin
 from ..checkpoint.state import load_state, save_state
-from ..checkpoint.trained import fingerprint, folder_fingerprint, origin
+from ..checkpoint.trained import folder_fingerprint
 from ..data import prefetch
 from ..data.dataset import plural
 from ..objectives.protocol import Data, objective_class
