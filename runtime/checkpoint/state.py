@@ -16,7 +16,7 @@ from torch import Tensor
 from ... import parallel
 from ...functional import InputError, tree
 from ...functional.core.tree import Tree
-from ..system.files import read_json, write_json
+from ..system.files import check_version, make_empty, publish, published, read_json, staging_for, write_json, writing
 from .weight_files import MAX_INDEX_BYTES
 
 MANIFEST = "state.json"
@@ -49,7 +49,7 @@ def save_state(
     for path, value in values.items():
         if not isinstance(value, _PLAIN):
             raise InputError(f"cannot save {path!r}, a {type(value).__name__}: use tensors, numbers and strings")
-    staging = _sibling(folder, "partial")
+    staging = staging_for(folder)
     how: dict[str, Any] = {"no_dist": True}
     if plan is not None:
         how = {"planner": ShardSaver(tensors, plan), "process_group": plan.mesh.host_group}
@@ -97,11 +97,10 @@ class StoredState:
     def __init__(self, folder: Path) -> None:
         from torch.distributed.checkpoint import TensorStorageMetadata
 
-        if not folder.exists() and _sibling(folder, "replaced").exists():  # a crash between two renames
-            folder = _sibling(folder, "replaced")
+        folder = published(folder)
         if problem := damage(folder):
             raise InputError(f"{folder} is not a whole saved state: {problem}.")
-        manifest = read_versioned(folder / MANIFEST, _FORMAT, _VERSION)
+        manifest = read_json(folder / MANIFEST, MAX_INDEX_BYTES)
         self.folder, self.outline, self.values = folder, manifest["outline"], manifest["values"]
         try:
             with (folder / ".metadata").open("rb") as file:
@@ -145,7 +144,7 @@ def damage(folder: Path) -> str | None:
         manifest = read_json(folder / MANIFEST, MAX_INDEX_BYTES)
     except InputError as error:
         return str(error)
-    _check_version(manifest, folder / MANIFEST, _FORMAT, _VERSION)
+    check_version(manifest, folder / MANIFEST, _VERSION, _FORMAT)
     if not all(isinstance(manifest.get(key), dict) for key in ("bytes", "values", "outline")):
         return f"{MANIFEST} is incomplete"
     present = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
@@ -153,39 +152,10 @@ def damage(folder: Path) -> str | None:
     return next((f"{name} {'has changed in size' if name in present else 'is missing'}" for name in wrong), None)
 
 
-def read_versioned(path: Path, name: str, version: int) -> dict[str, Any]:
-    content = read_json(path, MAX_INDEX_BYTES)
-    _check_version(content, path, name, version)
-    return content
-
-
-def _check_version(content: Mapping[str, Any], path: Path, name: str, version: int) -> None:
-    if content.get("format") != name or type(content.get("version")) is not int:
-        raise InputError(f"{path} was not written by deltafold: its format should be {name!r}")
-    if content["version"] > version:
-        raise InputError(f"{path} has version {content['version']}, and this deltafold reads up to {version}. Upgrade.")
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror or error}. What was saved before is unharmed; "
-            "free some space or make the folder writable."
-        ) from None
-
-
-def _sibling(folder: Path, purpose: str) -> Path:
-    return folder.with_name(f".{folder.name}.{purpose}")
-
-
 def _stage(staging: Path, folder: Path) -> None:
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and holds no saved state, so it is not replaced. Name a new folder.")
-    shutil.rmtree(staging, ignore_errors=True)
-    staging.mkdir(parents=True)
+    make_empty(staging)
 
 
 def _publish(staging: Path, folder: Path, manifest: dict[str, Any]) -> None:
@@ -197,24 +167,7 @@ def _publish(staging: Path, folder: Path, manifest: dict[str, Any]) -> None:
         raise InputError(f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system.")
     sizes[".metadata"] = (staging / ".metadata").stat().st_size
     write_json(staging / MANIFEST, {"format": _FORMAT, "version": _VERSION, "bytes": sizes, **manifest})
-    for path in (*staging.iterdir(), staging):
-        _sync(path)
-    replaced = _sibling(folder, "replaced")
-    if folder.exists():
-        shutil.rmtree(replaced, ignore_errors=True)
-        folder.rename(replaced)
-    staging.rename(folder)
-    _sync(folder.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    publish(folder)
 
 
 @contextmanager

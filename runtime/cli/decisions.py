@@ -142,8 +142,8 @@ def records(
     """Turn a table of texts and labels, and a question, into decision records."""
     from ...functional.core.errors import InputError
     from ..data.files import named_format
-    from ..decisions.stored import json_lines, require_new, write_files
     from ..decisions.table import hold_out, records_from_table
+    from ..system.files import json_lines, require_new, write_files
 
     if out is None and held_out is not None:
         raise InputError("--held-out makes two files, so it needs --out.")

@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from ...functional.batches.batch import IGNORE
 from ...functional.core.errors import InputError
+from ..system.files import make_empty, publish, staging_for
 from .documents import Document
 
 # Part of every entry's name, so that no release opens another's. Raise it when the same files would give other ids.
@@ -52,20 +53,18 @@ def cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> Store:
     folder = cache_folder() / f"v{VERSION}-{name}"
     if store := _open(folder):
         return store
-    unfinished = folder.with_suffix(".partial")
+    unfinished = staging_for(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if store := _open(folder):
                 return store
-            for stale in (folder, unfinished):
-                shutil.rmtree(stale, ignore_errors=True)
-            unfinished.mkdir()
+            make_empty(unfinished)
             try:
                 summary = build(unfinished)
                 summary["bytes"] = {path.name: path.stat().st_size for path in unfinished.iterdir()}
                 (unfinished / "summary.json").write_text(json.dumps(summary))
-                unfinished.rename(folder)
+                publish(folder)
             finally:
                 shutil.rmtree(unfinished, ignore_errors=True)
             return _map(folder, summary)
@@ -90,9 +89,6 @@ def write(folder: Path, documents: Iterable[Document], files: list[Path]) -> str
             entry = offset, source.number, source.line, numbers[source.path], size, targets, has_labels
             table.write(np.array(entry, DOCUMENT).tobytes())
             offset += size * (1 + has_labels)
-        for file in (ids, table):
-            file.flush()
-            os.fsync(file.fileno())
     return digest.hexdigest()
 
 

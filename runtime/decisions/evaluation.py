@@ -1,7 +1,6 @@
 """`decide`, `compare` and `calibrate`. Each checks all its input before it loads weights; one rank writes."""
 
 import hashlib
-import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,6 +18,7 @@ from ..checkpoint.peft_reading import ADAPTER_WEIGHTS
 from ..data.files import find_files, open_binary
 from ..settings import DECIDING, RULES, Paths, Settings
 from ..system.devices import choose_dtype
+from ..system.files import json_lines, json_text, require_new, require_writable, write_files
 from ..system.launch import starting_ranks
 from ..system.terminal import logging_to_stderr
 from ..training.defaults import open_model
@@ -31,7 +31,6 @@ from .overlap import FILE as CASES_FILE
 from .overlap import TrainingCases
 from .questions import Question, read_questions, require_gold, supervised
 from .report import render_report
-from .stored import json_lines, require_new, require_writable, write_files
 
 logger = logging.getLogger("deltafold")
 
@@ -79,7 +78,7 @@ def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
         files = {
             "predictions.jsonl": json_lines(predictions),
             "report.html": render_report(metrics, predictions, questions),
-            "metrics.json": json.dumps(metrics, indent=2) + "\n",
+            "metrics.json": json_text(metrics),
         }
         worker.on_writer(lambda: write_files(out, files))
         logger.info("Wrote %s to %s.", ", ".join(files), out)

@@ -14,13 +14,13 @@ from ...functional.core.tree import Tree
 from ...models.losses.candidates import candidate_loss
 from ..objectives.protocol import Loss, Objective
 from ..settings import RULES, Paths, Settings
+from ..system.files import write_files
 from . import overlap
 from .audit import audit_trainable, checksums, require_unchanged
 from .batches import Packed, QuestionSet
 from .model import DecisionModel
 from .prompt import MAX_TOKENS
 from .questions import read_questions, supervised
-from .stored import write_files
 
 logger = logging.getLogger("deltafold")
 

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ...functional.core.errors import InputError
-from ..system.files import read_json
+from ..system.files import check_version, read_json
 from .questions import Question
-from .stored import check_version
 
 logger = logging.getLogger("deltafold")
 
@@ -35,7 +34,7 @@ class TrainingCases:
     @classmethod
     def read(cls, path: Path) -> "TrainingCases":
         stored = read_json(path, _MAX_BYTES)
-        check_version(stored, VERSION, path)
+        check_version(stored, path, VERSION)
         columns = [stored.get(name) for name in ("cases", "states")]
         if not all(isinstance(column, list) and all(isinstance(item, str) for item in column) for column in columns):
             raise InputError(f"{path} is damaged: 'cases' and 'states' must be lists of hashes. Copy it again")

@@ -1,6 +1,5 @@
 """From letter scores to answers: a folder's decision_config.json, with its temperatures and letter bias."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from ...functional.core.errors import InputError
-from ..system.files import read_json
+from ..system.files import check_version, json_text, read_json
 from ..text import Tokenizer
 from .prompt import letter_ids
 from .questions import LETTERS, MAX_OPTIONS, Question, shown
 from .statistics import log_probabilities
-from .stored import check_version
 
 logger = logging.getLogger("deltafold")
 
@@ -42,7 +40,7 @@ class Readout:
             return cls(letter_ids(tokenizer))
         settings = read_json(path)
         if "deltafold" in settings:
-            check_version(settings["deltafold"], VERSION, path)
+            check_version(settings["deltafold"], path, VERSION)
         published = settings.get("format") != _PLAIN
         letters = letter_ids(tokenizer, needs_empty_thought=published)
         if settings.get("letter_token_ids") != letters:
@@ -75,7 +73,7 @@ class Readout:
             "previous_temperatures": self.temperatures,
         }
         changes = {"letter_token_ids": self.letters, "temperature_by_type": temperatures, "deltafold": note}
-        return json.dumps({**self.settings, **changes}, indent=2) + "\n"
+        return json_text({**self.settings, **changes})
 
 
 def _is_within(value: Any, low: float, high: float) -> bool:

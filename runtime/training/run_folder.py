@@ -16,7 +16,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ...functional.core.errors import InputError
-from ..checkpoint.state import damage, writing
+from ..checkpoint.state import damage
+from ..system.files import json_lines, write_files, writing
 from .run_record import RECORD, Record
 
 log = logging.getLogger("deltafold")
@@ -84,9 +85,8 @@ class RunFolder:
         with writing(self.path):
             for damaged in (checkpoint_path(self.path, step) for step in checkpoint_steps(self.path) if step > done):
                 damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
-            _replace(self.path / RECORD, record.to_json())
-            _replace(self.path / _SETTINGS, record.settings_yaml())
-            _replace(self.path / _METRICS, "".join(json.dumps(row) + "\n" for row in self.rows(done)))
+        texts = {RECORD: record.to_json(), _SETTINGS: record.settings_yaml(), _METRICS: json_lines(self.rows(done))}
+        write_files(self.path, texts)
         if record.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -151,15 +151,6 @@ def _fresh_folder(model: str) -> Path:
             continue
         break
     return path
-
-
-def _replace(path: Path, text: str) -> None:
-    unfinished = path.with_name(f".{path.name}.partial")
-    with unfinished.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
 
 
 def _for_json(value: Any) -> Any:

@@ -11,8 +11,8 @@ import yaml
 
 from ...functional.core.errors import InputError
 from ...models.families.qwen3_5 import PRESETS
-from ..checkpoint.state import read_versioned
 from ..settings import RULES, SHARDING, Settings, flag
+from ..system.files import check_version, read_json
 
 RECORD = "run.json"
 _FORMAT, _VERSION = "deltafold-run", 1
@@ -28,7 +28,8 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        stored = read_versioned(folder / RECORD, _FORMAT, _VERSION)
+        stored = read_json(folder / RECORD)
+        check_version(stored, folder / RECORD, _VERSION, _FORMAT)
         try:
             return cls(Settings(**stored["settings"]), int(stored["rows"]), dict(stored["contents"]))
         except (KeyError, TypeError, ValueError) as error:

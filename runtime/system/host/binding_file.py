@@ -1,12 +1,13 @@
 """A binding as JSON, to inspect, edit and hand to `deltafold train --affinity` or `deltafold irq --binding`."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from ....functional.core.errors import InputError
 from ...settings import MAX_NPROC
-from ..files import read_json
+from ..files import check_version, read_json, write_files
 from .affinity import Binding, Share
 from .cpu_sets import format_cpu_list, parse_cpu_list
 from .topology import BUS_ID
@@ -32,13 +33,9 @@ def binding_to_json(binding: Binding) -> str:
 
 
 def write_binding(binding: Binding, path: Path) -> None:
-    try:
-        with path.open("x") as file:
-            file.write(binding_to_json(binding) + "\n")
-    except FileExistsError:
-        raise InputError(f"{path} exists and may hold your edits. Remove it, or choose another --out.") from None
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists and may hold your edits. Remove it, or choose another --out.")
+    write_files(path.parent, {path.name: binding_to_json(binding) + "\n"})
 
 
 def read_binding(path: Path) -> Binding:
@@ -46,12 +43,9 @@ def read_binding(path: Path) -> Binding:
         stored = read_json(path, MAX_BYTES)
     except InputError as error:
         raise InputError(f"Cannot read the CPU binding: {error}. {_CURE}") from None
-    if stored.get("format") != FORMAT or type(stored.get("version")) is not int:
+    if stored.get("format") != FORMAT:
         raise InputError(f"{path} is not a CPU binding. {_CURE}")
-    if stored["version"] > VERSION:
-        raise InputError(
-            f"{path} has version {stored['version']}, and this deltafold reads up to {VERSION}. Upgrade deltafold."
-        )
+    check_version(stored, path, VERSION)
     if stored.get("device_type") not in ("npu", "cuda") or not isinstance(stored.get("ranks"), list):
         raise InputError(f'{path} needs a "device_type" of "npu" or "cuda", and a list of "ranks". {_CURE}')
     if len(stored["ranks"]) > MAX_NPROC:
