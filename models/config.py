@@ -79,10 +79,12 @@ class Config:
     experts: int = 0
     experts_per_token: int = 0
     expert_size: int = 0
-    shared_expert_size: int = 0
+    shared_expert_size: int = 0  # 0 is none
     balance_weight: float = 0.001
 
     mtp_blocks: tuple[Block, ...] = ()  # one for each multi-token prediction head that has weights of its own
+    normalize_top_k: bool = True  # a token's routing weights sum to 1
+    attention_window: int = 0  # a token sees this many, itself included; 0 is all
 
     def __post_init__(self) -> None:
         for size in fields(self):

@@ -9,6 +9,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from .. import functional as F
+from ..functional.ops.weight_formats import FP8
 
 TEXT_PREFIX = "model."
 EMBEDDING = "model.embed_tokens.weight"
@@ -121,8 +122,8 @@ def shared_with_first_head(name: str) -> str:
 
 
 def scale_name(name: str) -> str:
-    """The block scales of an FP8 tensor. Despite the suffix, values are multiplied by them."""
-    return name + "_scale_inv"
+    """The block scales of an FP8 tensor."""
+    return FP8.stored_names(name)["scale"]
 
 
 def in_backbone(name: str) -> bool:

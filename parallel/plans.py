@@ -14,14 +14,9 @@ from .comm.collectives import Group
 from .comm.layout import Span
 from .comm.mesh import Mesh
 from .sharding.gathering import Gathered, Sharded, unit_of
-from .sharding.placement import Index, Placement, check, copies, place_all, place_scale
+from .sharding.placement import Index, Placement, check, copies, followed_weight, place_all, place_beside
 from .tensor.exchange import MeshExchange
 from .tensor.vocabulary import split_table, whole_table
-
-
-def _weight_of(path: str) -> str:
-    """The path of the weight whose FP8 scales are at `path`, if they are."""
-    return path.removesuffix("scale") + "weight" if path.endswith(".scale") else ""
 
 
 class Plan:
@@ -53,7 +48,7 @@ class Plan:
         if not new:
             return
         known |= new
-        every = {path: param for path, param in known.items() if _weight_of(path) not in known}
+        every = {path: param for path, param in known.items() if followed_weight(path) not in known}
         check(layout, every)
         places = place_all(every, layout, self.mesh.rank)
         for path in (path for path in new if path in every):
@@ -64,8 +59,8 @@ class Plan:
                 self.mesh.group(span, background=True)
 
     def _find(self, path: str) -> Placement | None:
-        if path not in self.placements and (weight := self.placements.get(_weight_of(path))):
-            self.placements[path] = place_scale(path, weight)
+        if path not in self.placements and (weight := self.placements.get(followed_weight(path))):
+            self.placements[path] = place_beside(path, weight)
         return self.placements.get(path)
 
     def placement(self, path: str) -> Placement | None:

@@ -5,7 +5,7 @@ the inside can hand pointers to Triton, call collectives, and run on ordinary au
 call and frees activations as the backward goes.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,24 +17,10 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from . import tree
+from .compat import is_batched, is_wrapped, leaf_of, transforming, wrappers
 from .errors import InputError
 
 NO_SECOND_DERIVATIVE = "deltafold's scan, remat and kernels have no second derivative"
-
-
-def transforming() -> bool:
-    """Whether a `torch.func` transform is active. There is no public test; `Function.apply` uses this one."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def observed() -> bool:
-    """Whether a compiler, a tracer or a dispatch mode such as a FLOP counter is following torch's operators."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack() > 0
-
-
-def vmapping() -> bool:
-    stack = torch._C._functorch.get_interpreter_stack() or ()
-    return any(level.key() == torch._C._functorch.TransformType.Vmap for level in stack)
 
 
 def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
@@ -105,19 +91,8 @@ class _Call:
         return _Tape(inputs, outputs)
 
 
-def _wrappers(tensor: Tensor) -> Iterator[Tensor]:
-    yield tensor
-    while (inner := torch.func.debug_unwrap(tensor, recurse=False)) is not tensor:
-        yield (tensor := inner)
-
-
-def is_wrapped(tensor: Tensor) -> bool:
-    """Whether a transform is following this tensor, so that its values cannot be read on the host."""
-    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
-
-
 def _tracked(tensor: Tensor) -> bool:
-    return any(layer.requires_grad for layer in _wrappers(tensor)) if transforming() else tensor.requires_grad
+    return any(layer.requires_grad for layer in wrappers(tensor)) if transforming() else tensor.requires_grad
 
 
 def captures(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
@@ -128,7 +103,8 @@ def captures(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
     seen = set(pending)
     while pending and not captured:
         node = pending.pop()
-        captured = hasattr(node, "variable") and id(node.variable) not in known
+        leaf = leaf_of(node)
+        captured = leaf is not None and id(leaf) not in known
         for parent, _ in node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)
@@ -160,7 +136,7 @@ class _WatchForCaptured(TorchFunctionMode):
 
 
 def _is_followed(tensor: Tensor) -> bool:
-    return any(layer.requires_grad or torch._C._functorch.is_batchedtensor(layer) for layer in _wrappers(tensor))
+    return any(layer.requires_grad or is_batched(layer) for layer in wrappers(tensor))
 
 
 class _LoopedFunction(Function):

@@ -1,7 +1,7 @@
 """Where the documents lie in a packed batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
@@ -14,7 +14,7 @@ from .errors import InputError
 CHUNK = 64
 
 
-@tree.record("cu_seqlens", "positions", "chunk_bounds", "first_chunks", "real", "document_index")
+@tree.record("cu_seqlens", "positions", "chunk_bounds", "first_chunks", "real", "document_index", "rope")
 @dataclass(frozen=True, eq=False)
 class Context:
     """Sequence metadata, built once a batch on the host and read by every layer.
@@ -27,21 +27,30 @@ class Context:
     boundaries: tuple[int, ...]  # where each segment starts, and the total
     documents: tuple[int, ...]  # the segment of each document, in the caller's order
     cu_seqlens: Tensor  # [segments + 1] int32: `boundaries` on the device
-    positions: Tensor  # [B, T] int32, from 0 in each segment
+    positions: Tensor  # [B, T] int32: each token's offset in its segment
     chunk_bounds: Tensor  # [chunks + 1] int32: every segment cut into chunks of at most CHUNK tokens
     first_chunks: Tensor  # [segments + 1] int32
     real: Tensor  # [real tokens] int64: flat indices of the tokens that are not padding
     document_index: Tensor  # [documents] int64: `documents` on the device
     first_token: int = 0  # where this batch starts in its optimizer step
     bidirectional: bool = False  # whether attention sees a document's later tokens too
+    rope: Tensor | None = field(default=None, kw_only=True)  # rotary positions [B, T] or [3, B, T]; None: `positions`
 
     @classmethod
     def build(cls, rows: int, length: int, boundaries: Sequence[int], documents: Sequence[int]) -> "Context":
         """A context on the CPU from its segments."""
         bounds = np.asarray(boundaries, dtype=np.int64)
         sizes = np.diff(bounds)
-        if bounds[0] != 0 or bounds[-1] != rows * length or (sizes <= 0).any():
+        if len(bounds) < 2 or bounds[0] != 0 or bounds[-1] != rows * length or (sizes <= 0).any():
             raise InputError(f"segment boundaries must rise from 0 to {rows} x {length} tokens")
+        if (crossing := bounds[:-1] // length != (bounds[1:] - 1) // length).any():
+            first = int(crossing.argmax())
+            raise InputError(
+                f"the segment from token {bounds[first]} to {bounds[first + 1]} runs over the end of a row of "
+                f"{length}. Every row's end must be a boundary."
+            )
+        if len(set(documents)) < len(documents) or not all(0 <= segment < len(sizes) for segment in documents):
+            raise InputError(f"each document must be a different one of the {len(sizes)} segments")
         positions = np.arange(rows * length) - np.repeat(bounds[:-1], sizes)
         is_document = np.zeros(len(sizes), dtype=bool)
         is_document[list(documents)] = True
@@ -61,6 +70,16 @@ class Context:
             real=torch.from_numpy(np.flatnonzero(np.repeat(is_document, sizes))),
             document_index=torch.from_numpy(np.asarray(documents, dtype=np.int64)),
         )
+
+    def __post_init__(self) -> None:
+        shape = (self.rows, self.length)
+        if self.rope is not None and tuple(self.rope.shape) not in (shape, (3, *shape)):
+            raise InputError(f"rotary positions must be {shape} or {(3, *shape)}, not {tuple(self.rope.shape)}")
+
+    @property
+    def rotary_positions(self) -> Tensor:
+        """The positions that rotate queries and keys: `rope`, or else each token's offset in its document."""
+        return self.positions if self.rope is None else self.rope
 
     @property
     def lengths(self) -> list[int]:
@@ -94,6 +113,6 @@ def send(tensor: Tensor, device: torch.device | str) -> Tensor:
 
 
 def shift_left(x: Tensor, steps: int, context: Context, fill: float = 0) -> Tensor:
-    """`x[t + steps]` for each token of `x` [B, T], or `fill` where that lies beyond the token's document."""
+    """`x[t + steps]` for each token of `x` [B, T, ...], or `fill` where that lies beyond the token's document."""
     inside = context.positions.roll(-steps, 1) == context.positions + steps
-    return torch.where(inside, x.roll(-steps, 1), fill)
+    return torch.where(inside.view(*inside.shape, *(1,) * (x.ndim - 2)), x.roll(-steps, 1), fill)

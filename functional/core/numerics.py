@@ -40,4 +40,5 @@ def round_stochastically(x: Tensor, key: Tensor) -> Tensor:
     """float32 to bfloat16, rounding up with the probability that keeps the mean. `key` is an int32 scalar."""
     index = torch.arange(x.numel(), device=x.device).to(torch.int32).view(x.shape)
     bits = x.float().contiguous().view(torch.int32) + (scramble(index + key) & 0xFFFF)
-    return (bits & -0x10000).view(torch.float32).to(torch.bfloat16)
+    # The sum could carry out of a NaN's payload, and leave a number.
+    return torch.where(x.isnan(), x, (bits & -0x10000).view(torch.float32)).to(torch.bfloat16)

@@ -52,6 +52,8 @@ class Param:
             raise InputError(f"a Param needs one axis name for each dimension, not {self.axes} for {self.shape}")
         if min(self.shape) < 1:
             raise InputError(f"a Param with the axes {self.axes} has the empty shape {self.shape}. Set all its sizes.")
+        if self.parts and len(self.shape) < 2:
+            raise InputError(f"parts divide a matrix's rows, so a Param of shape {self.shape} takes none")
         if self.parts and sum(part.size for part in self.parts) != self.shape[-2]:
             raise InputError(f"the parts {self.parts} do not add up to the output size of {self.shape}")
 

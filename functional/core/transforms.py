@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from . import tree
-from .autodiff import as_node, captures, pull_back, transforming, vmapping
+from .autodiff import as_node, captures, pull_back
+from .compat import transforming, vmapping
 from .errors import InputError
 from .numerics import widen
 from .run import Run

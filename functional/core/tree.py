@@ -1,4 +1,4 @@
-"""Nested dicts and lists of tensors. The only module that touches torch's private pytree API."""
+"""Nested dicts and lists of tensors."""
 
 import dataclasses
 from collections import OrderedDict
@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any, TypeVar
 
 from torch import Tensor
-from torch.utils import _pytree
 
+from .compat import TREE_NODES, register_tree_node
 from .errors import InputError
 
 __all__ = ["flatten", "leaves", "map", "map_with_path", "merge", "partition", "paths", "static", "unflatten"]
@@ -22,7 +22,6 @@ T = TypeVar("T")
 # A step walks a thousand leaves a dozen times. torch's own walk would take long enough to leave the GPU idle, so only
 # its registry of node types is used, which keeps these trees and those of `torch.func` the same. For the same reason,
 # each walk below takes dicts, tensors and static values in line.
-_NODES = _pytree.SUPPORTED_NODES
 _STATIC: set[type] = set()
 
 
@@ -33,9 +32,9 @@ def _open(node: Tree) -> tuple[Any, Iterable[Tree]] | None:
         return tuple(node), node.values()
     if kind is list or kind is tuple or (isinstance(node, tuple) and hasattr(node, "_fields")):
         return None, node
-    if kind not in _NODES:
+    if kind not in TREE_NODES:
         return None
-    children, fixed = _NODES[kind].flatten_fn(node)
+    children, fixed = TREE_NODES[kind].flatten_fn(node)
     return fixed, children
 
 
@@ -69,7 +68,7 @@ def _build(structure: Structure, supply: Iterator[Any]) -> Tree:
     children = [next(supply) if part is None else _build(part, supply) for part in parts]
     if kind is list:
         return children
-    return _NODES[kind].unflatten_fn(children, fixed) if kind in _NODES else kind(*children)
+    return TREE_NODES[kind].unflatten_fn(children, fixed) if kind in TREE_NODES else kind(*children)
 
 
 def _match(structure: Structure, node: Tree, found: list[Any]) -> None:
@@ -162,7 +161,7 @@ def _named(node: Tree, prefix: str, found: list[tuple[str, Any]]) -> list[tuple[
         found.append((prefix[:-1], node))
         return found
     names: Iterable[Any] = node if isinstance(node, dict) else getattr(node, "_fields", count())
-    if not isinstance(node, dict | list | tuple) and (with_keys := _NODES[type(node)].flatten_with_keys_fn):
+    if not isinstance(node, dict | list | tuple) and (with_keys := TREE_NODES[type(node)].flatten_with_keys_fn):
         names = [getattr(key, "name", index) for index, (key, _) in enumerate(with_keys(node)[0])]
     for name, child in zip(names, opened[1], strict=False):
         _named(child, f"{prefix}{name}.", found)
@@ -178,17 +177,18 @@ def map_with_path(f: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 def partition(predicate: Callable[[str, Any], bool], tree: Tree) -> tuple[Tree, Tree]:
     """Split into the leaves for which `predicate(path, leaf)` holds and the rest; `merge` undoes it.
 
-    A dict omits the keys that went to the other side. A list keeps its length and holds `{}` in their place,
-    because `torch.func` refuses `None`.
+    A dict omits the keys that went to the other side. A list or tuple keeps its length and holds `{}` in their
+    place, because `torch.func` refuses `None`.
     """
 
     def keep(node: Tree, prefix: str, wanted: bool) -> Tree:
         if isinstance(node, dict):
             kept = {key: keep(child, f"{prefix}{key}.", wanted) for key, child in node.items()}
             return {key: child for key, child in kept.items() if not _is_absent(child)}
-        if type(node) in (list, tuple):
-            items = [keep(child, f"{prefix}{index}.", wanted) for index, child in enumerate(node)]
-            return {} if all(_is_absent(item) for item in items) else type(node)(items)
+        if _is_sequence(node):
+            names = getattr(node, "_fields", range(len(node)))
+            items = [keep(child, f"{prefix}{name}.", wanted) for name, child in zip(names, node, strict=True)]
+            return {} if all(_is_absent(item) for item in items) else _sequence_like(node, items)
         if not leaves(node):
             return {} if wanted else node
         return node if bool(predicate(prefix[:-1], node)) == wanted else {}
@@ -208,8 +208,9 @@ def merge(first: Tree, second: Tree) -> Tree:
                 if key in b:
                     joined[key] = join(a[key], b[key], f"{prefix}{key}.")
             return joined
-        if type(a) in (list, tuple) and type(b) is type(a) and len(a) == len(b):
-            return type(a)(join(x, y, f"{prefix}{index}.") for index, (x, y) in enumerate(zip(a, b, strict=True)))
+        if _is_sequence(a) and type(b) is type(a) and len(a) == len(b):
+            names = getattr(a, "_fields", range(len(a)))
+            return _sequence_like(a, [join(x, y, f"{prefix}{name}.") for name, x, y in zip(names, a, b, strict=True)])
         raise InputError(f"cannot merge two trees that both have something at {prefix[:-1]!r}")
 
     return join(first, second, "")
@@ -219,37 +220,43 @@ def _is_absent(node: Tree) -> bool:
     return isinstance(node, dict) and not node
 
 
+def _is_sequence(node: Tree) -> bool:
+    return type(node) in (list, tuple) or (isinstance(node, tuple) and hasattr(node, "_fields"))
+
+
+def _sequence_like(node: Tree, items: list[Tree]) -> Tree:
+    return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+
+
 def static(cls: type[T]) -> type[T]:
     """Class decorator: instances ride along in a tree as structure, with no leaves to map or differentiate."""
     _STATIC.add(cls)
-    _pytree.register_pytree_node(
-        cls, lambda value: ([], value), lambda _, value: value, flatten_with_keys_fn=lambda value: ([], value)
-    )
+    register_tree_node(cls, lambda value: ([], value), lambda _, value: value, lambda _: ())
     return cls
 
 
 def record(*tensor_fields: str) -> Callable[[type[T]], type[T]]:
-    """Class decorator for a frozen dataclass: the named fields are subtrees, and the others are structure."""
+    """Class decorator for a frozen dataclass: the named fields are subtrees, and the others are structure.
+
+    A named field that holds `None` is structure too, because `torch.func` would take it for a leaf and refuse it.
+    """
 
     def register(cls: type[T]) -> type[T]:
-        fixed = [field.name for field in dataclasses.fields(cls) if field.name not in tensor_fields]  # type: ignore[arg-type]
+        fields = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
 
         def split(value: T) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(value, name) for name in tensor_fields], tuple(getattr(value, name) for name in fixed)
+            present = tuple([name for name in tensor_fields if getattr(value, name) is not None])
+            fixed = tuple([(name, getattr(value, name)) for name in fields if name not in present])
+            return [getattr(value, name) for name in present], (present, fixed)
 
-        def split_with_keys(value: T) -> tuple[list[Any], tuple[Any, ...]]:
-            children, rest = split(value)
-            return [
-                (_pytree.GetAttrKey(name), child) for name, child in zip(tensor_fields, children, strict=True)
-            ], rest
-
-        def join(children: Iterable[Any], rest: tuple[Any, ...]) -> T:
+        def join(children: Iterable[Any], structure: tuple[Any, ...]) -> T:
             # Transforms rebuild trees around stacked tensors and plain integers, so validation must not run.
+            present, fixed = structure
             value = object.__new__(cls)
-            vars(value).update(zip((*tensor_fields, *fixed), (*children, *rest), strict=True))
+            vars(value).update([*zip(present, children, strict=True), *fixed])
             return value
 
-        _pytree.register_pytree_node(cls, split, join, flatten_with_keys_fn=split_with_keys)
+        register_tree_node(cls, split, join, lambda structure: structure[0])
         return cls
 
     return register

@@ -10,8 +10,10 @@ from ..core.autodiff import on_plain_tensors
 from ..core.dispatch import operator
 from ..core.numerics import widen
 from ..core.run import Run
-from .linear import Params, checked_pairs, dense_weight
+from .linear import Params
+from .lora import low_rank_updates
 from .mlp import swiglu
+from .weight_formats import dense_weight
 
 
 class Dispatch(NamedTuple):
@@ -76,7 +78,7 @@ def grouped_linear(params: Params, rows: Tensor, counts: Tensor, run: Run) -> Te
         y = decoding_grouped_matmul(rows, params, counts, run=run)
     else:
         y = grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
-    for pair in checked_pairs(params):
+    for pair in low_rank_updates(params):
         thin = grouped_matmul(rows, pair["a"].to(rows.dtype), counts, run=run) * pair["spec"].scale
         y = y + grouped_matmul(thin, pair["b"].to(rows.dtype), counts, run=run)
     return y

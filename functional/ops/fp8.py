@@ -4,27 +4,22 @@ A checkpoint has one scale for each 128 x 128 block. In memory it is repeated fo
 that projections of any size can be joined and sharded.
 """
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from ..core.dispatch import operator
 from ..core.run import Run
 
+DTYPE = torch.float8_e4m3fn
 BLOCK = 128
 LARGEST = 448.0
-
-
-@cache
-def _values() -> Tensor:
-    return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 
 
 @operator()
 def dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype, *, run: Run = Run()) -> Tensor:
     """`weight[..., i, j] * scale[..., i, j // 128]` as `dtype`. A table look-up, so the device needs no FP8 support."""
-    values = _values().to(weight.device)[weight.view(torch.uint8).int()]
+    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(DTYPE).float()
+    values = table.to(weight.device)[weight.view(torch.uint8).int()]
     return (values * scale.repeat_interleave(BLOCK, -1)[..., : weight.shape[-1]]).to(dtype)
 
 
@@ -37,4 +32,4 @@ def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
     scale = torch.where(peak > 0, peak / LARGEST, 1.0)
     values = (blocks / scale).clamp(-LARGEST, LARGEST).reshape(padded.shape)[..., :rows, :columns]
     by_row = scale.expand(*blocks.shape[:-1], 1).reshape(*padded.shape[:-1], -1)[..., :rows, :]
-    return values.contiguous().to(torch.float8_e4m3fn), by_row.contiguous()
+    return values.contiguous().to(DTYPE), by_row.contiguous()

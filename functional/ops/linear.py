@@ -1,45 +1,36 @@
-"""The one projection that serves plain, LoRA, FP8 and sharded weights.
+"""The one projection that serves plain, LoRA, quantised and sharded weights.
 
 Its parameters are a dict:
 
-    weight    [out, in]
+    weight    [out, in], with whatever else its format needs, such as FP8's `scale`; see `weight_formats.py`
     bias      [out], optional
-    scale     [out, ceil(in / 128)], where `weight` is FP8
-    lora      {projection name: {"a": [r, in], "b": [rows, r], "spec": LowRank}}, where an adapter is attached
+    lora      low-rank updates, where an adapter is attached; see `lora.py`
     exchange  Around, put there by `parallel`
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import tree
-from ..core.autodiff import observed, transforming
+from ..core.compat import transforming
 from ..core.dispatch import operator
 from ..core.errors import InputError
-from ..core.numerics import fold
 from ..core.run import Run
-from .dropout import dropout
-from .fp8 import dequantize
+from .lora import LowRank, add_low_rank, is_adapted
+from .weight_formats import Params, dense_weight, format_of
 
-Params = dict[str, Any]
-
-
-@tree.static
-@dataclass(frozen=True)
-class LowRank:
-    """Adds `scale * b @ a` to the output rows from `start` on. `salt` gives it dropout masks of its own."""
-
-    start: int
-    scale: float
-    dropout: float = 0.0
-    salt: int = 0
-    first_column: int = 0  # where this rank's inputs lie among all, for the same masks
-    outputs: int | None = None  # of the weight that it was made for. In any other, `start` means something else
+__all__ = [
+    "Around",
+    "LowRank",
+    "Params",
+    "check_ids",
+    "embed",
+    "linear",
+    "matmul",
+]  # pickled adapters look for LowRank here
 
 
 @tree.static
@@ -84,33 +75,9 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     return add_low_rank(_plain(x, dense_weight(params, x.dtype, run)), x, params, run)
 
 
-def checked_pairs(params: Params) -> Collection[Params]:
-    """A projection's LoRA pairs, checked against its weight. Attaching is too early for that: it may see shards."""
-    if not (pairs := params.get("lora")):
-        return ()
-    weight = params["weight"].shape
-    for name, pair in pairs.items():
-        spec, a, b = pair["spec"], pair["a"].shape, pair["b"].shape
-        chained = len(a) == len(b) > 1 and a == (*weight[:-2], b[-1], weight[-1]) and b[:-2] == weight[:-2]
-        if not (chained and spec.outputs in (None, weight[-2]) and 0 <= spec.start <= weight[-2] - b[-2]):
-            raise InputError(
-                f"the adapter of {name} was made for another model: A {tuple(a)} and B {tuple(b)}, from row "
-                f"{spec.start} of {spec.outputs or weight[-2]}, do not fit a weight of shape {tuple(weight)}"
-            )
-    return pairs.values()
-
-
-def add_low_rank(y: Tensor, x: Tensor, params: Params, run: Run) -> Tensor:
-    for pair in checked_pairs(params):
-        spec, a, b = pair["spec"], pair["a"].to(x.dtype), pair["b"].to(x.dtype)
-        update = _plain(_plain(dropped(x, spec, run), a) * spec.scale, b)
-        y = y + torch.nn.functional.pad(update, (spec.start, y.shape[-1] - spec.start - len(b)))
-    return y
-
-
 def product(x: Tensor, params: Params, *, run: Run) -> Tensor:
-    """`matmul`, with no dispatch where no back end beats torch: a plain weight, unless it runs eagerly on the CPU."""
-    if "lora" in params or "scale" in params or (type(x) is Tensor and x.is_cpu and not observed()):
+    """`matmul`, with no dispatch for a plain weight, where no back end beats torch."""
+    if is_adapted(params) or format_of(params).quantized:
         return matmul(x, params, run=run)
     return _plain(x, params["weight"])
 
@@ -119,23 +86,6 @@ def product(x: Tensor, params: Params, *, run: Run) -> Tensor:
 def decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     """`matmul` without a gradient. With few rows, its time is that of reading the weight."""
     return product(x, params, run=run)
-
-
-def dense_weight(params: Params, dtype: torch.dtype, run: Run) -> Tensor:
-    return dequantize(params["weight"], params["scale"], dtype, run=run) if "scale" in params else params["weight"]
-
-
-def drops_out(params: Params, run: Run) -> bool:
-    return run.key is not None and any(pair["spec"].dropout for pair in params.get("lora", {}).values())
-
-
-def dropped(x: Tensor, spec: LowRank, run: Run) -> Tensor:
-    if not spec.dropout or run.key is None:
-        return x
-    drop = partial(dropout, rate=spec.dropout, key=fold(run.key, spec.salt), first_row=run.first_token, run=run)
-    if skipped := spec.first_column:
-        return drop(torch.nn.functional.pad(x, (skipped, 0)))[..., skipped:].contiguous()
-    return drop(x)
 
 
 def embed(params: Params, tokens: Tensor) -> Tensor:

@@ -9,13 +9,12 @@ from ..core.dispatch import operator
 from ..core.numerics import widen
 from ..core.run import Run
 from ..core.transforms import remat
-from .linear import product
 
 CHUNK_LOGITS = 1 << 25
 
 
-def _logits(x: Tensor, head: Tensor, run: Run) -> Tensor:
-    return widen(product(x, {"weight": head}, run=run))
+def _logits(x: Tensor, head: Tensor) -> Tensor:
+    return widen(torch.nn.functional.linear(x, head))
 
 
 def _in_chunks(per_row: Callable[..., Tensor], head: Tensor, *rows: Tensor) -> Tensor:
@@ -31,7 +30,7 @@ def linear_logprobs(x: Tensor, head: Tensor, labels: Tensor, *, run: Run = Run()
     """`log_softmax(x @ head.T)[labels]`: -> [n], in float32."""
 
     def per_row(head: Tensor, x: Tensor, labels: Tensor) -> Tensor:
-        return _logits(x, head, run).log_softmax(-1).gather(-1, labels[:, None])[:, 0]
+        return _logits(x, head).log_softmax(-1).gather(-1, labels[:, None])[:, 0]
 
     return _in_chunks(per_row, head, x, labels)
 
@@ -50,7 +49,7 @@ def linear_overlap(x: Tensor, teacher: Tensor, head: Tensor, *, run: Run = Run()
     """
 
     def per_row(head: Tensor, x: Tensor, teacher: Tensor) -> Tensor:
-        q, p = _logits(x, head, run).softmax(-1), _logits(teacher, head, run).softmax(-1).detach()
+        q, p = _logits(x, head).softmax(-1), _logits(teacher, head).softmax(-1).detach()
         return torch.where(q < p, q, p).sum(-1)
 
     return _in_chunks(per_row, head, x, teacher.detach())

@@ -18,7 +18,8 @@ from ..ops.convolution import causal_conv
 from ..ops.delta_net import gated_delta_net
 from ..ops.delta_rule import gated_delta_rule
 from ..ops.dropout import dropout
-from ..ops.linear import LowRank, linear_pair, matmul
+from ..ops.linear import linear_pair, matmul
+from ..ops.lora import LowRank
 from ..ops.mlp import feed_forward, swiglu
 from . import relative_error
 

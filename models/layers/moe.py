@@ -9,7 +9,8 @@ from ... import functional as F
 from ...functional.core.numerics import full_precision, widen
 from ...functional.ops.cache_place import CachePlace
 from ...functional.ops.experts import Dispatch, decoding_dispatch, routed_experts, top_experts
-from ...functional.ops.linear import Params, drops_out
+from ...functional.ops.linear import Params
+from ...functional.ops.lora import drops_out
 from ..config import Config, Layer
 from .dense import mlp, mlp_spec, projection
 

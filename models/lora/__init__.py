@@ -17,7 +17,9 @@ from torch import Tensor
 from ... import functional as F
 from ...functional.core.numerics import fold, widen
 from ...functional.core.tree import Tree
-from ...functional.ops.linear import LowRank, Params, checked_pairs, dense_weight
+from ...functional.ops.linear import Params
+from ...functional.ops.lora import LowRank, is_adapter_path, low_rank_updates
+from ...functional.ops.weight_formats import dense_weight, format_of, with_weight
 from .. import transformer
 from ..config import Config
 from ..projections import map_projections, projections
@@ -86,20 +88,19 @@ def attach(params: Params, adapter: Params) -> Params:
 
 def split(params: Params) -> tuple[Params, Params]:
     """The inverse of `attach`: `(adapter, base)`. The adapter is `{}` if none is attached."""
-    adapter = map_projections(lambda _, own: {"lora": own["lora"]} if "lora" in own else {}, params)
-    base = map_projections(lambda _, own: {key: value for key, value in own.items() if key != "lora"}, params)
+    adapter = map_projections(lambda _, held: {"lora": held["lora"]} if "lora" in held else {}, params)
+    base = map_projections(lambda _, held: _without_adapter(held), params)
     return _adapted_only(adapter), base
 
 
 def merge(params: Params) -> Params:
-    """Plain parameters that compute what the attached ones do. Adapted FP8 weights take the embedding's dtype."""
+    """Plain parameters that compute what the attached ones do. Quantised weights take the embedding's dtype."""
 
     def one(path: str, projection: Params) -> Params:
         if "lora" not in projection:
             return projection
-        dtype = (params["embed"] if "scale" in projection else projection)["weight"].dtype
-        rest = {key: value for key, value in projection.items() if key not in ("lora", "scale")}
-        return rest | {"weight": merged_weight(projection).to(dtype)}
+        dtype = (params["embed"] if format_of(projection).quantized else projection)["weight"].dtype
+        return _without_adapter(with_weight(projection, {"weight": merged_weight(projection).to(dtype)}))
 
     return map_projections(one, params)
 
@@ -112,7 +113,7 @@ def audit(trainable: Params) -> dict[str, Any]:
     sizes = {path: math.prod(leaf.shape) for path, leaf in F.tree.paths(trainable).items()}
     if not sizes:
         raise F.InputError("nothing would train: the adapter is empty")
-    if stray := [path for path in sizes if ".lora." not in path]:
+    if stray := [path for path in sizes if not is_adapter_path(path)]:
         raise F.InputError(f"{stray[0]} would train, but it is not part of an adapter")
     return {"parameters": sum(sizes.values()), "tensors": sizes}
 
@@ -120,7 +121,7 @@ def audit(trainable: Params) -> dict[str, Any]:
 def merged_weight(projection: Params, run: F.Run = F.Run()) -> Tensor:
     """A projection's weight with its scales and updates applied, in at least float32."""
     weight = widen(dense_weight(projection, torch.float32, run))
-    for pair in checked_pairs(projection):
+    for pair in low_rank_updates(projection):
         update = pair["spec"].scale * pair["b"].to(weight.dtype) @ pair["a"].to(weight.dtype)
         start, rows = pair["spec"].start, update.shape[-2]
         weight = weight.slice_scatter(weight.narrow(-2, start, rows) + update, -2, start, start + rows)
@@ -148,6 +149,10 @@ def assemble(config: Config, pairs: Iterable[tuple[Site, Params]]) -> Params:
     for site, pair in pairs:
         by_path.setdefault(site.path, {"lora": {}})["lora"][site.name] = pair
     return _adapted_only(map_projections(lambda path, _: by_path.get(path, {}), transformer.spec(config)))
+
+
+def _without_adapter(projection: Params) -> Params:
+    return {key: value for key, value in projection.items() if key != "lora"}
 
 
 def _kaiming_uniform(generator: torch.Generator, shape: tuple[int, ...]) -> Tensor:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from ...functional import InputError, Param, Part, tree
 from ...functional.core.tree import Tree
-from ...functional.ops.fp8 import BLOCK
+from ...functional.ops.lora import is_adapter_path
+from ...functional.ops.weight_formats import side_leaf
 from ..comm.layout import Layout, Span, divisors
 
 SPLIT_AXES = ("heads", "mlp")
@@ -42,7 +43,7 @@ def share_ranges(parts: tuple[Part, ...], ranks: int, index: int) -> list[range]
 @dataclass(frozen=True)
 class Placement:
     """A leaf is cut twice. `ep` and `tp` leave a rank its *local* part, which it computes with. The rows of that part
-    are dealt to the ranks of `shards`, and only this *shard* is kept between uses."""
+    are scattered over the ranks of `shards`, and only this *shard* is kept between uses."""
 
     param: Param
     layout: Layout
@@ -105,7 +106,8 @@ class Placement:
     def shards(self) -> Span | None:
         """The ranks that share the local part's rows. A mesh of one rank still gathers, which checks its back end."""
         size = max(1, self._holders.size // self.layout.dp)
-        return None if self.is_small or size == 1 < self.layout.ranks else Span(size, self._holders.stride)
+        is_alone = size == 1 and self.layout.ranks > 1
+        return None if self.is_small or is_alone else Span(size, self._holders.stride)
 
     @cached_property
     def replicas(self) -> Span:
@@ -157,35 +159,30 @@ class Placement:
             starts = accumulate(map(len, runs), initial=0)
             by_dim.append([(run, slice(start, start + len(run))) for run, start in zip(runs, starts, strict=False)])
         return [
-            (tuple(slice(run.start, run.stop) for run, _ in box), tuple(own for _, own in box))
+            (tuple(slice(run.start, run.stop) for run, _ in box), tuple(local for _, local in box))
             for box in product(*by_dim)
         ]
 
     def take(self, read: Callable[[Index], Tensor], dtype: torch.dtype, device: torch.device | str) -> Tensor:
         """This rank's shard, from a function that reads a box of the whole leaf."""
         shard = torch.empty(self.shape, dtype=dtype, device=device)
-        for whole, own in self.boxes():
-            shard[own] = read(whole)
+        for whole, local in self.boxes():
+            shard[local] = read(whole)
         return shard
 
 
 def place_all(spec: Tree, layout: Layout, rank: int) -> dict[str, Placement]:
     """Every leaf's placement, by path. The bias of a projection is cut as its weight's outputs are."""
     places = {path: Placement(param, layout, rank) for path, param in tree.paths(spec).items()}
-    for path, own in places.items():
+    for path, bias in places.items():
         weight = places.get(path.removesuffix("bias") + "weight") if path.rpartition(".")[2] == "bias" else None
-        if weight and weight.param.shape[:-1] == own.param.shape and weight.split_dim == len(own.param.shape) - 1:
-            places[path] = Placement(replace(own.param, axes=weight.param.axes[:-1]), layout, rank, weight.parts)
+        if weight and weight.param.shape[:-1] == bias.param.shape and weight.split_dim == len(bias.param.shape) - 1:
+            places[path] = Placement(replace(bias.param, axes=weight.param.axes[:-1]), layout, rank, weight.parts)
     return places
 
 
-def scale_of(weight: Param) -> Param:
-    """The FP8 scales that go with `weight`: the same rows, and a column for each block of inputs."""
-    return Param((*weight.shape[:-1], math.ceil(weight.shape[-1] / BLOCK)), weight.axes, parts=weight.parts)
-
-
-class ScalePlacement(Placement):
-    """Scales follow their weight's columns, so ranks whose columns lie in one block hold the same scale."""
+class _SidePlacement(Placement):
+    """A side leaf has a column for each block of its weight's inputs. Ranks inside one block hold the same column."""
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -193,21 +190,33 @@ class ScalePlacement(Placement):
         return (Part("", blocks, blocks),) if self.split_dim == len(self.param.shape) - 1 else super().parts
 
 
-def place_scale(path: str, weight: Placement) -> Placement:
-    columns, own = weight.param.shape[-1], weight.local_shape[-1]
-    if own < columns and own % BLOCK and not (columns <= BLOCK or BLOCK % own == 0 == columns % BLOCK):
+def followed_weight(path: str) -> str:
+    """The path of the weight that the leaf at `path` follows, as FP8's scales do; otherwise the empty string."""
+    found = side_leaf(path)
+    return found[1] if found else ""
+
+
+def place_beside(path: str, weight: Placement) -> Placement:
+    """The placement of the side leaf at `path`, from that of its weight."""
+    found = side_leaf(path)
+    assert found is not None
+    held_as = found[0]
+    block, inputs, local_inputs = held_as.input_block, weight.param.shape[-1], weight.local_shape[-1]
+    takes_whole_blocks = local_inputs == inputs or local_inputs % block == 0
+    lies_in_one_block = inputs <= block or (block % local_inputs == 0 and inputs % block == 0)
+    if not (takes_whole_blocks or lies_in_one_block):
         raise InputError(
-            f"tp={weight.layout.tp} would cut the {columns} FP8 inputs of {path!r} inside their blocks of {BLOCK}. "
-            "Use a smaller tp, or load the model in bfloat16."
+            f"tp={weight.layout.tp} would cut the {inputs} quantised inputs of {path!r} inside their blocks of "
+            f"{block}. Use a smaller tp, or load the model in bfloat16."
         )
-    return ScalePlacement(scale_of(weight.param), weight.layout, weight.rank)
+    return _SidePlacement(held_as.spec(weight.param)[path.rpartition(".")[2]], weight.layout, weight.rank)
 
 
 def _fits(path: str, place: Placement, ranks: int) -> bool:
     def cuttable(part: Part) -> bool:
         return part.heads % ranks == 0 or ranks % part.heads == 0 if part.heads else part.size % ranks == 0
 
-    # Key and value heads may be repeated, but a projection's most numerous heads must go round.
+    # Key and value heads may be repeated, but the query heads must be divisible by the number of ranks.
     most = max(part.heads for part in place.parts)
     return all(map(cuttable, place.parts)) and not (path.endswith("weight") and most % ranks)
 
@@ -217,10 +226,13 @@ def _check_declared(layout: Layout, path: str, place: Placement, siblings: list[
     axes, dim, name = place.param.axes, place.split_dim or 0, path.rpartition(".")[2]
     uneven = len({part.heads for part in place.parts}) > 1 and dim
     if uneven or sum(axis in SPLIT_AXES for axis in axes) > 1:
-        raise InputError(f"cannot split {path!r}: it needs one heads or mlp axis, the first if its heads differ")
+        raise InputError(
+            f"cannot split {path!r}: a leaf may have only one heads or mlp axis, and that must be its first axis if "
+            "its parts have different numbers of heads"
+        )
     if layout.tp == 1 and axes[dim] != "heads":
         return
-    if name not in ("weight", "bias") and ".lora." not in f".{path}" and ("embed" in axes or dim):
+    if name not in ("weight", "bias") and not is_adapter_path(path) and ("embed" in axes or dim):
         raise InputError(
             f"the mesh {layout} would cut the matrix {path!r}, and nothing would join the ranks' results. Store "
             'it as {"weight": ...} and apply it with F.linear, or name its heads or mlp axis None.'

@@ -14,7 +14,9 @@ from torch import Tensor
 from ...functional import Context, InputError, Part, tree
 from ...functional.core.run import Exchange
 from ...functional.core.tree import Tree
-from ...functional.ops.linear import Around, LowRank, Params
+from ...functional.ops.linear import Around, Params
+from ...functional.ops.lora import LowRank
+from ...functional.ops.weight_formats import weight_entries
 from ..comm.collectives import all_gather, all_reduce, all_to_all, deal, reorder
 from ..comm.mesh import Mesh
 from ..sharding.gathering import Sharded
@@ -156,8 +158,9 @@ class MeshExchange(Exchange):
 
         # Under sp the product has all local heads. Anything else here, such as a bias, comes after the exchange.
         place = weight.place
+        in_product = {*weight_entries(node), "lora"}
         params = {
-            key: tree.map(factors, child) if key in ("weight", "scale", "lora") else self.equip(child, value)
+            key: tree.map(factors, child) if key in in_product else self.equip(child, value)
             for key, child in node.items()
         }
         for pair in params.get("lora", {}).values():

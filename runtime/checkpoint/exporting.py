@@ -10,7 +10,9 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.ops.fp8 import BLOCK, dequantize, quantize
-from ...functional.ops.linear import Params, checked_pairs
+from ...functional.ops.linear import Params
+from ...functional.ops.lora import is_adapted, low_rank_updates
+from ...functional.ops.weight_formats import FP8, format_of, weight_entries
 from ...models import fp8, stored_names
 from ...models.lora import merged_weight
 from ...models.projections import projections
@@ -40,9 +42,7 @@ class StoredTensors:
         self._asked = None if dtype == fp8.DTYPE else dtype
         self._quantizes = dtype == fp8.DTYPE
         backbone = (own for path, own in self._projections.items() if not path.startswith("mtp."))
-        as_held = any("scale" in own for own in backbone) and not any(
-            "lora" in own for own in self._projections.values()
-        )
+        as_held = FP8 in map(format_of, backbone) and not any(map(is_adapted, self._projections.values()))
         self.fp8 = self._quantizes or (dtype is None and as_held)
         self.dtype = self._asked or (source.dtype if source.folder else self._leaves["embed.weight"].dtype)
         if self._quantizes and not source.fp8 and self.dtype.itemsize > 2:
@@ -76,7 +76,7 @@ class StoredTensors:
 
     def _leaf(self, whole: Params, param: F.Param, pieces: list[Piece], owner: str) -> Named:
         plain = whole.keys() == {"weight"}
-        checked_pairs(whole)  # pieces cut from a misfit would look right
+        low_rank_updates(whole)  # pieces cut from a misfit would look right
         for piece in pieces:
             name, stored = self._source.stored_name(piece.name), self._source.tensors.get(piece.name)
             if self._writes_fp8(owner, whole, stored):
@@ -100,10 +100,10 @@ class StoredTensors:
         if not self.fp8 or owner not in self._projections:
             return False
         if not self._quantizes:
-            return "scale" in whole
+            return format_of(whole) is FP8
         if stored and self._source.fp8:
             return STORED[stored.dtype] == fp8.DTYPE and owner != "embed"
-        return "scale" in whole or fp8.quantizable(owner)
+        return format_of(whole) is FP8 or fp8.quantizable(owner)
 
     def _dtype_of(self, param: F.Param, stored: Stored | None) -> torch.dtype:
         original = STORED[stored.dtype] if stored and STORED[stored.dtype] != fp8.DTYPE else None
@@ -182,7 +182,7 @@ def _by_expert(
 
 def _within(projection: Params, rows: slice) -> Params:
     """The projection that some whole parts of a joined one make up."""
-    own: Params = {key: projection[key][rows] for key in ("weight", "scale") if key in projection}
+    own: Params = F.tree.map(lambda leaf: leaf[rows], weight_entries(projection))
     for name, pair in projection.get("lora", {}).items():
         start = pair["spec"].start
         low, high = max(start, rows.start), min(start + len(pair["b"]), rows.stop)
@@ -204,8 +204,12 @@ def _values(projection: Params, box: tuple[slice, ...], run: F.Run) -> Tensor:
 def _codes_and_scales(projection: Params, box: tuple[slice, ...], run: F.Run) -> tuple[Tensor, Tensor]:
     """E4M3 codes, and one scale a block. Weights that are FP8 already, in these blocks, keep their bytes."""
     own = _within(projection, box[0])
-    codes, scales = own["weight"], own.get("scale")
-    if scales is None or "lora" in own or not scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales):
+    codes, scales = own["weight"], own["scale"] if format_of(own) is FP8 else None
+    if (
+        scales is None
+        or is_adapted(own)
+        or not scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales)
+    ):
         values = merged_weight(own, run)
         codes, scales = quantize(values.cpu() if values.device.type == "npu" else values)
         scales = scales if is_finite(values) else scales * torch.nan

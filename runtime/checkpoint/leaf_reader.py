@@ -10,6 +10,7 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.ops.fp8 import BLOCK, dequantize, quantize
+from ...functional.ops.weight_formats import side_leaf
 from ...models import fp8, stored_names
 from ...models.projections import projections
 from ...models.stored_names import Piece
@@ -62,8 +63,9 @@ class LeafReader:
         if any(not 0 <= a <= b <= size for axis, size in zip(runs, shape, strict=True) for a, b in axis):
             raise F.InputError(f"the ranges {ranges} do not fit {path}, of shape {list(shape)}")
         out = torch.empty([sum(stop - start for start, stop in axis) for axis in runs], dtype=dtype)
-        is_scale = path not in self._plain
-        weight = path.removesuffix("scale") + "weight" if is_scale else path
+        follows = None if path in self._plain else side_leaf(path)
+        is_scale = follows is not None
+        weight = follows[1] if follows else path
         for piece in self._pieces[weight]:
             box = (*piece.box[:-1], range(shape[-1])) if is_scale else piece.box
             converts = is_scale or dtype == fp8.DTYPE or self._is_fp8(piece)

@@ -14,6 +14,7 @@ from ... import functional as F
 from ... import models, parallel
 from ...functional.core.dispatch import implementations, resolve
 from ...functional.ops.linear import Params
+from ...functional.ops.weight_formats import quantized_leaves, side_leaf
 from ...models.families import config_json
 from ..system.files import STAGING, copy_side_files, staged, write_json
 from ..text.tokenizer import TEMPLATE
@@ -134,6 +135,7 @@ def _whole(path: str, leaf: Tensor | Unread) -> Tensor:
 
 def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> None:
     spec, leaves = F.tree.paths(models.spec(config)), F.tree.paths(models.lora.split(params)[1])
+    quantized = quantized_leaves(params)
     for path, param in spec.items():
         if path not in leaves:
             raise F.InputError(f"the parameters lack {path}, which their config describes")
@@ -142,9 +144,9 @@ def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> 
                 f"{path} has the shape {list(leaves[path].shape)}, but the config implies {list(param.shape)}. "
                 "Sharded parameters are saved with their plan."
             )
-        if leaves[path].dtype.itemsize == 1 and path.removesuffix("weight") + "scale" not in leaves:
+        if leaves[path].dtype.itemsize == 1 and path not in quantized:
             raise F.InputError(f"{path} is in FP8 but has no scale. Quantise with models.fp8.quantize.")
-    if extra := [path for path in leaves if path not in spec and path.removesuffix("scale") + "weight" not in spec]:
+    if extra := [path for path in leaves if path not in spec and not (path in quantized and side_leaf(path))]:
         raise F.InputError(f"the parameters hold {extra[0]}, which has no place in a model folder of their config")
 
 

@@ -16,6 +16,8 @@ from typing import NamedTuple
 from ... import functional as F
 from ... import models
 from ...functional.core.context import CHUNK
+from ...functional.ops.lora import is_adapter_path
+from ...functional.ops.weight_formats import side_leaf
 from ...models.projections import projections
 from ...parallel.comm.layout import Layout, divisors
 from ...parallel.sharding.gathering import unit_of
@@ -108,7 +110,7 @@ class Estimator:
 
     def _leaves(self) -> Iterator[_Leaf]:
         def trains(path: str) -> bool:
-            return ".lora." in path if self.adapter else path.startswith("mtp.") or not self.settings.mtp_only
+            return is_adapter_path(path) if self.adapter else path.startswith("mtp.") or not self.settings.mtp_only
 
         candidates = projections(models.spec(self.config)) if self.settings.dtype == "float8" else {}
         quantized = {path for path in candidates if models.fp8.quantizable(path) and not trains(path)}
@@ -141,7 +143,7 @@ class Estimator:
         return self._estimates(layout, [self.settings])[0]
 
     def _estimates(self, layout: Layout, variants: list[Settings]) -> list[Estimate]:
-        leaves = (leaf for own in self.leaves.values() for leaf in own if not leaf.path.endswith(".scale"))
+        leaves = (leaf for own in self.leaves.values() for leaf in own if not side_leaf(leaf.path))
         check(layout, {leaf.path: leaf.param for leaf in leaves})
         units = [self._unit(name, layout) for name in self.leaves]
         return [

@@ -10,6 +10,7 @@ from ...functional.core.context import send
 from ...functional.core.dispatch import resolve
 from ...functional.core.numerics import fold, full_precision
 from ...functional.ops.linear import Params
+from ...functional.ops.lora import is_adapter_path
 from ...functional.ops.sampling import Sampling
 from ...models import Config
 from ...models.inference import speculative
@@ -65,7 +66,7 @@ class Runner:
         self.cache["table"][self.spare] = pages
         dtype, self.device = cache["sizes"].dtype, cache["table"].device
         # Adapters are stored in float32, and would otherwise be converted at every step.
-        self.params = F.tree.map_with_path(lambda path, x: x.detach().to(dtype) if ".lora." in path else x, params)
+        self.params = F.tree.map_with_path(lambda path, x: x.detach().to(dtype) if is_adapter_path(path) else x, params)
         kinds = torch.int32, torch.float32, torch.int64, torch.float32
         self.settings = [torch.ones(slots + 1, dtype=kind, device=self.device) for kind in kinds]
         self.graphs: dict[tuple[int, int], RoundGraph] = {}

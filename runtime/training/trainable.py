@@ -13,6 +13,8 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.core.tree import Tree
+from ...functional.ops.lora import is_adapter_path
+from ...functional.ops.weight_formats import quantized_leaves
 from ..checkpoint import Checkpoint, Source, save, save_adapter
 from ..checkpoint.leaf_reader import open_reader
 from ..checkpoint.loading import Unread, fp8_serves
@@ -36,7 +38,7 @@ class Weights:
     def describe(self) -> str:
         sizes = {path: math.prod(shape) for path, shape in self.shapes.items()}
         total = sum(math.prod(leaf.shape) for leaf in F.tree.leaves(models.spec(self.config)))
-        adapted = Counter(path.split(".")[-2] for path in sizes if ".lora." in path and path.endswith(".a"))
+        adapted = Counter(path.split(".")[-2] for path in sizes if is_adapter_path(path) and path.endswith(".a"))
         where = f": LoRA on {', '.join(f'{count} {name}' for name, count in adapted.items())}" if adapted else ""
         count = sum(sizes.values())
         return f"{count:,} parameters in {len(sizes)} tensors, {count / total:.2%} of the model's {total:,}{where}"
@@ -54,7 +56,7 @@ def load_weights(source: Source, settings: Settings, worker: Worker, held: Tree 
     adapter, shapes = _adapter(source, settings, worker, adapter)
 
     def trains(path: str, _: object) -> bool:
-        return ".lora." in path if adapter else path.startswith("mtp.") or not settings.mtp_only
+        return is_adapter_path(path) if adapter else path.startswith("mtp.") or not settings.mtp_only
 
     def load(dtype: torch.dtype, trainable: bool) -> Tree:
         quantized = settings.dtype == "float8" and not trainable and fp8_serves(worker.device)
@@ -89,10 +91,10 @@ def _in_use(params: Tree, settings: Settings) -> Tree:
 
 def _cast(params: Tree, config: models.Config, dtype: torch.dtype, copy: bool = False) -> Tree:
     pinned = {path: leaf.dtype for path, leaf in F.tree.paths(models.spec(config)).items()}
+    quantized = quantized_leaves(params)
 
     def cast(path: str, leaf: Tensor) -> Tensor:
-        is_fp8 = leaf.itemsize == 1 or path.endswith(".scale")
-        return leaf if is_fp8 else leaf.detach().to(pinned.get(path) or dtype, copy=copy)
+        return leaf if path in quantized else leaf.detach().to(pinned.get(path) or dtype, copy=copy)
 
     return F.tree.map_with_path(cast, params)
 
@@ -127,8 +129,8 @@ def write_result(folder: Path, source: Source, weights: Weights, settings: Setti
         save_adapter(Checkpoint(weights.config, adapter, source.tokenizer, source), folder, worker.plan)
         return
     reader, trained = open_reader(source, None, "keep", settings.seed), F.tree.paths(learned)
-    scaled = (path.removesuffix(".scale") for path in F.tree.paths(reader.spec) if path.endswith(".scale"))
-    spec = models.fp8.spec(weights.config, {path for path in scaled if f"{path}.weight" not in trained})
+    untrained = quantized_leaves(reader.spec) - trained.keys()
+    spec = models.fp8.spec(weights.config, {path.removesuffix(".weight") for path in untrained})
 
     def leaf(path: str, param: F.Param) -> Tensor | Unread:
         return trained[path] if path in trained else Unread(param.shape, reader.dtype(path), partial(reader.read, path))
@@ -138,4 +140,4 @@ def write_result(folder: Path, source: Source, weights: Weights, settings: Setti
 
 
 def is_adapter(weights: Weights) -> bool:
-    return ".lora." in next(iter(weights.shapes))
+    return is_adapter_path(next(iter(weights.shapes)))

@@ -6,7 +6,7 @@ from torch.utils import _pytree
 
 from deltafold import functional as F
 from deltafold.functional.core import params as parameters
-from deltafold.functional.ops.linear import LowRank
+from deltafold.functional.ops.lora import LowRank
 
 
 def nested():

@@ -9,7 +9,7 @@ import torch
 from deltafold import functional as F
 from deltafold.functional.core import dispatch
 from deltafold.functional.ops import fp8
-from deltafold.functional.ops.linear import LowRank
+from deltafold.functional.ops.lora import LowRank
 from deltafold.functional.testing import operator_calls
 from support.adapted import feed_forward_sample, low_rank_sample
 

@@ -5,7 +5,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.functional.ops.linear import LowRank
+from deltafold.functional.ops.lora import LowRank
 from deltafold.models import lora
 from deltafold.models.lora.targets import select
 from support.oracles import random_documents, relative_error

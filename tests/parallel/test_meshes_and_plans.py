@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deltafold import functional as F
 from deltafold import models, parallel
 from deltafold.parallel.comm.layout import Layout
-from deltafold.parallel.sharding.placement import Placement, check, place_scale
+from deltafold.parallel.sharding.placement import Placement, check, place_beside
 from support.ranks import from_all, on_ranks
 from support.sharding_cases import packed, short_model
 
@@ -98,9 +98,9 @@ def test_a_layer_that_cutting_would_change_is_refused(axis, cutting, harmless):
 
 def test_fp8_blocks_are_never_cut():
     weight = F.Param((8, 384), ("embed", "mlp"))
-    assert place_scale("down.scale", Placement(weight, Layout(tp=3), 2)).ranges[1] == [range(2, 3)]
+    assert place_beside("down.scale", Placement(weight, Layout(tp=3), 2)).ranges[1] == [range(2, 3)]
     with pytest.raises(F.InputError, match="inside their blocks"):
-        place_scale("down.scale", Placement(weight, Layout(tp=2), 0))
+        place_beside("down.scale", Placement(weight, Layout(tp=2), 0))
 
 
 @on_ranks(2)

@@ -4,7 +4,8 @@ from itertools import accumulate
 
 import torch
 
-from deltafold.functional.ops.linear import LowRank, linear_pair, matmul
+from deltafold.functional.ops.linear import linear_pair, matmul
+from deltafold.functional.ops.lora import LowRank
 from deltafold.functional.ops.mlp import feed_forward
 
 

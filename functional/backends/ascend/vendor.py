@@ -8,7 +8,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
-from ...core.autodiff import as_node, transforming
+from ...core.autodiff import as_node
+from ...core.compat import argument_names, transforming
 from ...core.dispatch import Declined
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -26,7 +27,7 @@ def _lack(name: str, keywords: tuple[str, ...]) -> str | None:
     operator = getattr(torch.ops.npu, name, None)
     if operator is None:
         return name
-    known = {argument.name for argument in operator.default._schema.arguments}
+    known = argument_names(operator)
     return next((f"argument {keyword} for {name}" for keyword in keywords if keyword not in known), None)
 
 

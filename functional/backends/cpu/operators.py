@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ...core.autodiff import transforming
+from ...core.compat import transforming
 from ...core.dispatch import REFERENCES
-from . import delta_rule, matmul, pointwise
+from . import delta_rule, pointwise
 
 
 def _outside_transforms(tuned: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,5 +25,5 @@ def _outside_transforms(tuned: Callable[..., Any]) -> Callable[..., Any]:
     return either
 
 
-_TUNED: tuple[Callable[..., Any], ...] = (*pointwise.TUNED, delta_rule.gated_delta_rule, matmul.matmul)
+_TUNED: tuple[Callable[..., Any], ...] = (*pointwise.TUNED, delta_rule.gated_delta_rule)
 OPERATORS = {tuned.__name__: _outside_transforms(tuned) for tuned in _TUNED}

@@ -9,7 +9,9 @@ from torch import Tensor
 from ...core.dispatch import REFERENCES
 from ...core.run import Run
 from ...ops.experts import Dispatch, grouped_matmul
-from ...ops.linear import Params, checked_pairs, dense_weight
+from ...ops.linear import Params
+from ...ops.lora import low_rank_updates
+from ...ops.weight_formats import dense_weight
 from .kernels.choose_experts import MOST_TOKENS, choose_experts
 from .kernels.paged_attention import paged_attention
 from .kernels.recurrent_inputs import recurrent_inputs
@@ -35,7 +37,7 @@ def _decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
         y = streamed_matmul(x, params["weight"], params.get("scale"))
     else:
         y = torch.nn.functional.linear(x, dense_weight(params, x.dtype, run))
-    for pair in checked_pairs(params):
+    for pair in low_rank_updates(params):
         spec, b = pair["spec"], pair["b"].to(x.dtype)
         thin = _decoding_matmul(x, {"weight": pair["a"].to(x.dtype)}, run=run)
         y.view(rows, -1).narrow(1, spec.start, len(b)).addmm_(thin.view(rows, -1), b.T, alpha=spec.scale)

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...core.autodiff import Grads, Kernel, Needs, Saved, transforming
+from ...core.autodiff import Grads, Kernel, Needs, Saved
+from ...core.compat import transforming
 from ...core.numerics import autocasting
 from ...core.run import Run
-from ...ops.linear import LowRank, Params, add_low_rank, checked_pairs, drops_out, then_linear
+from ...ops.linear import Params, then_linear
+from ...ops.lora import LowRank, add_low_rank, drops_out, low_rank_updates
 from ..triton.tiling import by_token
 from .kernels import dequantize as fp8
 from .kernels import low_rank
@@ -51,7 +53,7 @@ class Projection:
 
     @staticmethod
     def arguments(params: Params, dtype: torch.dtype) -> list[Any]:
-        pairs = checked_pairs(params)
+        pairs = low_rank_updates(params)
         factors = [x if x.dtype == dtype else x.to(dtype) for pair in pairs for x in (pair["a"], pair["b"])]
         return [tuple([pair["spec"] for pair in pairs]), params["weight"], params.get("scale"), *factors]
 

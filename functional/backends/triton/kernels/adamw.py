@@ -21,7 +21,7 @@ MU, NU = tl.constexpr(MU_KEY), tl.constexpr(NU_KEY)
 def _store_rounded(Target, at, live, value, key):
     if Target.dtype.element_ty == tl.bfloat16:
         bits = value.to(tl.int32, bitcast=True) + (scramble(at.to(tl.int32) + key) & 0xFFFF)
-        value = (bits & -0x10000).to(tl.float32, bitcast=True)
+        value = tl.where(value == value, (bits & -0x10000).to(tl.float32, bitcast=True), value)  # NaN stays NaN
     tl.store(Target + at, value.to(Target.dtype.element_ty), mask=live)
 
 
