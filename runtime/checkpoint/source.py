@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ... import functional as F
-from ... import models
+from ... import models, parallel
 from ...functional.batches.batch import MAX_LOOKAHEAD
 from ...models import fp8, stored_names
 from ...models.families import config_json
@@ -22,7 +22,7 @@ from ..system.files import blaming, read_json
 from ..text.tokenizer import Tokenizer, with_template_in
 from . import hub
 from .dtypes import STORED
-from .state import MANIFEST, StoredState
+from .state import MANIFEST, StoredState, check_if_saved_state
 from .trained import folder_fingerprint, has_fingerprint, read_origin
 from .weight_files import SINGLE, ShardReader, Stored, model_headers, read_index
 
@@ -130,6 +130,7 @@ def describe(
 def locate_adapter(location: str | os.PathLike[str]) -> Path:
     folder = hub.locate(location, "a PEFT adapter's folder or hub id")
     if os.path.exists(folder / ADAPTER_CONFIG):
+        check_if_saved_state(folder)
         return folder
     hint = f" Did you mean {folder / 'adapter'}?" if os.path.exists(folder / "adapter" / ADAPTER_CONFIG) else ""
     if os.path.exists(folder / CONFIG) or os.path.exists(folder / MANIFEST):
@@ -167,16 +168,17 @@ def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
     return Source(name, config, Tokenizer.from_folder(folder), folder, settings, tensors)
 
 
-def fingerprint(source: Source) -> str:
-    return " ".join(map(folder_fingerprint, source.weight_folders)) or source.name
+def fingerprint(source: Source, mesh: parallel.Mesh | None = None) -> str:
+    """Changes with any byte of the weights or the config. With a `mesh`, all ranks call this and share the reading."""
+    return " ".join(folder_fingerprint(folder, mesh) for folder in source.weight_folders) or source.name
 
 
-def origin(name: str, source: Source, heads: int) -> dict[str, Any]:
+def origin(name: str, source: Source, heads: int, mesh: parallel.Mesh | None = None) -> dict[str, Any]:
     """What a checkpoint keeps, under the key `origin`, to find the frozen part of its model again."""
     return {
         "model": name,
         "seed": source.seed,
-        "fingerprint": fingerprint(source),
+        "fingerprint": fingerprint(source, mesh),
         "mtp_heads": heads,
         "template": source.tokenizer and source.tokenizer.given_template,
     }

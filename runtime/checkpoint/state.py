@@ -1,27 +1,31 @@
-"""Trees of tensors on disk, through torch.distributed.checkpoint. A folder appears whole or not at all."""
+"""Trees of tensors on disk. A folder appears whole or not at all, and is checked before it is read."""
 
 import os
-import pickle
 import shutil
-import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from xxhash import xxh3_128
 
 from ... import parallel
 from ...functional import InputError, tree
 from ...functional.core.tree import Tree
-from ..system.files import check_version, make_empty, publish, published, read_json, staging_for, write_json, writing
+from ..system import files
+from ..system.checksums import file_checksums, on_all_ranks, require_checksums, require_own_checksum, with_checksum
 from .weight_files import MAX_INDEX_BYTES
 
 MANIFEST = "state.json"
-_FORMAT, _VERSION = "deltafold-state", 1
+_FORMAT = "deltafold-state"
+_VERSION = 1
+_KEYS_WITHOUT_CHECKSUMS = ("format", "version", "bytes", "outline", "values")  # as the first release wrote it
 _PLAIN = (bool, int, float, str, type(None))
+_UNPLACED = (
+    "the plan does not know how it is cut. Keep each shard under its parameter's path, as F.tree.map over the "
+    "parameters does, or gather it first."
+)
 
 
 def save_state(
@@ -31,53 +35,65 @@ def save_state(
     *,
     beside: Callable[[Path], None] | None = None,
 ) -> None:
-    """Save dicts and lists of tensors, numbers and strings. An earlier state there stays until the new one is whole.
+    """Save a tree with checksums. An earlier state in `folder` stays until the new one is whole.
 
-    `beside(path)` may add files to the folder before it appears. With a `plan`, all ranks call this and write their own
-    shards, to a file system that they share; numbers and strings are rank 0's.
+    Args:
+        folder: A new or empty folder, or one that holds a saved state.
+        state: Dicts, lists and tuples of tensors, numbers and strings.
+        plan: If given, all ranks call this and write their own shards, to a file system that they share. A tensor
+            that the plan does not place must be the same on every rank. Numbers and strings are rank 0's.
+        beside: Called with the unfinished folder, to which it may add files.
     """
-    import torch.distributed.checkpoint as dcp
-
-    from .state_planners import ShardSaver
+    from . import torch_checkpointer
 
     folder = Path(os.path.abspath(os.path.expanduser(folder)))
-    leaves = tree.paths(state)
-    tensors = {path: leaf.detach() for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
-    values = {path: leaf for path, leaf in leaves.items() if path not in tensors}
-    if len(leaves) < len(tree.leaves(state)):
-        raise InputError("two leaves of this state have the same dotted path. Rename the keys that hold a dot.")
-    for path, value in values.items():
-        if not isinstance(value, _PLAIN):
-            raise InputError(f"cannot save {path!r}, a {type(value).__name__}: use tensors, numbers and strings")
-    staging = staging_for(folder)
-    how: dict[str, Any] = {"no_dist": True}
+    staging = files.staging_for(folder)
+    mesh = plan.mesh if plan else None
+    tensors, values = _tensors_and_values(state)
+    outline = _outline(state)
     if plan is not None:
-        how = {"planner": ShardSaver(tensors, plan), "process_group": plan.mesh.host_group}
+        _require_whole(tensors, plan)
 
-    def once(action: Callable[..., None], *args: Any) -> None:
-        guarded = partial(writing(folder)(action), staging, folder, *args)
-        return plan.mesh.on_first(guarded) if plan else guarded()
+    def on_first(action: Callable[[], Any]) -> Any:
+        guarded = files.writing(folder)(action)
+        return mesh.on_first(guarded) if mesh else guarded()
+
+    def add_files() -> None:
+        if beside is not None:
+            with files.writing(folder):
+                beside(staging)
+
+    def publish() -> None:
+        manifest = {"format": _FORMAT, "version": _VERSION, "bytes": sizes, "checksums": checksums}
+        files.write_json(staging / MANIFEST, with_checksum(manifest | {"outline": outline, "values": values}))
+        files.publish(folder)
 
     try:
-        once(_stage)
-        with writing(folder):
-            with _checkpointer(OSError):
-                dcp.save(tensors, storage_writer=dcp.FileSystemWriter(staging), **how)
-            if beside is not None:
-                beside(staging)
-        once(_publish, {"outline": _outline(state), "values": values})
+        on_first(lambda: _stage(folder))
+        with files.writing(folder):
+            torch_checkpointer.save(staging, tensors, plan)
+            sizes, *seen_elsewhere = on_all_ranks(mesh, lambda: _sizes(staging))
+            if any(seen.keys() - sizes.keys() for seen in seen_elsewhere):
+                raise InputError(
+                    f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system."
+                )
+        on_all_ranks(mesh, add_files)
+        names = on_first(lambda: list(_sizes(staging)))
+        checksums = dict(zip(names, file_checksums([staging / name for name in names], mesh), strict=True))
+        on_first(publish)
     finally:
-        if plan is None or plan.mesh.rank == 0:
+        if mesh is None or mesh.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
 
 
 def load_state(folder: str | os.PathLike[str], into: Tree = None, plan: parallel.Plan | None = None) -> Tree:
-    """What `save_state` saved, on the CPU; or with a `plan`, this rank's shards of it, whichever mesh saved it.
+    """What `save_state` saved, on the CPU. A damaged file is refused by name, before any tensor is overwritten.
 
     With `into`, a tree of the same structure, its tensors are overwritten wherever they are, so nothing is held twice.
-    It may leave out top-level keys. A state with attached LoRA pairs or other custom nodes needs it.
+    It may leave out top-level keys. A state with attached LoRA leaves or other custom nodes needs it.
+    With a `plan`, all ranks call this, and each gets its own shards, whichever mesh saved them.
     """
-    stored = StoredState(Path(folder).expanduser())
+    stored = StoredState(Path(os.path.expanduser(folder)), plan.mesh if plan else None, checks_beside=False)
     if into is None:
         into = _from_outline(stored.outline, stored.folder)
         into = tree.map_with_path(lambda path, _: stored.empty(path, plan) if path in stored.tensors else None, into)
@@ -88,103 +104,128 @@ def load_state(folder: str | os.PathLike[str], into: Tree = None, plan: parallel
         has, lacks = (folder, "the tree to fill") if odd[0] in held else ("the tree to fill", folder)
         raise InputError(f"{odd[0]!r} is in {has} but not in {lacks}")
     stored.fill({path: leaf for path, leaf in leaves.items() if path in stored.tensors}, plan)
-    return tree.map_with_path(stored.values.get, into)
+    return tree.map_with_path(lambda path, leaf: stored.values.get(path, leaf), into)
 
 
 class StoredState:
-    """A checked folder. `tensors` has the `size` and `properties.dtype` of each, and `values` the other leaves."""
+    """A checked folder. `tensors` has the `size` and `properties.dtype` of each, and `values` the other leaves.
 
-    def __init__(self, folder: Path) -> None:
-        from torch.distributed.checkpoint import TensorStorageMetadata
+    With a `mesh`, all ranks make it together and share the checking. `checks_beside` includes the files that
+    `save_state`'s `beside` added, which a run's checkpoint needs and `load_state` does not.
+    """
 
-        folder = published(folder)
-        if problem := damage(folder):
-            raise InputError(f"{folder} is not a whole saved state: {problem}.")
-        manifest = read_json(folder / MANIFEST, MAX_INDEX_BYTES)
-        self.folder, self.outline, self.values = folder, manifest["outline"], manifest["values"]
-        try:
-            with (folder / ".metadata").open("rb") as file:
-                self._metadata = _MetadataUnpickler(file).load()
-            self.tensors: dict[str, Any] = dict(self._metadata.state_dict_metadata)
-            files = {place.relative_path for place in self._metadata.storage_data.values()}
-        except Exception as error:  # unpickling damaged bytes may raise anything
-            raise InputError(f"{folder / '.metadata'} is damaged: {error}") from None
-        only_tensors = all(isinstance(entry, TensorStorageMetadata) for entry in self.tensors.values())
-        if not only_tensors or not files <= manifest["bytes"].keys():
-            raise InputError(f"{folder / '.metadata'} lists something other than tensors in its own folder")
+    def __init__(self, folder: Path, mesh: parallel.Mesh | None = None, checks_beside: bool = True) -> None:
+        from . import torch_checkpointer
+
+        self.folder = folder = files.published(folder)
+        manifest = on_all_ranks(mesh, lambda: _read_manifest(folder, checks_beside))[0]
+        require_checksums(folder, manifest["checksums"], mesh)
+        self._index = torch_checkpointer.read_index(folder, manifest["bytes"])
+        self.tensors: dict[str, Any] = self._index.state_dict_metadata
+        self.outline: dict[str, Any] = manifest["outline"]
+        self.values: dict[str, Any] = manifest["values"]
 
     def empty(self, path: str, plan: parallel.Plan | None = None) -> Tensor:
-        size, dtype = self.tensors[path].size, self.tensors[path].properties.dtype
-        place = plan.placement(path) if plan and size else None
-        return torch.empty(place.shape if place else size, dtype=dtype, device=plan.mesh.device if plan else "cpu")
+        entry = self.tensors[path]
+        place = plan.placement(path) if plan and entry.size else None
+        shape = place.shape if place else entry.size
+        return torch.empty(shape, dtype=entry.properties.dtype, device=plan.mesh.device if plan else "cpu")
 
     def fill(self, tensors: Mapping[str, Any], plan: parallel.Plan | None = None) -> None:
-        import torch.distributed.checkpoint as dcp
-
-        from .state_planners import ShardLoader
+        from . import torch_checkpointer
 
         for path, tensor in tensors.items():
-            size, dtype = self.tensors[path].size, self.tensors[path].properties.dtype
+            stored = f"{self.tensors[path].properties.dtype} {list(self.tensors[path].size)}"
             if isinstance(tensor, Tensor):
                 given = f"{tensor.dtype} {list(plan.whole_shape(path, tensor) if plan else tensor.shape)}"
             else:
                 given = repr(tensor)
-            if given != f"{dtype} {list(size)}":
-                raise InputError(f"{path!r} is {dtype} {list(size)} in {self.folder}, but {given} in the tree to fill")
-        reader = dcp.FileSystemReader(self.folder)
-        reader.read_metadata = lambda *_, **__: self._metadata  # type: ignore[method-assign]
-        with _checkpointer(lambda why: InputError(f"{self.folder} is damaged: {why}")):
-            planner = ShardLoader(tensors, plan) if plan else None
-            dcp.load(dict(tensors), storage_reader=reader, planner=planner, no_dist=True)
+            if given != stored:
+                raise InputError(f"{path!r} is {stored} in {self.folder}, but {given} in the tree to fill")
+        torch_checkpointer.load(self.folder, self._index, tensors, plan)
 
 
-def damage(folder: Path) -> str | None:
-    """Why `folder` is not whole, if it is not. A newer format raises instead: that is no reason to pass it over."""
-    try:
-        manifest = read_json(folder / MANIFEST, MAX_INDEX_BYTES)
-    except InputError as error:
-        return str(error)
-    check_version(manifest, folder / MANIFEST, _VERSION, _FORMAT)
-    if not all(isinstance(manifest.get(key), dict) for key in ("bytes", "values", "outline")):
-        return f"{MANIFEST} is incomplete"
-    present = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
-    wrong = (name for name, size in manifest["bytes"].items() if present.get(name) != size)
-    return next((f"{name} {'has changed in size' if name in present else 'is missing'}" for name in wrong), None)
+def check_if_saved_state(folder: Path) -> None:
+    """Refuse an adapter's folder that is also a checkpoint, and a damaged one."""
+    if os.path.exists(folder / MANIFEST) and any(folder.glob("*.distcp")):
+        StoredState(folder)
 
 
-def _stage(staging: Path, folder: Path) -> None:
+def _read_manifest(folder: Path, checks_beside: bool) -> dict[str, Any]:
+    """The manifest, once its files are there in their sizes. Its `checksums` are those still to be checked."""
+    path = folder / MANIFEST
+    if not os.path.exists(path):
+        raise InputError(f"{folder} is not a whole saved state: {MANIFEST} is missing")
+    manifest = files.read_json(path, MAX_INDEX_BYTES)
+    files.check_version(manifest, path, _VERSION, _FORMAT)
+    require_own_checksum(manifest, path, _KEYS_WITHOUT_CHECKSUMS)
+    manifest.setdefault("checksums", {})
+    if not all(isinstance(manifest.get(key), dict) for key in ("bytes", "checksums", "values", "outline")):
+        raise InputError(f"{path} is damaged: it is incomplete")
+    sizes, checksums = manifest["bytes"], manifest["checksums"]
+    if not checks_beside:
+        checksums = {name: checksum for name, checksum in checksums.items() if name in sizes}
+    present = _sizes(folder)
+    for name in sizes | checksums:
+        if name not in present:
+            raise InputError(f"{folder} is not a whole saved state: {name} is missing")
+        if name in sizes and present[name] != sizes[name]:
+            raise InputError(f"{folder} is not a whole saved state: {name} has changed in size")
+    return manifest | {"checksums": checksums}
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files.files_under(folder)}
+
+
+def _stage(folder: Path) -> None:
     if folder.exists() and not (folder / MANIFEST).exists() and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} exists and holds no saved state, so it is not replaced. Name a new folder.")
-    make_empty(staging)
+    files.make_empty(files.staging_for(folder))
 
 
-def _publish(staging: Path, folder: Path, manifest: dict[str, Any]) -> None:
-    sizes = {path.name: path.stat().st_size for path in staging.iterdir() if path.suffix == ".distcp"}
-    # Read back, because in some versions of torch what `dcp.save` returns does not say where the tensors went.
-    with (staging / ".metadata").open("rb") as file:
-        written = _MetadataUnpickler(file).load()
-    if not {place.relative_path for place in written.storage_data.values()} <= sizes.keys():
-        raise InputError(f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system.")
-    sizes[".metadata"] = (staging / ".metadata").stat().st_size
-    write_json(staging / MANIFEST, {"format": _FORMAT, "version": _VERSION, "bytes": sizes, **manifest})
-    publish(folder)
+def _tensors_and_values(state: Tree) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    leaves = tree.paths(state)
+    if len(leaves) < len(tree.leaves(state)):
+        raise InputError("two leaves of this state have the same dotted path. Rename the keys that hold a dot.")
+    tensors = {path: leaf.detach() for path, leaf in leaves.items() if isinstance(leaf, Tensor)}
+    values = {path: leaf for path, leaf in leaves.items() if path not in tensors}
+    for path, value in values.items():
+        if not isinstance(value, _PLAIN):
+            raise InputError(f"cannot save {path!r}, a {type(value).__name__}: use tensors, numbers and strings")
+    return tensors, values
 
 
-@contextmanager
-def _checkpointer(failure: Callable[[str], Exception]) -> Iterator[None]:
-    """The checkpointer wraps each rank's error in a BaseException, and torch.save wraps a full disk once more."""
-    from torch.distributed.checkpoint import CheckpointException
+def _require_whole(tensors: Mapping[str, Tensor], plan: parallel.Plan) -> None:
+    """Refuse, on every rank, a state of which only one rank's part would be saved."""
+    shard_shapes = {place.shape for place in plan.placements.values() if place.shape != place.param.shape}
 
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # that it runs in a single process
-            yield
-    except CheckpointException as wrapper:
-        error, _ = next(iter(wrapper.failures.values()))
-        if not isinstance(error, Exception):
-            raise error from None
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error
-        raise failure(getattr(cause, "strerror", None) or str(cause).partition("\n")[0]) from None
+    def summary(path: str, tensor: Tensor) -> str:
+        """What all ranks must agree on."""
+        place = plan.placement(path) if tensor.ndim else None
+        if place is not None:
+            if tuple(tensor.shape) not in (place.shape, place.param.shape):
+                raise InputError(
+                    f"cannot save {path!r}: it lies under a parameter's path, but has the shape {tuple(tensor.shape)} "
+                    f"where that parameter's shard has {place.shape}. State of another shape cannot be sharded. Keep "
+                    "it whole and the same on every rank, under a path that names no parameter."
+                )
+            return f"{tensor.dtype} {plan.whole_shape(path, tensor)}"
+        # Fresh moments are zero on every rank, so comparing the ranks would take their shards for whole tensors.
+        if tensor.ndim > 1 and tuple(tensor.shape) in shard_shapes and not tensor.float().any():
+            raise InputError(f"cannot save {path!r}: it has the shape of a shard, but {_UNPLACED}")
+        content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+        return f"{tensor.dtype} {tuple(tensor.shape)} {xxh3_128(content).hexdigest()}"
+
+    first, *others = on_all_ranks(plan.mesh, lambda: {path: summary(path, leaf) for path, leaf in tensors.items()})
+    for rank, other in enumerate(others, 1):
+        for path in first | other:
+            if path not in first or path not in other:
+                raise InputError(
+                    f"cannot save {path!r}: only one of ranks 0 and {rank} has it. Give all one structure."
+                )
+            if first[path] != other[path]:
+                raise InputError(f"cannot save {path!r}: it differs between ranks 0 and {rank}, but {_UNPLACED}")
 
 
 def _outline(node: Tree) -> dict[str, Any]:
@@ -192,14 +233,17 @@ def _outline(node: Tree) -> dict[str, Any]:
     found: dict[str, Any] = {}
 
     def visit(node: Tree, path: str) -> None:
+        children: Iterable[tuple[str | int, Tree]] = ()
+        if path in found:
+            raise InputError(f"two parts of this state have the path {path!r}. Rename the keys that hold a slash.")
         if type(node) is dict and all(isinstance(key, str | int) for key in node):
-            found[path], children = {"dict": list(node)}, node.items()
+            found[path] = {"dict": list(node)}
+            children = node.items()
         elif type(node) in (list, tuple):
-            found[path], children = {type(node).__name__: len(node)}, enumerate(node)  # type: ignore[assignment]
-        else:
-            if not isinstance(node, (Tensor, *_PLAIN)):
-                found[path] = {"custom": type(node).__name__}
-            return
+            found[path] = {type(node).__name__: len(node)}
+            children = enumerate(node)
+        elif not isinstance(node, (Tensor, *_PLAIN)):
+            found[path] = {"custom": type(node).__name__}
         for key, child in children:
             visit(child, f"{path}/{key}")
 
@@ -217,26 +261,3 @@ def _from_outline(outline: Mapping[str, Any], folder: Path, path: str = "") -> T
         return {key: _from_outline(outline, folder, f"{path}/{key}") for key in content}
     children = [_from_outline(outline, folder, f"{path}/{index}") for index in range(content)]
     return children if kind == "list" else tuple(children)
-
-
-class _MetadataUnpickler(pickle.Unpickler):
-    """The checkpointer's index is a pickle. This one builds its plain records and nothing else, so no code runs."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) in _RECORDS or (module == "torch" and isinstance(vars(torch).get(name), torch.dtype)):
-            return super().find_class(module, name)
-        if module.partition(".")[0] == "pathlib":  # where it was saved, in a class that moves between Pythons
-            return lambda *parts: ""
-        raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not part of a checkpoint's index")
-
-
-_INDEX_CLASSES = (
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties"),
-    *("TensorStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING"),
-)
-_RECORDS = {
-    *(("torch.distributed.checkpoint.metadata", name) for name in _INDEX_CLASSES),
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    ("torch.serialization", "_get_layout"),
-    ("torch", "Size"),
-}

@@ -1,10 +1,11 @@
 """Tokenised documents on disk: written once under a lock, named by what they were made from, read by memory map."""
 
 import hashlib
-import json
+import logging
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,22 @@ from filelock import FileLock
 
 from ...functional.batches.batch import IGNORE
 from ...functional.core.errors import InputError
-from ..system.files import make_empty, publish, staging_for
+from ..system.checksums import (
+    FileStatus,
+    file_checksums,
+    json_checksum,
+    require_checksums,
+    require_own_checksum,
+    with_checksum,
+)
+from ..system.files import files_under, make_empty, publish, read_json, staging_for, write_json
 from .documents import Document
 
+logger = logging.getLogger("deltafold")
+
 # Part of every entry's name, so that no release opens another's. Raise it when the same files would give other ids.
-VERSION = 1
+VERSION = 2
+_SUMMARY = "summary.json"
 
 # In ids.bin, a document's `size` tokens start at `offset`. Its labels follow them, if it `has_labels`.
 DOCUMENT = np.dtype(
@@ -47,32 +59,53 @@ def cache_folder() -> Path:
     return Path(os.environ.get("DELTAFOLD_CACHE") or Path(home, "deltafold")) / "data"
 
 
-def cached(key: Any, build: Callable[[Path], dict[str, Any]]) -> Store:
-    """The entry for `key`. If there is none, one caller has `build` fill a folder and return its summary."""
-    name = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]
+def cached(key: Any, build: Callable[[Path], dict[str, Any]], files: Sequence[Path] = ()) -> Store:
+    """The entry for `key` and the present contents of `files`.
+
+    If there is no sound one, one caller has `build` read those files, fill a folder and return its summary.
+    """
+    before = _versions(files)
+    name = json_checksum([key, [(str(path), checksum) for path, (checksum, _) in zip(files, before, strict=True)]])
     folder = cache_folder() / f"v{VERSION}-{name}"
-    if store := _open(folder):
-        return store
-    unfinished = staging_for(folder)
+    with suppress(InputError):
+        return _open(folder)
+    staging = staging_for(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if store := _open(folder):
-                return store
-            make_empty(unfinished)
+            if folder.exists():
+                try:
+                    return _open(folder)
+                except InputError as damage:
+                    logger.warning("%s. The data is tokenised again.", damage)
+            make_empty(staging)
             try:
-                summary = build(unfinished)
-                summary["bytes"] = {path.name: path.stat().st_size for path in unfinished.iterdir()}
-                (unfinished / "summary.json").write_text(json.dumps(summary))
+                summary = build(staging)
+                _require_unchanged(files, before)
+                written = files_under(staging)
+                summary["checksums"] = dict(zip((path.name for path in written), file_checksums(written), strict=True))
+                write_json(staging / _SUMMARY, with_checksum(summary))
                 publish(folder)
             finally:
-                shutil.rmtree(unfinished, ignore_errors=True)
+                shutil.rmtree(staging, ignore_errors=True)
             return _map(folder, summary)
     except OSError as error:
         raise InputError(
             f"cannot write tokenised data to {folder.parent}: {error.strerror}. "
             "Set DELTAFOLD_CACHE to a writable folder with free space"
         ) from None
+
+
+def _versions(files: Sequence[Path]) -> list[tuple[str, int]]:
+    """Each file's checksum, and the time of its last write, which also shows a change that was undone again."""
+    times = [FileStatus.of(path).modified_ns for path in files]
+    return list(zip(file_checksums(files), times, strict=True))
+
+
+def _require_unchanged(files: Sequence[Path], before: Sequence[tuple[str, int]]) -> None:
+    for path, old, new in zip(files, before, _versions(files), strict=True):
+        if old != new:
+            raise InputError(f"{path} changed while it was being read. Try again once nothing is writing to it")
 
 
 def write(folder: Path, documents: Iterable[Document], files: list[Path]) -> str:
@@ -92,14 +125,11 @@ def write(folder: Path, documents: Iterable[Document], files: list[Path]) -> str
     return digest.hexdigest()
 
 
-def _open(folder: Path) -> Store | None:
-    """None if the entry is missing or damaged: either way it can be made again."""
-    try:
-        summary = json.loads((folder / "summary.json").read_text())
-        whole = all((folder / name).stat().st_size == size for name, size in summary["bytes"].items())
-        return _map(folder, summary) if whole else None
-    except (OSError, ValueError, KeyError):
-        return None
+def _open(folder: Path) -> Store:
+    summary = read_json(folder / _SUMMARY)
+    require_own_checksum(summary, folder / _SUMMARY)
+    require_checksums(folder, summary["checksums"])
+    return _map(folder, summary)
 
 
 def _map(folder: Path, summary: dict[str, Any]) -> Store:

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -15,9 +15,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ... import parallel
 from ...functional.core.errors import InputError
-from ..checkpoint.state import damage
-from ..system.files import json_lines, write_files, writing
+from ..checkpoint.state import StoredState
+from ..system.files import NewerVersion, json_lines, write_files, writing
 from .run_record import RECORD, Record
 
 log = logging.getLogger("deltafold")
@@ -38,6 +39,12 @@ def checkpoint_steps(out: Path) -> list[int]:
 
 def inspect(out: Path, resume: bool) -> tuple[Record | None, int]:
     """The run in `out` that is to be continued and the step of its newest whole checkpoint; or refuse the folder."""
+    record = earlier_run(out, resume)
+    return record, resume_step(out) if record else 0
+
+
+def earlier_run(out: Path, resume: bool) -> Record | None:
+    """The run in `out` that is to be continued, if any. A folder that does not suit `resume` is refused."""
     has_record = os.path.isfile(out / RECORD)
     if not resume:
         # A run that never finished a step has left nothing to lose.
@@ -49,18 +56,31 @@ def inspect(out: Path, resume: bool) -> tuple[Record | None, int]:
             raise InputError(f"--out {out} already holds a run ({', '.join(held)}). {cure} another folder.")
         if has_record:
             Record.read(out)  # it may be another program's file
-        return None, 0
+        return None
     if not has_record:
         raise InputError(f"--resume: there is no run in {out}. Check --out, or leave out --resume to start one.")
-    record, steps = Record.read(out), checkpoint_steps(out)
+    return Record.read(out)
+
+
+def resume_step(out: Path, mesh: parallel.Mesh | None = None) -> int:
+    """The step of the newest sound checkpoint, or 0 to start again. With a `mesh`, all ranks share the checking."""
+    steps = mesh.on_first(lambda: checkpoint_steps(out)) if mesh else checkpoint_steps(out)
+    problems = []
     for step in steps:
-        if not (problem := damage(checkpoint_path(out, step))):
-            return record, step
-        log.warning("Passing over %s: %s.", checkpoint_path(out, step), problem)
+        try:
+            StoredState(checkpoint_path(out, step), mesh)
+        except NewerVersion:
+            raise
+        except InputError as problem:
+            log.warning("Passing over the checkpoint of step %d. %s.", step, problem)
+            problems.append(str(problem))
+        else:
+            return step
     if steps or any((out / name).exists() for name in ("model", "adapter")):
-        raise InputError(f"--resume: {out} has no whole checkpoint to continue from. Start anew in another --out.")
+        refusal = f"--resume: {out} has no whole checkpoint to continue from. Start anew in another --out."
+        raise InputError("\n  ".join([refusal, *problems]))
     log.warning("%s has no checkpoint yet, so the run starts again from its first step.", out)
-    return record, 0
+    return 0
 
 
 class RunFolder:
@@ -85,7 +105,13 @@ class RunFolder:
         with writing(self.path):
             for damaged in (checkpoint_path(self.path, step) for step in checkpoint_steps(self.path) if step > done):
                 damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
-        texts = {RECORD: record.to_json(), _SETTINGS: record.settings_yaml(), _METRICS: json_lines(self.rows(done))}
+        rows, damaged_lines = _history(self.path / _METRICS, done)
+        if damaged_lines:
+            aside = f"damaged-metrics-{time.time_ns()}.txt"
+            write_files(self.path, {aside: b"\n".join(damaged_lines.values()) + b"\n"})
+            numbers = ", ".join(map(str, damaged_lines))
+            log.warning("%s has damaged lines (%s). They were moved to %s.", self.path / _METRICS, numbers, aside)
+        texts = {RECORD: record.to_json(), _SETTINGS: record.settings_yaml(), _METRICS: json_lines(rows)}
         write_files(self.path, texts)
         if record.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -93,17 +119,8 @@ class RunFolder:
             self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=done + 1)
 
     def rows(self, last_step: int) -> list[dict[str, Any]]:
-        """The metrics up to a step. A crash may have torn a later line."""
-        path, rows = self.path / _METRICS, []
-        for line in path.read_bytes().splitlines() if last_step and path.exists() else ():
-            try:
-                row = json.loads(line)
-                if row["step"] > last_step:
-                    break
-            except (ValueError, KeyError, TypeError):
-                break
-            rows.append(row)
-        return rows
+        """The metrics up to a step."""
+        return _history(self.path / _METRICS, last_step)[0]
 
     def log(self, metrics: Mapping[str, Any]) -> None:
         with writing(self.path / _METRICS), (self.path / _METRICS).open("a") as file:
@@ -138,6 +155,36 @@ class RunFolder:
                 (self.path / ".lock").unlink(missing_ok=True)
                 if self._made:
                     self.path.rmdir()
+
+
+def metrics_lines(path: Path) -> Iterator[tuple[bytes, dict[str, Any] | None]]:
+    """Each line of a metrics.jsonl with its metrics, or with None if it is damaged."""
+    try:
+        with path.open("rb") as file:
+            for line in file:
+                try:
+                    row = json.loads(line.decode())
+                except (ValueError, RecursionError):
+                    row = None
+                is_sound = isinstance(row, dict) and type(row.get("step")) is int
+                yield line.rstrip(b"\n"), row if is_sound else None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _history(path: Path, last_step: int) -> tuple[list[dict[str, Any]], dict[int, bytes]]:
+    """The metrics up to a step, and the damaged lines among them, by number."""
+    rows = []
+    others = {}
+    end = last_step  # each step has one line
+    for number, (line, row) in enumerate(metrics_lines(path) if last_step and path.exists() else (), 1):
+        if row is not None and row["step"] <= last_step:
+            rows.append(row)
+            end = number if row["step"] == last_step else max(end, number)
+        else:
+            others[number] = line
+    # Later lines are of steps that will be taken again, and a crash may have torn the last.
+    return rows, {number: line for number, line in others.items() if number <= end}
 
 
 def _fresh_folder(model: str) -> Path:

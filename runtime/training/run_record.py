@@ -1,6 +1,5 @@
 """What makes a run that run: `run.json`, kept in its folder and in each checkpoint."""
 
-import json
 import os
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, replace
@@ -11,11 +10,15 @@ import yaml
 
 from ...functional.core.errors import InputError
 from ...models.families.qwen3_5 import PRESETS
+from ..checkpoint.trained import same_fingerprint
 from ..settings import RULES, SHARDING, Settings, flag
-from ..system.files import check_version, read_json
+from ..system.checksums import require_own_checksum, with_checksum
+from ..system.files import check_version, json_text, read_json
 
 RECORD = "run.json"
-_FORMAT, _VERSION = "deltafold-run", 1
+_FORMAT = "deltafold-run"
+_VERSION = 1
+_KEYS_WITHOUT_CHECKSUM = ("format", "version", "settings", "rows", "contents")  # as the first release wrote it
 _CONTENTS = {"model": "weights or config", "adapter": "weights or config", "data": "tokens", "eval_data": "tokens"}
 _OF_THE_MACHINE = ("device", "backend", "nproc", "mesh", "affinity", "peak_tflops", *SHARDING)
 
@@ -28,16 +31,22 @@ class Record:
 
     @classmethod
     def read(cls, folder: Path) -> "Record":
-        stored = read_json(folder / RECORD)
-        check_version(stored, folder / RECORD, _VERSION, _FORMAT)
+        path = folder / RECORD
+        stored = read_json(path)
+        check_version(stored, path, _VERSION, _FORMAT)
+        cure = "Restore it from a checkpoint's copy."
+        try:
+            require_own_checksum(stored, path, _KEYS_WITHOUT_CHECKSUM)
+        except InputError as error:
+            raise InputError(f"{error}. {cure}") from None
         try:
             return cls(Settings(**stored["settings"]), int(stored["rows"]), dict(stored["contents"]))
         except (KeyError, TypeError, ValueError) as error:
-            raise InputError(f"{folder / RECORD} is damaged ({error}). Restore it from a checkpoint's copy.") from None
+            raise InputError(f"{path} is damaged ({error}). {cure}") from None
 
     def to_json(self) -> str:
         stored = {"settings": self._portable(), "rows": self.rows, "contents": self.contents}
-        return json.dumps({"format": _FORMAT, "version": _VERSION, **stored}, indent=1) + "\n"
+        return json_text(with_checksum({"format": _FORMAT, "version": _VERSION, **stored}))
 
     def settings_yaml(self) -> str:
         """A file for `deltafold train FILE`."""
@@ -69,7 +78,7 @@ class Record:
         differences += [
             f"{flag(name)} gives other {what} than before (it was {_shown(getattr(old, name))})"
             for name, what in _CONTENTS.items()
-            if self.contents.get(name) != new.contents.get(name)
+            if not same_fingerprint(self.contents.get(name), new.contents.get(name))
         ]
         if (was := self.contents.get("loss")) != (is_now := new.contents.get("loss")):
             differences.append(f"the `loss` given in Python was {_shown(was)} and is now {_shown(is_now)}")

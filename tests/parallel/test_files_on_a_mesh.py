@@ -77,6 +77,37 @@ def test_a_state_moves_between_meshes_and_one_process(tmp_path):
     assert sizes[1] < 1.15 * sizes[0]  # copies are written once
 
 
+@on_ranks(2)
+def test_a_sharded_state_is_saved_whole_or_refused_on_every_rank(tmp_path):
+    with parallel.mesh("fsdp=2", "cpu") as mesh:
+        spec = {"weight": F.Param((6, 4), ("mlp", "embed"))}
+        plan = parallel.plan(mesh, spec)
+        shard = plan.init(spec)["weight"]
+        for state, message in [
+            ({"moments": [shard]}, "differs between ranks 0 and 1"),
+            ({"moments": [torch.zeros_like(shard)]}, "has the shape of a shard"),
+            ({"flat": shard.flatten()}, "differs between ranks 0 and 1"),
+            ({"norm": {"weight": shard.norm()}}, "differs between ranks 0 and 1"),
+            ({"row_means": {"weight": shard.mean(1)}}, "State of another shape cannot be sharded"),
+            ({"weight": shard[: 3 - mesh.rank]}, "State of another shape"),
+            ({f"rank{mesh.rank}": torch.ones(1)}, "only one of ranks 0 and 1 has it"),
+        ]:
+            with pytest.raises(F.InputError, match=message):
+                runtime.save_state(tmp_path / "state", state, plan)
+        assert not list(tmp_path.iterdir())
+
+        state = {"weight": shard, "same": torch.arange(6.0).view(2, 3).T, "none": torch.zeros(0)}
+        runtime.save_state(tmp_path / "state", state, plan)
+        torch.testing.assert_close(runtime.load_state(tmp_path / "state", plan=plan), state, rtol=0, atol=0)
+        for path in sorted(tmp_path.glob("state/*.distcp")):
+            sound = path.read_bytes()
+            mesh.barrier()
+            mesh.on_first(partial(path.write_bytes, sound[:-1] + b"?"))
+            with pytest.raises(F.InputError, match=path.name):
+                runtime.load_state(tmp_path / "state", plan=plan)
+            mesh.on_first(partial(path.write_bytes, sound))
+
+
 @pytest.fixture
 def data(tmp_path):
     lines = [json.dumps({"text": f"{number} times {number} is {number * number}."}) for number in range(41)]

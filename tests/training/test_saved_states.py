@@ -1,12 +1,18 @@
+import importlib
+import json
 import os
 import pickle
+from functools import partial
 
 import pytest
 import torch
+import xxhash
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from support.model_folders import edit_settings, read_settings
+from deltafold.runtime.checkpoint import torch_checkpointer
+from deltafold.runtime.system import checksums
+from support.model_folders import read_settings
 from support.runs import assert_identical
 
 
@@ -61,21 +67,76 @@ class MakesAFolder:
         return os.mkdir, ("ran",)
 
 
-def test_the_index_cannot_run_code(tmp_path):
+def as_first_released(state):
+    """Take the checksums out of a saved state, and make it agree with its files' present sizes."""
+    manifest = {key: value for key, value in read_settings(state, "state.json").items() if "checksum" not in key}
+    manifest["bytes"] = {name: (state / name).stat().st_size for name in manifest["bytes"]}
+    (state / "state.json").write_text(json.dumps(manifest))
+
+
+class SavesAFile:
+    def __reduce__(self):
+        return torch.save, (0, "ran")
+
+
+@pytest.mark.parametrize(
+    ("payload", "message"),
+    [(MakesAFolder(), "mkdir, which is not part of a checkpoint's index"), (SavesAFile(), "metadata is damaged")],
+)
+def test_the_index_cannot_run_code(tmp_path, payload, message):
     runtime.save_state("state", {"x": torch.ones(2)})
-    state, index = tmp_path / "state", pickle.dumps(MakesAFolder())
-    (state / ".metadata").write_bytes(index)
-    sizes = read_settings(state, "state.json")["bytes"] | {".metadata": len(index)}
-    edit_settings(state, "state.json", bytes=sizes)
-    with pytest.raises(F.InputError, match="mkdir, which is not part of a checkpoint's index"):
-        runtime.load_state(state)
+    (tmp_path / "state/.metadata").write_bytes(pickle.dumps(payload))
+    as_first_released(tmp_path / "state")
+    with pytest.raises(F.InputError, match=message):
+        runtime.load_state("state")
     assert not (tmp_path / "ran").exists()
+
+
+def test_the_index_cannot_point_outside_its_folder(tmp_path):
+    runtime.save_state("state", {"x": torch.ones(2)})
+    index = tmp_path / "state/.metadata"
+    index.write_bytes(index.read_bytes().replace(b"__0_0.distcp", b"../x0.distcp"))
+    as_first_released(tmp_path / "state")
+    with pytest.raises(F.InputError, match="not one of the saved files"):
+        runtime.load_state("state")
+
+
+def test_renames_inside_the_checkpointer_fail_neither_a_save_nor_a_load(tmp_path, monkeypatch, request):
+    from torch.distributed.checkpoint import filesystem, metadata, planner_helpers
+
+    state = {"x": torch.randn(3, 2).bfloat16()}
+    runtime.save_state("before", state)
+    renamed = [
+        (filesystem, "_StorageInfo"),
+        (metadata, "_MEM_FORMAT_ENCODING"),
+        (torch.serialization, "_get_layout"),
+    ]
+    for module, name in renamed:  # pickles now give the new name
+        monkeypatch.setattr(module, f"{name}2", getattr(module, name), raising=False)
+        request.addfinalizer(partial(setattr, getattr(module, name), "__qualname__", name))
+        getattr(module, name).__qualname__ = f"{name}2"
+    with monkeypatch.context() as patch:
+        patch.delattr(planner_helpers, "create_read_items_for_chunk_list")
+        importlib.reload(torch_checkpointer)
+        runtime.save_state("after", state)
+    assert all(f"{name}2".encode() in (tmp_path / "after/.metadata").read_bytes() for _, name in renamed)
+
+    for module, name in renamed:
+        monkeypatch.delattr(module, name)
+    for folder in "before", "after":
+        assert_identical(runtime.load_state(folder), state)
 
 
 def test_damage_is_named(tmp_path):
     runtime.save_state("state", {"x": torch.ones(2)})
     (shard,) = tmp_path.glob("state/*.distcp")
+    shard.write_bytes(shard.read_bytes().replace(torch.ones(2).numpy().tobytes(), bytes(8)))
+    into = {"x": torch.full([2], 5.0)}
+    with pytest.raises(F.InputError, match=f"state is damaged: .*{shard.name}"):
+        runtime.load_state("state", into)
+    assert into["x"].tolist() == [5, 5]
     shard.write_bytes(bytes(shard.stat().st_size))
+    as_first_released(tmp_path / "state")
     with pytest.raises(F.InputError, match="state is damaged"):
         runtime.load_state("state")
     shard.unlink()
@@ -83,3 +144,42 @@ def test_damage_is_named(tmp_path):
         runtime.load_state("state")
     with pytest.raises(F.InputError, match="nowhere is not a whole saved state"):
         runtime.load_state("nowhere")
+
+
+def test_no_changed_byte_of_the_manifest_changes_what_is_loaded(tmp_path):
+    state = {"x": [torch.ones(2)], "step": 12, "rate": 0.25, "name": "run"}
+    runtime.save_state("state", state)
+    path = tmp_path / "state/state.json"
+    sound = path.read_bytes()
+    for position, byte in enumerate(sound):
+        path.write_bytes(sound[:position] + bytes([byte ^ 1]) + sound[position + 1 :])
+        with pytest.raises(F.InputError, match=r"state\.json"):
+            runtime.load_state("state")
+
+
+def test_files_beside_a_state_are_their_owners_to_change(tmp_path):
+    runtime.save_state("state", {"step": 1}, beside=lambda folder: (folder / "notes.txt").write_text("one"))
+    (tmp_path / "state/notes.txt").write_text("two")
+    assert runtime.load_state("state") == {"step": 1}
+
+
+def test_keys_that_spell_the_same_path_are_refused():
+    for state in {"a.b": 1, "a": {"b": 2}}, {"a/b": [1], "a": {"b": [2, 3]}}:
+        with pytest.raises(F.InputError, match="Rename the keys"):
+            runtime.save_state("state", state)
+
+
+def test_a_checksum_covers_every_block_and_is_not_remembered_past_a_write(tmp_path, monkeypatch):
+    content = bytearray(checksums.BLOCK_BYTES + 5)
+    path = tmp_path / "file"
+    monkeypatch.setattr(checksums.time, "time_ns", lambda: 2**62)  # so that the file counts as at rest
+    seen = set()
+    for position in 0, checksums.BLOCK_BYTES - 1, checksums.BLOCK_BYTES, -1:
+        content[position] = 1
+        path.write_bytes(content)
+        blocks = content[: checksums.BLOCK_BYTES], content[checksums.BLOCK_BYTES :]
+        expected = xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, blocks)))
+        os.utime(path, ns=(position + 1, position + 1))
+        assert checksums.file_checksums([path]) == [expected]
+        seen.add(expected)
+    assert len(seen) == 4
