@@ -4,14 +4,18 @@ Nothing here imports torch, so that `deltafold train --help` is quick.
 """
 
 # ruff: noqa: RUF009
-import math
 import os
+import reprlib
+import sys
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, NoReturn
+from numbers import Integral, Real
+from pathlib import PurePath
+from typing import Any, NoReturn, TypeVar
 
 PathName = str | os.PathLike[str]
 Paths = PathName | Sequence[PathName]
+Number = TypeVar("Number", int, float)
 
 MAX_NPROC = 256
 _MAX_ROWS = 1 << 16
@@ -215,16 +219,17 @@ def _checked(option: Field[Any], value: Any) -> Any:
     rule, said = RULES[option.name], f"{flag(option.name)} {value!r}"
     if rule.kind is list:
         several = isinstance(value, Sequence) and not isinstance(value, str)
-        return tuple(_path(said, path) for path in (value if several else [value]))
+        return tuple(user_path(path, flag(option.name)) for path in (value if several else [value]))
     if rule.kind is tuple:
         words = [value] if isinstance(value, str) else value
         if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
             _refuse(f"{said} must be a string or a list of strings.")
         return ",".join(words)
     if rule.kind is os.PathLike:
-        return _path(said, value)
+        return user_path(value, flag(option.name))
     if rule.kind in (int, float):
-        return _number(said, rule, value)
+        limits = {"least": rule.least, "most": rule.most, "above": rule.above, "below": rule.below}
+        return checked_number(flag(option.name), value, rule.kind, **limits)
     if not isinstance(value, rule.kind):
         _refuse(f"{said} must be {'True or False' if rule.kind is bool else 'a string'}.")
     if rule.choices and value not in rule.choices:
@@ -232,25 +237,43 @@ def _checked(option: Field[Any], value: Any) -> Any:
     return value
 
 
-def _path(said: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        _refuse(f"{said} must be a name or a path.")
-    return os.path.expanduser(value)
+def user_path(path: PathName, name: str = "the path") -> str:
+    """`path` with a leading ~ expanded. One that no file could have is refused, as the value of `name`."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        _refuse(f"{name} {path!r} must be a name or a path.")
+    expanded = os.path.expanduser(path)
+    if not expanded.startswith("~"):
+        return expanded
+    first = PurePath(expanded).parts[0]
+    if not os.path.lexists(first):
+        _refuse(f"{name} {expanded}: there is no user {first[1:]!r}. For a file of that name, write ./{expanded}")
+    return os.path.abspath(expanded)
 
 
-def _number(said: str, rule: Rule, value: Any) -> float:
-    is_number = isinstance(value, int | rule.kind) and not isinstance(value, bool)
-    if not is_number or not -math.inf < value < math.inf:
-        _refuse(f"{said} must be a {'whole' if rule.kind is int else 'finite'} number.")
-    if rule.least is not None and value < rule.least:
-        _refuse(f"{said} must be at least {rule.least}.")
-    if rule.most is not None and value > rule.most:
-        _refuse(f"{said} must be at most {rule.most:,}.")
-    if rule.above is not None and value <= rule.above:
-        _refuse(f"{said} must be above {rule.above}.")
-    if rule.below is not None and value >= rule.below:
-        _refuse(f"{said} must be below {rule.below}.")
-    return rule.kind(value)
+def checked_number(
+    name: str,
+    value: Any,
+    kind: type[Number],
+    *,
+    least: float | None = None,
+    most: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> Number:
+    """`value` as a finite `int` or `float`, within inclusive (`least`, `most`) and exclusive limits."""
+    said = f"{name} {reprlib.repr(value)}"
+    is_number = isinstance(value, Integral if kind is int else Real) and not isinstance(value, bool)
+    if not is_number or not abs(value) <= sys.float_info.max:
+        _refuse(f"{said} must be a {'whole' if kind is int else 'finite'} number.")
+    if least is not None and value < least:
+        _refuse(f"{said} must be at least {least:,}.")
+    if most is not None and value > most:
+        _refuse(f"{said} must be at most {most:,}.")
+    if above is not None and value <= above:
+        _refuse(f"{said} must be above {above:,}.")
+    if below is not None and value >= below:
+        _refuse(f"{said} must be below {below:,}.")
+    return kind(value)
 
 
 def _refuse(message: str) -> NoReturn:

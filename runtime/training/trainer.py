@@ -24,11 +24,11 @@ from ..system.devices import OutOfMemory, device_name, is_out_of_memory, peak_me
 from ..system.launch import starting_ranks
 from ..system.terminal import logging_to_stderr
 from .defaults import open_model, warmup_steps, with_defaults, with_steps
-from .progress import showing_progress
 from .readings import Reading
 from .run_folder import RunFolder, checkpoint_path, inspect
 from .run_record import RECORD, Record, portable_name, recalled
 from .signals import StopRequest, deferred_signals, exit_for
+from .step_log import showing_steps
 from .train_step import Stepper
 from .trainable import is_adapter, write_result
 from .worker import Worker, open_worker
@@ -159,7 +159,7 @@ class _Run:
         waiting: Reading | None = None
         with (
             closing(batches),
-            showing_progress(stepper.done, self.steps, settings.log_every, self.worker.writes) as show,
+            showing_steps(stepper.done, self.steps, settings.log_every) as show,
         ):
             for batch in batches:
                 reading, step = stepper.step(batch), stepper.done
