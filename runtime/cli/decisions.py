@@ -12,6 +12,10 @@ from ..settings import DECIDING, Settings
 from ..system.terminal import is_first_rank, printable
 from .options import AsJson, takes_settings
 
+logger = logging.getLogger("deltafold")
+
+_SHOWN_OPTIONS = 4
+
 TrainData = Annotated[
     list[str] | None,
     Option(metavar="PATH", help="The training records, to refuse an overlap. Adapters trained here list their own."),
@@ -38,16 +42,16 @@ def show(*blocks: str | Sequence[Sequence[str]]) -> None:
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
+    """Not a rich.table, which takes most of a millisecond for each row, and `decide` has a row for each question."""
+    from rich.cells import cell_len, set_cell_size
+
     cells = [[printable(" ".join(cell.split())) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-_SHOWN_OPTIONS = 4
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)
 
 
 @takes_decision_settings(
-    data="Decision records; labels are not needed.", out="A new file for the answers, a line each."
+    data="Decision records; labels are not needed.", out="A new file for the answers, one on each line."
 )
 def decide(
     settings: Settings,
@@ -69,9 +73,9 @@ def decide(
 
 def _row(answer: dict[str, Any]) -> list[str]:
     ranked = sorted(answer["probabilities"].items(), key=lambda pair: -pair[1])
-    shares = [f"{name} {share:.1%}" for name, share in ranked[:_SHOWN_OPTIONS]] + ["..."] * bool(
-        ranked[_SHOWN_OPTIONS:]
-    )
+    shares = [f"{name} {share:.1%}" for name, share in ranked[:_SHOWN_OPTIONS]]
+    if len(ranked) > _SHOWN_OPTIONS:
+        shares.append("...")
     chosen = answer["answer"] + (f" (mean {answer['score']:.2f})" if "score" in answer else "")
     return [
         Path(answer["source"]).name,
@@ -110,7 +114,8 @@ def calibrate(settings: Settings, train_data: TrainData = None, as_json: AsJson 
     if as_json:
         show(json.dumps(fitted))
         return
-    counts, temperatures = fitted["questions_by_type"], fitted["temperature_by_type"]
+    counts = fitted["questions_by_type"]
+    temperatures = fitted["temperature_by_type"]
     show(
         [
             ["type", "questions", "temperature"],
@@ -118,9 +123,6 @@ def calibrate(settings: Settings, train_data: TrainData = None, as_json: AsJson 
         ],
         f"Mean soft cross-entropy: {fitted['before_loss']:.4f} before, {fitted['after_loss']:.4f} after.",
     )
-
-
-logger = logging.getLogger("deltafold")
 
 
 def records(
@@ -149,7 +151,9 @@ def records(
         raise InputError("--held-out makes two files, so it needs --out.")
     if out is not None and (named_format(out) not in (None, "json") or out.suffix.lower() == ".gz"):
         raise InputError(f"--out {out}: records are written as plain JSON Lines. Give a name that ends in .jsonl.")
-    paths = [] if out is None else [out] if held_out is None else [out, out.parent / f"{out.stem}.held-out.jsonl"]
+    paths = [] if out is None else [out]
+    if out is not None and held_out is not None:
+        paths.append(out.parent / f"{out.stem}.held-out.jsonl")
     for path in paths:
         require_new(path)
     made = records_from_table(

@@ -44,7 +44,8 @@ def affinity(
     else:
         print(f"{'rank':<6}{'device':<9}{'PCI address':<15}{'interrupts':<12}cores")
         for rank, share in enumerate(binding.shares):
-            name, interrupts = f"{kind}:{share.device}", format_cpu_list(share.irq_cpus) or "-"
+            name = f"{kind}:{share.device}"
+            interrupts = format_cpu_list(share.irq_cpus) or "-"
             print(f"{rank:<6}{name:<9}{share.bus_id or '-':<15}{interrupts:<12}{format_cpu_list(share.cpus) or '-'}")
 
 
@@ -58,7 +59,7 @@ def irq(
 ) -> None:
     """Show which core should serve each NPU's interrupts. Changes nothing without --apply."""
     from ...functional.core.errors import InputError
-    from ..system.host.affinity import plan_binding
+    from ..system.host.affinity import NPU_INTERRUPTS, plan_binding
     from ..system.host.binding_file import read_binding
     from ..system.host.cpu_sets import cpu_mask
     from ..system.host.irq import apply_routes, plan_routes
@@ -83,5 +84,5 @@ def irq(
         for route in routes:
             print(f"npu:{route.device:<4}{route.name:<21}{route.irq:<8}{route.cpu:<6}{route.previous_mask or '-'}")
         print(f"Bound {len(applied)} of {len(routes)}." if apply else "Nothing was changed. Add --apply, as root.")
-    if apply and not 0 < len(applied) == 2 * len(cores.shares):
+    if apply and (not applied or len(applied) != NPU_INTERRUPTS * len(cores.shares)):
         raise typer.Exit(1)

@@ -1,6 +1,7 @@
 """Tokenised questions, served as packed batches. Any step's batch follows from the seed alone."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,12 +25,14 @@ def pack_prompts(prompts: Sequence[np.ndarray], parts: int, bidirectional: bool)
 
     Tokens are numbered as if all prompts stood end to end, so dropout is the same under every split.
     """
-    size, first_token, packed = -(-len(prompts) // parts), 0, []
+    size = math.ceil(len(prompts) / parts)
+    first_token = 0
+    packed = []
     for part in range(parts):
-        own = slice(part * size, (part + 1) * size)
-        batch = F.pack(prompts[own] or [_FILLER])
+        rows = slice(part * size, (part + 1) * size)
+        batch = F.pack(prompts[rows] or [_FILLER])
         context = replace(batch.context, first_token=first_token, bidirectional=bidirectional)
-        packed.append((own, replace(batch, context=context)))
+        packed.append((rows, replace(batch, context=context)))
         first_token += context.length
     return packed
 
@@ -75,14 +78,15 @@ class QuestionSet:
         return digest.hexdigest()
 
     def describe(self) -> str:
-        cases, lengths = len({question.case.id for question in self.questions}), list(map(len, self.prompts))
+        cases = len({question.case.id for question in self.questions})
+        lengths = list(map(len, self.prompts))
         return (
             f"{plural(len(self), 'question')} in {plural(cases, 'case')}, {plural(sum(lengths), 'token')}; "
             f"the longest prompt has {max(lengths):,}"
         )
 
     def steps_per_epoch(self, rows: int) -> int:
-        return -(-len(self) // rows)
+        return math.ceil(len(self) / rows)
 
     def batch(self, step: int, *, rows: int, seed: int) -> "QuestionSet":
         """The next `rows` questions of one shuffle after another, so every step is full."""
@@ -100,8 +104,11 @@ class QuestionSet:
         return self.take(np.flatnonzero(~is_held).tolist()), self.take(np.flatnonzero(is_held).tolist())
 
     def micro_batches(self, parts: int) -> list[Packed]:
-        targets, batches = torch.from_numpy(target_table(self.questions, UNUSED)).float(), []
-        for own, batch in pack_prompts(self.prompts, parts, self.bidirectional):
-            rows, weight = (targets[own], 1 / len(self)) if self.prompts[own] else (targets[:1], 0.0)
-            batches.append(Packed(batch, torch.tensor(self.letters), rows, torch.full((len(rows),), weight)))
+        all_targets = torch.from_numpy(target_table(self.questions, UNUSED)).float()
+        batches = []
+        for rows, batch in pack_prompts(self.prompts, parts, self.bidirectional):
+            is_filler = not self.prompts[rows]
+            targets = all_targets[:1] if is_filler else all_targets[rows]
+            weights = torch.full((len(targets),), 0.0 if is_filler else 1 / len(self))
+            batches.append(Packed(batch, torch.tensor(self.letters), targets, weights))
         return batches

@@ -18,7 +18,8 @@ ENOUGH = 200  # questions, for a type to get a temperature of its own
 
 def fit(readout: Readout, logits: np.ndarray, questions: Sequence[Question]) -> dict[str, Any]:
     """`temperature_by_type` of least mean soft cross-entropy on `logits` [n, 26], and that loss before and after."""
-    targets, rows = target_table(questions), rows_by_type(questions)
+    targets = target_table(questions)
+    rows = rows_by_type(questions)
     log_p = log_probabilities(logits + np.array(readout.bias), questions)
 
     def losses(temperature: float | np.ndarray) -> np.ndarray:
@@ -28,10 +29,10 @@ def fit(readout: Readout, logits: np.ndarray, questions: Sequence[Question]) -> 
     def mean_loss(by_type: dict[str, float]) -> float:
         return float(losses(np.array([[by_type.get(question.type, 1.0)] for question in questions])).mean())
 
-    totals = np.array([[loss[own].sum() for own in rows.values()] for loss in map(losses, TEMPERATURES)])
+    totals = np.array([[loss[of_type].sum() for of_type in rows.values()] for loss in map(losses, TEMPERATURES)])
     fitted = dict.fromkeys(MAX_OPTIONS, float(TEMPERATURES[totals.sum(1).argmin()]))
-    for (kind, own), column in zip(rows.items(), totals.T, strict=True):
-        if len(own) >= ENOUGH:
+    for (kind, of_type), column in zip(rows.items(), totals.T, strict=True):
+        if len(of_type) >= ENOUGH:
             fitted[kind] = float(TEMPERATURES[column.argmin()])
     if len(questions) < ENOUGH:
         logger.warning("%d questions give a rough temperature. Use %d or more of each type.", len(questions), ENOUGH)

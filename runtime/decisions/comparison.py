@@ -26,8 +26,8 @@ def comparison(
             "question_id": question.key,
             "gold": question.gold,
             **{
-                name: {"prediction": int(own.prediction[row]), "probabilities_t1": own.probabilities[row].tolist()}
-                for name, own in scores.items()
+                name: {"prediction": int(model.prediction[row]), "probabilities_t1": model.probabilities[row].tolist()}
+                for name, model in scores.items()
             },
         }
         for row, question in enumerate(questions)
@@ -67,18 +67,22 @@ def outcomes(metrics: dict[str, Any]) -> Table:
 
 def letters(metrics: dict[str, Any]) -> Table:
     counts = {name: result["letter_counts"] for name, result in metrics["results"].items()}
-    return [["Answers", *counts["base"]], *([name, *map(str, own.values())] for name, own in counts.items())]
+    return [
+        ["Answers", *counts["base"]],
+        *([name, *map(str, by_letter.values())] for name, by_letter in counts.items()),
+    ]
 
 
 def verdict(metrics: dict[str, Any]) -> str:
     """A difference counts only when the interval and the exact test agree: on few cases the interval is too narrow."""
-    interval, test = metrics["bootstrap"]["accuracy"], metrics["mcnemar"]
-    sign = (interval["low"] > 0) - (interval["high"] < 0) if test["p_value"] < 0.05 else 0
-    finding = {
-        1: "The adapter is more accurate than the base",
-        0: "These cases show no clear difference in accuracy",
-        -1: "The adapter is less accurate than the base",
-    }[sign]
+    interval = metrics["bootstrap"]["accuracy"]
+    test = metrics["mcnemar"]
+    if test["p_value"] < 0.05 and interval["low"] > 0:
+        finding = "The adapter is more accurate than the base"
+    elif test["p_value"] < 0.05 and interval["high"] < 0:
+        finding = "The adapter is less accurate than the base"
+    else:
+        finding = "These cases show no clear difference in accuracy"
     p = "p < 1e-300" if test["p_value"] < 1e-300 else f"p = {test['p_value']:.3g}"
     caveat = " That test takes questions as independent, but some share a case; the interval allows for that."
     return (

@@ -2,9 +2,12 @@
 
 import hashlib
 import logging
+import pickle
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +21,9 @@ from ..checkpoint.peft_reading import ADAPTER_WEIGHTS
 from ..data.files import find_files, open_binary
 from ..settings import DECIDING, RULES, Paths, Settings
 from ..system.devices import choose_dtype
-from ..system.files import json_lines, json_text, require_new, require_writable, write_files
+from ..system.files import json_lines, json_text, require_new, require_writable, write_files, writing
 from ..system.launch import starting_ranks
+from ..system.progress import progress
 from ..system.terminal import logging_to_stderr
 from ..training.defaults import open_model
 from ..training.worker import Worker, open_worker
@@ -29,10 +33,12 @@ from .comparison import comparison
 from .model import DecisionModel
 from .overlap import FILE as CASES_FILE
 from .overlap import TrainingCases
-from .questions import Question, read_questions, require_gold, supervised
+from .questions import Question, read_questions, require_gold, stream_questions, supervised
 from .report import render_report
 
 logger = logging.getLogger("deltafold")
+
+_QUESTIONS_IN_MEMORY = 1024
 
 
 @starting_ranks
@@ -44,13 +50,30 @@ def decide(settings: Settings, calibration: str | Path | None = None) -> list[di
             worker.on_writer(lambda: require_new(out))
         if model.has_stale_temperatures:
             logger.warning("The temperatures were fitted before this training. Refit them with `deltafold calibrate`.")
-        questions = read_questions(settings.data or (), allow_repeats=True)
-        probabilities = model.readout.probabilities(_logits(model, questions, worker), questions)
-        answers = [readout.answer(*pair) for pair in zip(questions, probabilities, strict=True)]
+        answers = list(_answers(model, worker))
         if out is not None:
             worker.on_writer(lambda: write_files(out.parent, {out.name: json_lines(answers)}))
             logger.info("Wrote %d answers to %s.", len(answers), out)
     return answers
+
+
+def _answers(model: DecisionModel, worker: Worker) -> Iterator[dict[str, Any]]:
+    """All questions are checked before the weights are loaded. They then wait in a file, so memory does not grow."""
+    stream = stream_questions(model.settings.data or (), allow_repeats=True)
+    sizes = []
+    with ExitStack() as stack:
+        with writing("the prompts to the temporary folder (TMPDIR)"):
+            waiting = stack.enter_context(tempfile.TemporaryFile())  # it has no name, so only this process writes it
+            while questions := list(islice(stream, _QUESTIONS_IN_MEMORY)):
+                pickle.dump((questions, model.prompts(questions)), waiting)
+                sizes.append(len(questions))
+            waiting.seek(0)
+        params = _load(model, worker)
+        with progress("Scoring", sum(sizes), "questions") as advance:
+            for _ in sizes:
+                questions, prompts = pickle.load(waiting)
+                logits = model.logits(params, questions, prompts, worker, advance)
+                yield from map(readout.answer, questions, model.readout.probabilities(logits, questions))
 
 
 @starting_ranks
@@ -64,10 +87,11 @@ def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
         questions = read_questions(settings.data or ())
         require_gold(questions)
         overlap = _check_overlap(model, questions, train_data)
-        prompts, params = model.prompts(questions), _load(model, worker)
-        base, adapter = (
-            model.logits(own, questions, prompts, worker) for own in (models.lora.split(params)[1], params)
-        )
+        prompts = model.prompts(questions)
+        params = _load(model, worker)
+        with progress("Scoring with and without the adapter", 2 * len(questions), "prompts") as advance:
+            base = model.logits(models.lora.split(params)[1], questions, prompts, worker, advance)
+            adapter = model.logits(params, questions, prompts, worker, advance)
         metrics, predictions = comparison(questions, base, adapter)
         metrics |= {
             "overlap": overlap,
@@ -123,7 +147,9 @@ def _load(model: DecisionModel, worker: Worker) -> Tree:
 
 def _logits(model: DecisionModel, questions: Sequence[Question], worker: Worker) -> np.ndarray:
     prompts = model.prompts(questions)
-    return model.logits(_load(model, worker), questions, prompts, worker)
+    params = _load(model, worker)
+    with progress("Scoring", len(questions), "questions") as advance:
+        return model.logits(params, questions, prompts, worker, advance)
 
 
 def _check_overlap(model: DecisionModel, questions: Sequence[Question], train_data: Paths) -> dict[str, Any]:

@@ -1,8 +1,7 @@
 """A model as decisions see it: its prompts, its read-out, what it was trained on, and its letter scores."""
 
 import logging
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +29,6 @@ from .readout import Readout
 logger = logging.getLogger("deltafold")
 
 _QUESTIONS_A_PASS = 8
-_SECONDS_BETWEEN_LINES = 15
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,8 @@ class DecisionModel:
         """Whether there has been training since they were fitted."""
         if not self.readout.temperatures:
             return False
-        runs, settings = self.training_cases.runs, self.readout.settings
+        runs = self.training_cases.runs
+        settings = self.readout.settings
         if "deltafold" in settings:
             return type(fitted_after := settings["deltafold"].get("runs")) is int and fitted_after < runs
         published = _first_file(READOUT_FILE, self.source.folder)  # other trainers copy it into their adapters
@@ -80,7 +79,8 @@ class DecisionModel:
         return listed(self.adapter) | replace(base, runs=base.runs + (self.adapter is not None))
 
     def prompts(self, questions: Sequence[Question]) -> list[np.ndarray]:
-        config, letters = self.source.config, self.readout.letters
+        config = self.source.config
+        letters = self.readout.letters
         prompts = prompt.encode(self.tokenizer, questions, self.settings.seq_len or prompt.MAX_TOKENS)
         if (largest := max(*letters, *(ids.max() for ids in prompts))) >= config.vocab_size:
             raise F.InputError(
@@ -92,36 +92,42 @@ class DecisionModel:
         return prompts
 
     def logits(
-        self, params: Tree, questions: Sequence[Question], prompts: Sequence[np.ndarray], worker: Worker
+        self,
+        params: Tree,
+        questions: Sequence[Question],
+        prompts: Sequence[np.ndarray],
+        worker: Worker,
+        advance: Callable[[int], None],
     ) -> np.ndarray:
-        """The 26 letters' scores for each question, [n, 26], on every rank."""
-        size, passes = (self.settings.batch or _QUESTIONS_A_PASS) * worker.data_ranks, []
-        order = np.argsort([len(ids) for ids in prompts], kind="stable")[::-1]  # ranks get even work; the most first
-        last_line = time.monotonic()
+        """The 26 letters' scores for each question, [n, 26], on every rank. `advance` hears how many more are done."""
+        size = (self.settings.batch or _QUESTIONS_A_PASS) * worker.data_ranks
+        # Longest first: ranks get even work, and memory runs out at once or not at all.
+        order = np.argsort([len(ids) for ids in prompts], kind="stable")[::-1]
+        # One table for all passes. A small tensor kept from each would pin the freed memory around it.
+        scores = torch.empty(len(order), len(self.readout.letters), device=worker.device)
         for start in range(0, len(order), size):
-            passes.append(self._pass(params, [prompts[row] for row in order[start : start + size]], worker))
-            if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                logger.info("Scored %d of %d questions.", sum(map(len, passes)), len(order))
-                last_line = time.monotonic()
-        logits = torch.cat(passes).cpu().double().numpy()[np.argsort(order)]
-        for row in np.flatnonzero(~np.isfinite(logits).all(1)):
-            raise F.InputError(
-                f"{questions[row].where}: the model's scores are not finite. Try --dtype float32, or check the weights"
-            )
+            rows = order[start : start + size]
+            scores[start : start + size] = self._pass(params, [prompts[row] for row in rows], worker)
+            advance(len(rows))
+        logits = scores.cpu().double().numpy()[np.argsort(order)]
+        is_finite = np.isfinite(logits).all(1)
+        if not is_finite.all():
+            where = questions[is_finite.argmin()].where
+            raise F.InputError(f"{where}: the model's scores are not finite. Try --dtype float32, or check the weights")
         return logits
 
     def _pass(self, params: Tree, prompts: Sequence[np.ndarray], worker: Worker) -> Tensor:
         config = self.source.config
-        ((own, batch),) = worker.own(pack_prompts(prompts, worker.data_ranks, config.bidirectional_prompt))
+        ((this_rank, batch),) = worker.own(pack_prompts(prompts, worker.data_ranks, config.bidirectional_prompt))
         letters = torch.tensor(self.readout.letters, device=worker.device)
 
-        def own_rows(params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:
+        def scores_of_this_rank(params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:
             """Zero in the other ranks' rows, so that the sum over ranks is the whole."""
             rows = torch.zeros(len(prompts), len(letters), device=worker.device)
-            rows[own] = candidate_logits(config, params, batch, letters, run=run)[: len(prompts[own])]
+            rows[this_rank] = candidate_logits(config, params, batch, letters, run=run)[: len(prompts[this_rank])]
             return rows, {}
 
-        return worker.value(own_rows, params, [batch.to(worker.device)], F.Run(self.settings.backend))[0]
+        return worker.value(scores_of_this_rank, params, [batch.to(worker.device)], F.Run(self.settings.backend))[0]
 
 
 def _first_file(name: str, *folders: Path | None) -> Path | None:

@@ -63,7 +63,7 @@ def _chat(user: str) -> list[dict[str, str]]:
 
 
 def render(tokenizer: Tokenizer, user: str) -> str:
-    """The whole prompt round a user's message, as text."""
+    """The whole prompt around a user's message, as text."""
     return tokenizer.render(_chat(user), add_generation_prompt=True, enable_thinking=False)
 
 
@@ -78,7 +78,8 @@ def letter_ids(tokenizer: Tokenizer, needs_empty_thought: bool = False) -> list[
             f"a published decision model's prompt ends in {NO_THINKING!r}, but its chat template writes "
             f"{text[-40:]!r}. Restore the template that came with it"
         )
-    prompt, ids = tokenizer.encode(text, add_special_tokens=False), []
+    prompt = tokenizer.encode(text, add_special_tokens=False)
+    ids: list[int] = []
     for letter in LETTERS:
         alone, answered = tokenizer.encode_many([letter, text + letter], add_special_tokens=False)
         if len(alone) != 1 or alone[0] in ids or answered != prompt + alone:
@@ -94,7 +95,8 @@ def encode(tokenizer: Tokenizer, questions: Iterable[Question], limit: int = MAX
     """Each question's prompt as ids. A control token that is spelled in a record stays text."""
 
     def ids_of(question: Question) -> np.ndarray:
-        user, cure = user_message(question), "Nothing is cut: shorten the evidence, or raise --seq-len"
+        user = user_message(question)
+        cure = "Nothing is cut: shorten the evidence, or raise --seq-len"
         if len(user) > limit * _LONGEST_TOKEN:
             raise InputError(f"the prompt has {len(user):,} characters, far over {limit:,} tokens. {cure}")
         ids = tokenizer.encode_chat(_chat(user), add_generation_prompt=True, enable_thinking=False)

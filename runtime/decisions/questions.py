@@ -66,23 +66,27 @@ class Question:
 
 def read_questions(paths: Paths, *, allow_repeats: bool = False) -> list[Question]:
     """Every question of these files, in order. A fault raises with its file, line and question."""
-    questions: list[Question] = []
+    return list(stream_questions(paths, allow_repeats=allow_repeats))
+
+
+def stream_questions(paths: Paths, *, allow_repeats: bool = False) -> Iterator[Question]:
+    """`read_questions`, one at a time."""
     seen: dict[str, str] = {}
     notes: dict[str, str] = {}
     for record in read_records(paths):
         if named_format(record.path) in ("csv", "tsv", "parquet"):  # Parquet would give each case all cases' options
             raise InputError(f"{record.where}: {_NOT_A_RECORD}")
-        own = parse_case(record.value, record.where, notes)
-        case = own[0].case
-        if case.id in seen and not allow_repeats:
+        questions = parse_case(record.value, record.where, notes)
+        case = questions[0].case
+        if case.id in seen:
             raise InputError(
                 f"{case.where}: this case repeats {seen[case.id]}. Keep one; its targets can count both labels"
             )
-        seen[case.id] = case.where
-        questions += own
+        if not allow_repeats:
+            seen[case.id] = case.where
+        yield from questions
     for note, where in list(notes.items())[:20]:
         logger.warning("%s (first: %s).", note, where)
-    return questions
 
 
 def supervised(questions: Sequence[Question]) -> list[Question]:
@@ -114,8 +118,9 @@ def parse_case(fields: Any, where: str, notes: dict[str, str]) -> list[Question]
         case = _case(fields, where)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
-    for name in (name for name in fields if name not in _CASE_FIELDS):
-        notes.setdefault(f"The field {shown(name)} is not used", case.where)
+    for name in fields:
+        if name not in _CASE_FIELDS:
+            notes.setdefault(f"The field {shown(name)} is not used", case.where)
     targets, golds = (fields.get(name) or {} for name in ("targets", "gold"))
     questions = []
     for key, definition in fields["questions"].items():
@@ -130,7 +135,9 @@ def parse_case(fields: Any, where: str, notes: dict[str, str]) -> list[Question]
 def shown(value: Any) -> str:
     """A user's value for a message: quoted, escaped and short."""
     short = reprlib.Repr()
-    short.maxstring, short.maxlist, short.maxlevel = 80, len(LETTERS), 2
+    short.maxstring = 80
+    short.maxlist = len(LETTERS)
+    short.maxlevel = 2
     return short.repr(value)
 
 
@@ -148,8 +155,10 @@ def _case(fields: Any, where: str) -> Case:
         labels = {} if fields.get(name) is None else fields[name]
         if not isinstance(labels, dict):
             raise InputError(f"{name!r} must be an object with the questions' keys, not {shown(labels)}")
-        for key in (key for key in labels if key not in questions):
-            raise InputError(f"{name!r} names the question {shown(key)}, but the case has {shown(list(questions))}")
+        if unknown := [key for key in labels if key not in questions]:
+            raise InputError(
+                f"{name!r} names the question {shown(unknown[0])}, but the case has {shown(list(questions))}"
+            )
     top_level = (name for name in ("images", "videos") if fields.get(name))
     if media := next(top_level, None) or next(_media(state), None):
         raise InputError(f"the case holds media ({media!r}), and only text is supported. Remove or rename it")
@@ -177,9 +186,12 @@ def _digest(value: Any) -> str:
 def _question(case: Case, key: str, fields: Any, notes: dict[str, str]) -> Question:
     if not isinstance(fields, dict):
         raise InputError(f"a question is an object with 'type', 'instructions' and 'criteria', not {shown(fields)}")
-    for name in (name for name in fields if name not in _QUESTION_FIELDS):
-        notes.setdefault(f"A question's field {shown(name)} is not used", case.where)
-    kind = "choice" if fields.get("type") is None else "noul" if fields["type"] == "bool" else fields["type"]
+    for name in fields:
+        if name not in _QUESTION_FIELDS:
+            notes.setdefault(f"A question's field {shown(name)} is not used", case.where)
+    kind = "choice" if fields.get("type") is None else fields["type"]
+    if kind == "bool":
+        kind = "noul"
     if not isinstance(kind, str) or kind not in MAX_OPTIONS:
         raise InputError(f"the type {shown(kind)} is unknown. Choose choice, noul (yes or no) or score")
     instructions = _text(_either(fields, "instructions", "question"))
@@ -260,7 +272,8 @@ def _labelled(question: Question, weights: Any, label: Any) -> Question:
 
 
 def _index(question: Question, label: Any, role: str) -> int:
-    ids, name = [option.id for option in question.options], as_id(label)
+    ids = [option.id for option in question.options]
+    name = as_id(label)
     if name is not None and question.type == "noul":
         name = _YES_NO.get(name.lower())
     if name not in ids:

@@ -101,7 +101,8 @@ def _temperatures(settings: dict[str, Any], path: Path) -> dict[str, float]:
 def answer(question: Question, probabilities: np.ndarray) -> dict[str, Any]:
     """The likeliest option, how clearly it leads, and for yes/no or a score the number that the question asks for."""
     count = len(question.options)
-    p, levels = probabilities[:count], np.arange(count)
+    p = probabilities[:count]
+    levels = np.arange(count)
     best = int(p.argmax())
     if question.type == "score":
         confidence = 1 - (p * abs(levels - best)).sum() / abs(levels - (count - 1) / 2).mean()

@@ -34,7 +34,9 @@ def _regression(question: Question, prediction: dict[str, Any]) -> dict[str, Any
         name, description = question.options[index]
         return f"{name}: {description}" if description else name
 
-    text, gold, chosen = evidence(question.case.state), prediction["gold"], prediction["adapter"]["prediction"]
+    text = evidence(question.case.state)
+    gold = prediction["gold"]
+    chosen = prediction["adapter"]["prediction"]
     base, adapter = (prediction[name]["probabilities_t1"] for name in ("base", "adapter"))
     more = f" [{len(text) - MAX_EVIDENCE:,} more characters]" if len(text) > MAX_EVIDENCE else ""
     return {

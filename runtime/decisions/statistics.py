@@ -35,7 +35,9 @@ def soft_cross_entropy(log_p: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
 def mcnemar(only_first: int, only_second: int) -> float:
     """The exact two-sided p-value, from the questions that just one of two models gets right."""
-    count, term, tail = only_first + only_second, 1, 0
+    count = only_first + only_second
+    term = 1  # count choose taken
+    tail = 0
     for taken in range(min(only_first, only_second) + 1):
         tail += term
         term = term * (count - taken) // (taken + 1)
@@ -70,7 +72,8 @@ class Scores:
     """One model's results, question by question."""
 
     def __init__(self, logits: np.ndarray, questions: Sequence[Question]) -> None:
-        log_p, targets = log_probabilities(logits, questions), target_table(questions)
+        log_p = log_probabilities(logits, questions)
+        targets = target_table(questions)
         gold = np.eye(len(LETTERS))[np.array([question.gold for question in questions])]
         self.letters = LETTERS[: max(len(question.options) for question in questions)]
         self.probabilities = np.exp(log_p)
@@ -83,7 +86,8 @@ class Scores:
         self.total_variation = np.abs(self.probabilities - targets).sum(1) / 2
 
     def summary(self) -> dict[str, Any]:
-        bins, counts = reliability(self.probabilities.max(1), self.right), Counter(self.prediction.tolist())
+        bins = reliability(self.probabilities.max(1), self.right)
+        counts = Counter(self.prediction.tolist())
         return {
             "correct": int(self.right.sum()),
             "total": len(self.right),

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import logging
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 from ...functional.core.errors import InputError
@@ -94,7 +95,8 @@ def _read_texts(paths: Paths, named: dict[str, str | None], labels_optional: boo
     wanted = {role: [name] if name else _USUAL_COLUMNS[role] for role, name in named.items()}
     headers = set(map(_folded, wanted["text"]))
     texts: dict[str, _Text] = {}
-    rows, labelled = 0, None
+    rows = 0
+    labelled = None
     for record in read_records(paths, is_header=lambda names: not headers.isdisjoint(map(_folded, names))):
         if not isinstance(record.value, dict):
             raise InputError(f"{record.where}: expected a row with named columns, from CSV, JSON Lines or Parquet")
@@ -175,7 +177,7 @@ def _criteria(kind: str, described: dict[str, str | None], texts: Sequence[_Text
 
 def _labels_in(texts: Sequence[_Text], kind: str) -> list[str]:
     spellings: dict[str | float, str] = {}
-    for label, where in (pair for text in texts for pair in text.labels):
+    for label, where in chain.from_iterable(text.labels for text in texts):
         meaning = float(label) if in_numeric_order([label]) else _folded(label).rstrip(".")
         if kind == "score" and isinstance(meaning, str):
             raise InputError(
@@ -197,8 +199,13 @@ def _labels_in(texts: Sequence[_Text], kind: str) -> list[str]:
     return labels
 
 
+def _plain(label: str) -> str:
+    """A column of whole numbers that has a gap is often saved as 1.0 and 0.0."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", _folded(label))
+
+
 def _option_of(label: str, where: str, ids: dict[str, str]) -> str:
-    matches = [label] if label in ids else [name for name in ids if _folded(name) == _folded(label)]
+    matches = [label] if label in ids else [name for name in ids if _plain(name) == _plain(label)]
     if len(matches) != 1:
         raise InputError(f"{where}: the label {shown(label)} is no option. Use one of {shown(list(ids))}")
     return ids[matches[0]]

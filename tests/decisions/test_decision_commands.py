@@ -1,6 +1,9 @@
+import gc
 import hashlib
 import json
+import os
 import shutil
+import sys
 
 import pytest
 import torch
@@ -10,9 +13,14 @@ from deltafold import runtime
 from deltafold.functional import InputError
 from deltafold.runtime import Settings
 from deltafold.runtime.cli import main
+from deltafold.runtime.cli.decisions import show
+from deltafold.runtime.decisions import evaluation
+from deltafold.runtime.decisions.model import DecisionModel
 from deltafold.runtime.decisions.prompt import encode
+from deltafold.runtime.decisions.questions import Question
 from support.decision_cases import KILN, case, questions_of, read_jsonl, write_jsonl
 from support.oracles import oracle_logits, random_qwen
+from support.runs import small_model
 
 
 @pytest.fixture
@@ -176,3 +184,41 @@ def test_decide_answers_repeats_and_keeps_text_as_text(tmp_path, capsys):
     path = write_jsonl(tmp_path / "cases.jsonl", [case(criteria=["[red]x", "\x1b[2Jy"])] * 2)
     _, first, second = printed(capsys, "decide", "--data", path).splitlines()
     assert "[red]x" in first and "\\x1b[2Jy" in first and second == first.replace("line 1", "line 2")
+
+
+def test_decide_holds_few_questions_at_once_and_checks_all_before_loading(tmp_path, monkeypatch):
+    cases = [case(f"evidence {'!' * (number * 5 % 7)}") for number in range(7)]
+    settings = Settings(model=small_model(tmp_path / "model"), data=write_jsonl(tmp_path / "cases.jsonl", cases))
+    at_once = runtime.decide(settings)
+
+    def count_questions():
+        return sum(type(thing) is Question for thing in gc.get_objects())
+
+    held = []
+    score, before = DecisionModel.logits, count_questions()
+    monkeypatch.setattr(evaluation, "_QUESTIONS_IN_MEMORY", 3)
+    monkeypatch.setattr(DecisionModel, "logits", lambda *args: held.append(count_questions() - before) or score(*args))
+    for answer, expected in zip(runtime.decide(settings), at_once, strict=True):
+        assert answer["source"] == expected["source"]
+        assert answer["probabilities"] == pytest.approx(expected["probabilities"], abs=1e-6)
+    assert len(held) == 3 and max(held) <= 3
+
+    monkeypatch.delattr(evaluation, "load")
+    write_jsonl(tmp_path / "cases.jsonl", [*cases, case("x" * 9000)])
+    with pytest.raises(InputError, match=r"line 8.* over the limit"):
+        runtime.decide(settings)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8(tmp_path, capsys):
+    data, out = (tmp_path / os.fsdecode(name) for name in (b"caf\xe9.jsonl", b"r\xe9ponses.jsonl"))
+    write_jsonl(data, [case("Grüße", criteria=["é", "y"])])
+    assert "caf\\udce9.jsonl, line 1" in printed(capsys, "decide", "--data", data)
+    printed(capsys, "decide", "--data", data, "--out", out)
+    (answer,) = read_jsonl(out)
+    assert answer["source"] == f"{data}, line 1" and list(answer["probabilities"]) == ["é", "y"]
+
+
+def test_table_cells_stay_text_and_line_up(capsys):
+    show([["名前", "x"], ["[red]a\x1b\nb", "y"]])
+    assert capsys.readouterr().out == "名前          x\n[red]a\\x1b b  y\n"

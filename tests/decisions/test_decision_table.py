@@ -36,6 +36,8 @@ def test_a_table_becomes_records_with_sorted_options(convert):
     [
         ("B a", ["--option", "b=x=y", "--option", "a", "--option", "c"], [("b", "x=y"), ("a", ""), ("c", "")], [0, 1]),
         ("0 Yes", ["--type", "noul", "--option", "no=Ham"], [("true", ""), ("false", "Ham")], [1, 0]),
+        ("1.0 0.0", ["--type", "noul"], [("true", ""), ("false", "")], [0, 1]),
+        ("2.0 1", ["--option", "1=Low", "--option", "2=High"], [("1", "Low"), ("2", "High")], [1, 0]),
         ("y n", ["--type", "bool"], [("true", ""), ("false", "")], [0, 1]),
         ("10 9", ["--type", "score"], [("0", "9"), ("1", "10")], [1, 0]),
         ("hi lo", ["--type", "score", "--option", "lo", "--option", "hi=High"], [("0", "lo"), ("1", "High")], [1, 0]),

@@ -94,7 +94,8 @@ def _threads_on(cpus: Collection[int], machine: Machine) -> Iterator[bool]:
     def threads() -> list[int]:
         return machine.numbers_in("proc/self/task") or [0]
 
-    caller, pool_size = os.sched_getaffinity(0), torch.get_num_threads()
+    caller = os.sched_getaffinity(0)
+    pool_size = torch.get_num_threads()
     before = {}
     try:
         bound = True

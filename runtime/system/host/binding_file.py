@@ -12,7 +12,8 @@ from .affinity import Binding, Share
 from .cpu_sets import format_cpu_list, parse_cpu_list
 from .topology import BUS_ID
 
-FORMAT, VERSION = "deltafold-affinity", 1
+FORMAT = "deltafold-affinity"
+VERSION = 1
 MAX_BYTES = 1 << 20
 _CURE = "Write a new one with `deltafold affinity --out FILE`."
 
