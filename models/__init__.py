@@ -2,7 +2,7 @@
 
 from . import fp8, lora
 from .config import Config, Layer
-from .families.qwen3_5 import preset
+from .families import preset
 from .inference.cache import decode, init_cache, prefill, rollback
 from .layers import ATTENTION, DELTA_NET, MLP, MOE
 from .losses.candidates import candidate_logits, candidate_loss

@@ -1,9 +1,10 @@
-"""The one table from parameter leaves to the tensors of a Hugging Face checkpoint.
+"""From parameter leaves to the tensors of a Hugging Face checkpoint.
 
 Names are spelled as in a text-only export (`model.layers.0...`); `canonical` brings the other spellings to that one.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -64,25 +65,57 @@ class Piece:
         return tuple(slice(span.start, span.stop) for span in self.box)
 
 
-def pieces(path: str, param: F.Param, fused: bool = True) -> list[Piece]:
-    """The tensors that store the leaf at `path`. Routed experts are one `fused` tensor, or one for each expert."""
+def usual_leaf_name(path: str) -> str:
+    return _IN_BLOCK.get(path, path)
+
+
+def usual_module_name(path: str) -> str:
+    owner = path.rsplit(".", 1)[0]
+    return _MODULES.get(owner, owner)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """How a family's checkpoints name what is inside a block. LoRA always goes by the defaults, as PEFT does.
+
+    Attributes:
+        leaf: From the path of a leaf without parts, such as `attention.q_norm`, to its stored name.
+        module: From the path of a projection, such as `attention.qkv`, to the module that holds its parts.
+        fused_experts: Whether a new checkpoint has one tensor for all routed experts, rather than one for each.
+    """
+
+    leaf: Callable[[str], str] = usual_leaf_name
+    module: Callable[[str], str] = usual_module_name
+    fused_experts: bool = True
+
+
+def pieces(path: str, param: F.Param, fused: bool = True, naming: Naming = Naming()) -> list[Piece]:
+    """The tensors that store the leaf at `path`.
+
+    Args:
+        path: The leaf's path in the model's parameters.
+        param: Its abstract form.
+        fused: Whether routed experts are one tensor, or one for each expert.
+        naming: The family's names.
+    """
     whole = tuple(map(range, param.shape))
     prefix, inner = _locate(path)
     if not prefix:
         return [Piece(inner, param.shape, whole, param.parts)]
     if inner == "delta_net.conv":
-        return [Piece(prefix + _IN_BLOCK[inner], (param.shape[0], 1, param.shape[1]), whole)]
-    if not param.parts or not inner.endswith(".weight"):
-        return [Piece(prefix + _IN_BLOCK.get(inner, inner), param.shape, whole)]
-    owner = inner.rsplit(".", 2)[0]
-    module = prefix + _MODULES.get(owner, owner)
+        return [Piece(prefix + naming.leaf(inner), (param.shape[0], 1, param.shape[1]), whole)]
+    if not param.parts or len(param.shape) < 2 or not inner.endswith(".weight"):
+        return [Piece(prefix + naming.leaf(inner), param.shape, whole)]
+    module = prefix + naming.module(inner.removesuffix(".weight"))
     if inner in _FUSED and fused:
         return [Piece(f"{module}.{_FUSED[inner]}", param.shape, whole, param.parts)]
-    found, start = [], 0
+    found = []
+    rows = range(0)
     for name, group in groupby(param.parts, lambda part: part.name):
         parts = tuple(group)
-        rows = range(start, start := start + sum(part.size for part in parts))
-        shape, box = (len(rows), param.shape[-1]), (rows, whole[-1])
+        rows = range(rows.stop, rows.stop + sum(part.size for part in parts))
+        shape = (len(rows), param.shape[-1])
+        box = (rows, whole[-1])
         if inner in _FUSED:
             found += [Piece(f"{module}.{e}.{name}.weight", shape, (range(e, e + 1), *box), parts) for e in whole[0]]
         else:
@@ -102,7 +135,7 @@ def _locate(path: str) -> tuple[str, str]:
 
 
 def canonical(name: str) -> str:
-    """A stored name, in this table's spelling."""
+    """A stored name, as a text-only export spells it."""
     name = re.sub(r"^(model\.language_model\.|language_model\.model\.)", TEXT_PREFIX, name)
     name = re.sub(r"^language_model\.(?=lm_head\.|mtp\.)", "", name)
     name = re.sub(r"^mtp\.normal\.", "mtp.", name)
@@ -135,6 +168,6 @@ def in_mtp(name: str) -> bool:
 
 
 def mtp_heads(names: list[str]) -> int:
-    """How many prediction heads these names hold."""
+    """How many MTP heads these names hold."""
     blocks = {name.split(".")[2] for name in names if name.startswith("mtp.layers.")}
     return len(blocks) or int(any(map(in_mtp, names)))

@@ -1,1 +1,23 @@
-"""The model families: the sizes of each, and how its checkpoints describe it."""
+"""The model families. Each is one file, with its sizes and its checkpoints' conventions, and a place in `FAMILIES`."""
+
+from dataclasses import fields
+from typing import Any
+
+from ...functional import InputError
+from ..config import Config
+from . import llama, qwen3_5
+
+# A model is saved as the first family that describes all of it.
+FAMILIES = (qwen3_5.FAMILY, llama.FAMILY)
+
+PRESETS = {name: build for family in FAMILIES for name, build in family.presets.items()}
+
+
+def preset(name: str, **changes: Any) -> Config:
+    """A named model. `changes` replace its sizes; `layers=` and `mtp_heads=` count its blocks and MTP heads."""
+    if name not in PRESETS:
+        raise InputError(f"there is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
+    known = ["layers", "mtp_heads", *(size.name for size in fields(Config) if not size.name.endswith("blocks"))]
+    if unknown := [key for key in changes if key not in known]:
+        raise InputError(f"a preset has no setting {unknown[0]!r}. Choose from: {', '.join(known)}.")
+    return PRESETS[name](**changes)

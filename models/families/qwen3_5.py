@@ -1,12 +1,14 @@
 """Qwen3.5: GatedDeltaNet and gated attention, dense or with experts, and its published sizes."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import fields
+from functools import partial
 from typing import Any
 
-from ...functional import InputError
 from ..config import Config
 from ..layers import ATTENTION, DELTA_NET, MLP, MOE
+from . import family
+from .family import Family, Json
 
 
 def qwen3_5(full_attention: Sequence[bool], mtp_heads: int = 1, **sizes: Any) -> Config:
@@ -26,16 +28,16 @@ _TINY = {
 }  # fmt: skip
 
 
-def _released(layers: int, hidden: int, heads: int, kv_heads: int, value_heads: int, **rest: Any) -> dict[str, Any]:
+def _released(layers: int, hidden: int, heads: int, kv_heads: int, value_heads: int, **rest: Any) -> Json:
     sizes = {"hidden_size": hidden, "heads": heads, "kv_heads": kv_heads, "delta_value_heads": value_heads}
     return {"layers": layers, **_RELEASED, **sizes, **rest}
 
 
-def _experts(count: int, per_token: int, size: int) -> dict[str, Any]:
+def _experts(count: int, per_token: int, size: int) -> Json:
     return {"experts": count, "experts_per_token": per_token, "expert_size": size, "shared_expert_size": size}
 
 
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS: dict[str, Json] = {
     "tiny": {**_TINY, "mlp_size": 256, "tied_head": True},
     "tiny-moe": {**_TINY, **_experts(8, 2, 64)},
     "qwen3.5-0.8b": _released(24, 1024, 8, 2, 16, mlp_size=3584, tied_head=True),
@@ -50,12 +52,68 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def preset(name: str, **changes: Any) -> Config:
-    """A named model. `changes` replace its sizes; `layers=` and `mtp_heads=` set the numbers of blocks and heads."""
-    if name not in PRESETS:
-        raise InputError(f"there is no preset {name!r}. Choose one of: {', '.join(PRESETS)}.")
-    known = ["layers", "mtp_heads", *(size.name for size in fields(Config) if not size.name.endswith("blocks"))]
-    if unknown := [key for key in changes if key not in known]:
-        raise InputError(f"a preset has no setting {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    sizes = {**PRESETS[name], **changes}
-    return qwen3_5([number % 4 == 3 for number in range(sizes.pop("layers"))], **sizes)
+def _preset(layers: int, **sizes: Any) -> Config:
+    return qwen3_5([number % 4 == 3 for number in range(layers)], **sizes)
+
+
+_DENSE, _MOE = "qwen3_5_text", "qwen3_5_moe_text"
+_MIXER_KEYS = family.DECODER_KEYS | {
+    "delta_key_heads": "linear_num_key_heads",
+    "delta_value_heads": "linear_num_value_heads",
+    "delta_key_dim": "linear_key_head_dim",
+    "delta_value_dim": "linear_value_head_dim",
+    "conv_width": "linear_conv_kernel_dim",
+}
+_KEYS = {
+    _DENSE: _MIXER_KEYS | family.MLP_KEYS,
+    _MOE: _MIXER_KEYS | family.EXPERT_KEYS | {"shared_expert_size": "shared_expert_intermediate_size"},
+}
+_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "attn_output_gate": (True,),
+    "output_gate_type": ("silu", "swish"),
+    "mlp_only_layers": ([],),
+    "decoder_sparse_step": (1,),
+    "norm_topk_prob": (True,),
+}
+
+
+def _read(text: Json) -> Config:
+    for key, allowed in _SUPPORTED.items():
+        family.choice(text, key, allowed)
+    defaults = {"max_position_embeddings": 32768, "linear_conv_kernel_dim": 4}
+    sizes = family.read_decoder(text, _KEYS[text["model_type"]], defaults, rotary_share=0.25)
+    if text["model_type"] == _MOE:
+        sizes["balance_weight"] = family.number(text, "router_aux_loss_coef", 0.001, allow_zero=True)
+    layers = sizes.pop("layers")
+    if types := family.layer_types(text, layers, ("linear_attention", "full_attention")):
+        return qwen3_5([entry == "full_attention" for entry in types], **sizes)
+    interval = family.whole(text, "full_attention_interval", 4)
+    return qwen3_5([(number + 1) % interval == 0 for number in range(layers)], **sizes)
+
+
+def _write(config: Config) -> Json:
+    model_type = _MOE if config.experts else _DENSE
+    further: Json = {
+        "layer_types": ["full_attention" if ATTENTION in block else "linear_attention" for block in config.blocks]
+    }
+    if config.experts:
+        further["router_aux_loss_coef"] = config.balance_weight
+    text = family.write_decoder(config, model_type, _KEYS[model_type], **further)
+    share = config.rotary_dim / text["head_dim"]
+    if int(text["head_dim"] * share) != config.rotary_dim:  # readers round down
+        share = math.nextafter(share, 1)
+    text["rope_parameters"] |= {
+        "partial_rotary_factor": share,
+        "mrope_interleaved": True,
+        "mrope_section": [(config.rotary_dim // 2 + extra) // 3 for extra in (2, 1, 0)],
+    }
+    return text
+
+
+FAMILY = Family(
+    architectures={_DENSE: "Qwen3_5ForCausalLM", _MOE: "Qwen3_5MoeForCausalLM"},
+    read=_read,
+    write=_write,
+    multimodal_types={"qwen3_5": _DENSE, "qwen3_5_moe": _MOE, "intern_s2_preview": _MOE},
+    presets={name: partial(_preset, **sizes) for name, sizes in PRESETS.items()},
+)

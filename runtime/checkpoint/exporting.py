@@ -71,8 +71,8 @@ class StoredTensors:
     def _pieces(self, path: str, param: F.Param) -> list[Piece]:
         # Newly quantised experts go apart, as in the published FP8 models: transformers ignores a fused one's scales.
         if self.fp8 and not self._source.fp8:
-            return stored_names.pieces(path, param, fused=False)
-        return self._source.pieces(path, param, fused=not self.fp8)
+            return stored_names.pieces(path, param, fused=False, naming=self._source.naming)
+        return self._source.pieces(path, param, may_fuse=not self.fp8)
 
     def _leaf(self, whole: Params, param: F.Param, pieces: list[Piece], owner: str) -> Named:
         plain = whole.keys() == {"weight"}

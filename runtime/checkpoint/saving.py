@@ -1,5 +1,6 @@
 """Saving a model as a Hugging Face folder, and an adapter as a PEFT folder."""
 
+import dataclasses
 import logging
 import os
 import shutil
@@ -65,6 +66,7 @@ def _save(
     settings = config_json.to_json(config.with_mtp_heads(heads), source.settings)
     if source.settings is None and ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
         settings["eos_token_id"] = ckpt.tokenizer.stop_tokens[0]
+    source = dataclasses.replace(source, naming=config_json.family_of(settings).naming)
     _check_leaves(config, ckpt.params, check_shapes=is_whole)
     tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), fetch, run)
     if source.fp8 and not tensors.fp8 and dtype is None:

@@ -15,8 +15,7 @@ from ... import functional as F
 from ... import models, parallel
 from ...functional.batches.batch import MAX_LOOKAHEAD
 from ...models import fp8, stored_names
-from ...models.families import config_json
-from ...models.families.qwen3_5 import PRESETS
+from ...models.families import PRESETS, config_json
 from ..system.devices import DTYPES
 from ..system.files import blaming, read_json
 from ..text.tokenizer import Tokenizer, with_template_in
@@ -46,6 +45,7 @@ class Source:
     seed: int | None = None  # of a preset's weights, once it is settled: a checkpoint or an adapter brings its own
     # Of a run's checkpoint: the saved state that has each trained leaf.
     trained: Mapping[str, StoredState] = field(default_factory=dict, repr=False)
+    naming: stored_names.Naming = field(default_factory=stored_names.Naming, repr=False)
 
     @property
     def is_preset(self) -> bool:
@@ -84,13 +84,15 @@ class Source:
             return any(STORED.get(stored.dtype) == fp8.DTYPE for stored in self.tensors.values())
         return self.settings is not None and config_json.is_fp8(self.settings)
 
-    def pieces(self, path: str, param: F.Param, fused: bool = True) -> list[stored_names.Piece]:
-        """How a leaf is stored here. `fused` decides for routed experts that this source does not hold."""
-        whole = stored_names.pieces(path, param)
+    def pieces(self, path: str, param: F.Param, may_fuse: bool = True) -> list[stored_names.Piece]:
+        """How a leaf is stored here. Routed experts that this source lacks are fused only if its family's are."""
+        whole = stored_names.pieces(path, param, naming=self.naming)
         if len(param.shape) < 3 or whole[0].name in self.tensors:
             return whole
-        apart = stored_names.pieces(path, param, fused=False)
-        return apart if not fused or any(piece.name in self.tensors for piece in apart) else whole
+        apart = stored_names.pieces(path, param, fused=False, naming=self.naming)
+        if any(piece.name in self.tensors for piece in apart):
+            return apart
+        return whole if may_fuse and self.naming.fused_experts else apart
 
     def stored_name(self, name: str) -> str:
         """A canonical name as this source spells it, or would."""
@@ -165,7 +167,8 @@ def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
                 log.warning("%s ties the head to the embedding, but stores two different ones: using both", folder)
             config = dataclasses.replace(config, tied_head=False)
     name = str(source) if hub.is_hub_id(source) else str(folder)
-    return Source(name, config, Tokenizer.from_folder(folder), folder, settings, tensors)
+    naming = config_json.family_of(settings).naming
+    return Source(name, config, Tokenizer.from_folder(folder), folder, settings, tensors, naming=naming)
 
 
 def fingerprint(source: Source, mesh: parallel.Mesh | None = None) -> str:
@@ -229,7 +232,7 @@ def _with_stored_heads(config: models.Config, heads: int, folder: Path, warn: bo
     """transformers drops `mtp.*` when it saves but keeps the setting, so the tensors decide."""
     declared = len(config.mtp_blocks)
     if heads > MAX_LOOKAHEAD:
-        raise F.InputError(f"{folder} holds {heads} prediction heads; the limit is {MAX_LOOKAHEAD}")
+        raise F.InputError(f"{folder} holds {heads} MTP heads; the limit is {MAX_LOOKAHEAD}")
     if heads < declared and warn:
         log.warning("%s declares %d MTP heads but stores %d: loading those that it stores", folder, declared, heads)
     return config.with_mtp_heads(heads)

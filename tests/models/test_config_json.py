@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from deltafold import functional as F
 from deltafold import models
 from deltafold.models import stored_names
+from deltafold.models.families import PRESETS
 from deltafold.models.families.config_json import from_json, to_json
 from deltafold.models.families.llama import llama
-from deltafold.models.families.qwen3_5 import PRESETS
 
 # The published checkpoints' parameters: the text model's, and the prediction head's.
 COUNTS = {
@@ -89,12 +89,45 @@ def test_refusals(changes, message):
         from_json(TINY | changes)
 
 
-def test_a_model_with_no_architecture_is_not_written():
-    config = models.preset("tiny")
-    with pytest.raises(F.InputError, match="blocks"):
-        to_json(dataclasses.replace(config, blocks=((models.DELTA_NET, models.ATTENTION),)))
-    with pytest.raises(F.InputError, match="qk_norm"):
-        to_json(dataclasses.replace(config, qk_norm=False))
+CHANGES = {
+    "blocks": ((models.DELTA_NET, models.ATTENTION),),
+    "qk_norm": False,
+    "norm_offset": 0.5,
+    "attention_window": 8,
+    "normalize_top_k": False,
+    "shared_expert_size": 0,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_no_family_describes_what_it_would_lose(name):
+    config = dataclasses.replace(models.preset("tiny-moe"), **{name: CHANGES[name]})
+    for original in (None, TINY):
+        with pytest.raises(F.InputError, match=name):
+            to_json(config, original)
+
+
+def test_sizes_that_no_layer_reads_need_not_be_stored():
+    assert to_json(models.preset("tiny-moe", mlp_size=77)) == TINY
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "name", "expected"),
+    [
+        ("vocab_size", 300.0, "vocab_size", 300),
+        ("max_position_embeddings", None, "max_positions", 32768),
+        ("linear_conv_kernel_dim", 3, "conv_width", 3),
+        ("num_experts_per_tok", 5, "experts_per_token", 5),
+        ("shared_expert_intermediate_size", 7, "shared_expert_size", 7),
+        ("rms_norm_eps", 1e-5, "norm_eps", 1e-5),
+        ("initializer_range", 0, "init_std", 0.0),
+        ("router_aux_loss_coef", 0.5, "balance_weight", 0.5),
+        ("rope_parameters", {"rope_theta": 1e7}, "rotary_dim", 8),
+        ("mtp_num_hidden_layers", 0, "mtp_blocks", ()),
+    ],
+)
+def test_a_key_changes_its_own_field_and_no_other(key, value, name, expected):
+    assert from_json(TINY | {key: value}) == dataclasses.replace(models.preset("tiny-moe"), **{name: expected})
 
 
 KEYS = st.sampled_from([*TINY, *TINY["rope_parameters"], "text_config", "quantization_config", "quant_method"])
@@ -102,15 +135,24 @@ ATOMS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_fro
 VALUES = st.recursive(ATOMS, lambda inner: st.lists(inner, max_size=4) | st.dictionaries(KEYS, inner), max_leaves=4)
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.dictionaries(KEYS, VALUES, max_size=2))
-def test_any_json_is_a_model_or_an_input_error(changes):
-    try:
-        config = from_json(TINY | changes)
-    except F.InputError:
-        return
-    models.spec(config)
-    assert from_json(to_json(config, TINY | changes)) == config
+def test_any_json_is_a_model_or_an_input_error():
+    accepted = []
+
+    @settings(max_examples=150, derandomize=True, deadline=None, database=None)
+    @given(st.dictionaries(KEYS, VALUES, min_size=1, max_size=2))
+    def check(changes):
+        try:
+            config = from_json(TINY | changes)
+        except F.InputError:
+            accepted.append(False)
+            return
+        accepted.append(True)
+        models.spec(config)
+        assert to_json(config, TINY | changes)["model_type"] != "deltafold"
+        assert from_json(to_json(config, TINY | changes)) == config
+
+    check()
+    assert 15 < sum(accepted) < len(accepted) - 15
 
 
 @pytest.mark.parametrize(
