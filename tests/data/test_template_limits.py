@@ -60,12 +60,12 @@ def test_a_template_that_never_ends_is_stopped(source, monkeypatch):
         "{{ ('%(a)s' * 9999) % {'a': 'b' * 9999} }}",
         "{{ range(3000) | list | tojson(indent=9999) }}",
         "{{ range(3000) | list | tojson(separators=('b' * 30000, ':')) }}",
-        "{{ strftime_now('%999Y' * 9999) }}",
+        "{{ strftime_now('%99Y' * 9999) }}",
         "{{ 1.5 | round(999999999, 'ceil') }}",
         "{{ range(9999) | map('center', 9999) | list }}",
         "{{ range(9999) | map('string') | map('batch', 999, 1) | map('list') | list }}",
         pytest.param("{% set s = 'a' * 30000 %}{{ s" + " ~ s" * 999 + " }}", id="a long concatenation"),
-        pytest.param("{% set s = 'a' * 30000 %}" + "{% set s = s[1:] %}" * 999, id="many slices"),
+        "{% macro f() %}{% for _ in range(99999) %}" + "a" * 99 + "{% endfor %}{% endmacro %}{{ f() | length }}",
         repeat("n.x ~ n.x"),
         repeat("n.x + n.x"),
         repeat("[n.x, n.x]"),
@@ -79,11 +79,15 @@ def test_a_template_cannot_fill_the_memory(source, monkeypatch):
     monkeypatch.setattr(sandbox, "MAX_TOTAL", 1 << 22)
     tracemalloc.start()
     try:
-        with pytest.raises(InputError, match=r"too much text|width|64 bits"):
+        with pytest.raises(InputError, match=r"too much text|64 bits"):
             render(source)
         assert tracemalloc.get_traced_memory()[1] < 20e6
     finally:
         tracemalloc.stop()
+
+
+def test_namespaces_that_hold_each_other_print_short():
+    assert render(repeat("namespace(a=n.x, b=n.x)") + "{{ n.x }}") == "<Namespace>"
 
 
 @pytest.mark.parametrize(
@@ -118,6 +122,8 @@ def test_guards_leave_ordinary_jinja_as_transformers_renders_it():
     {{ messages | map(attribute='role') | join(', ') }} {{ '{}!'.format('a').replace('a', 'b') | indent(2, true) }}
     {{ 1 ~ missing ~ none ~ [2] ~ 'abc'[::-1] }} {{ [[1], [2]] | sum(start=[]) }} {{ 1.26 | round(1) }}
     {{ ['ab', 'c'] | map('reverse') | select('string') | list }} {{ strftime_now('%%') }} {{ 'a\\nb' | indent('> ') }}
+    {{ 'a b c' | wordwrap(3) }} {{ [1] | pprint }} {{ 'see www.a.org' | urlize }} {{ 'a\\tb'.expandtabs(4) }}
+    {{ 'é'.encode() | length }} {{ 'ab'.translate({97: 'c'}) }} {{ 10**6 * 10**6 }} {{ 'y' if [] | select else 'n' }}
     {{ ', '.join(messages | map(attribute='content')) }} {{ [1, 2] | tojson(separators=(',', ':')) }}
     """
     assert render(source) == render_jinja_template([[user("hi")]], chat_template=source)[0][0]
