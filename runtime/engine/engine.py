@@ -13,13 +13,13 @@ from .scheduler import Scheduler, pages_for
 if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
 
-TOKENS_A_REQUEST = 2048  # sizes the cache where the caller does not
+TOKENS_PER_REQUEST = 2048  # sizes the cache where the caller does not
 
 
 class Engine:
     """Generates for up to `max_batch` requests at once; the others wait.
 
-    `drafts` tokens a round come from the model's prediction head. The running requests share pages for `cache_tokens`
+    `drafts` tokens a round come from the model's MTP head. The running requests share pages for `cache_tokens`
     tokens. A step reads at most `prefill_tokens` of prompts, which bounds both its memory and the pause that running
     requests see. `graphs=False` launches every kernel by itself. Under tensor parallelism, every rank makes the same
     calls, with its own parameters in `ckpt` and the plan's `run`.
@@ -40,12 +40,12 @@ class Engine:
         page_size = default_page_size(ckpt, run) if page_size is None else page_size
         for name, value in ("max_batch", max_batch), ("page_size", page_size), ("prefill_tokens", prefill_tokens):
             check_whole(name, value, 1)
-        cache_tokens = max_batch * TOKENS_A_REQUEST if cache_tokens is None else cache_tokens
+        cache_tokens = max_batch * TOKENS_PER_REQUEST if cache_tokens is None else cache_tokens
         check_whole("cache_tokens", cache_tokens, 1)
         check_drafts(drafts, heads := len(ckpt.params.get("mtp", ())))
         if drafts > 1 and heads > 1:
             say_once(
-                f"This model has {heads} separate prediction heads, and only the first drafts. The text is right, "
+                f"This model has {heads} separate MTP heads, and only the first drafts. The text is right, "
                 "but later drafts are accepted less often than training suggested. One shared head drafts best."
             )
         if ckpt.config.bidirectional_prompt:
@@ -61,7 +61,7 @@ class Engine:
     @property
     def busy(self) -> bool:
         """Whether any request is running or waiting."""
-        return bool(self._scheduler.seats or self._scheduler.waiting)
+        return bool(self._scheduler.running or self._scheduler.waiting)
 
     @property
     def free_pages(self) -> int:
@@ -102,17 +102,17 @@ class Engine:
         """
         runner, scheduler, advanced = self._open_runner(), self._scheduler, []
         try:
-            if seats := scheduler.decoding():
-                for seat, tokens in zip(seats, runner.round(seats), strict=True):
-                    seat.request.rounds += 1
-                    advanced.append(self._deliver(seat.request, tokens))
+            if slots := scheduler.decoding():
+                for slot, tokens in zip(slots, runner.round(slots), strict=True):
+                    slot.request.rounds += 1
+                    advanced.append(self._deliver(slot.request, tokens))
             if admitted := scheduler.admit():
                 runner.admit(admitted)
-            if pieces := scheduler.take_pieces(self._prefill_tokens):
-                firsts = zip(pieces, runner.prefill(pieces), strict=True)
-                advanced += [self._deliver(piece.seat.request, [token]) for piece, token in firsts if piece.is_last]
+            if chunks := scheduler.take_chunks(self._prefill_tokens):
+                firsts = zip(chunks, runner.prefill(chunks), strict=True)
+                advanced += [self._deliver(chunk.slot.request, [token]) for chunk, token in firsts if chunk.is_last]
         except BaseException:
-            for request in list(scheduler.seats):
+            for request in list(scheduler.running):
                 self.cancel(request)
             raise
         return advanced
@@ -124,7 +124,7 @@ class Engine:
 
     def close(self) -> None:
         """Cancel every request, and free the cache and the graphs. Dropping the engine frees them too."""
-        for request in [*self._scheduler.seats, *self._scheduler.waiting]:
+        for request in [*self._scheduler.running, *self._scheduler.waiting]:
             self.cancel(request)
         self._runner = None
 
@@ -156,7 +156,7 @@ def check_drafts(drafts: int, heads: int) -> None:
     if drafts > MAX_LOOKAHEAD:
         raise F.InputError(f"drafts must be at most {MAX_LOOKAHEAD}, not {drafts}. From 1 to 4 is usual.")
     if drafts and not heads:
-        raise F.InputError(f"drafts={drafts} needs a multi-token prediction head, and this model has none. Use 0.")
+        raise F.InputError(f"drafts={drafts} needs a multi-token prediction (MTP) head, and this model has none. Use 0.")
 
 
 def check_fits(prompt: int, new: int, context: int, cache_tokens: int | None) -> None:

@@ -18,7 +18,7 @@ from ...models.inference.cache import for_decoding, init_cache, place_prefill
 from ...models.inference.speculative import NO_TOKEN, NOT_A_NUMBER
 from .graphs import RoundGraph, padded_size
 from .request import Request
-from .scheduler import Piece, Seat
+from .scheduler import Chunk, Slot
 
 # What a batch needs at most. A request gets the same tokens from any mode that covers it.
 GREEDY, SAMPLED, AMONG_FEW, SORTED = range(4)
@@ -33,8 +33,8 @@ def _need(request: Request) -> int:
     return AMONG_FEW if request.top_k <= FEW else SORTED
 
 
-def _mode(seats: list[Seat]) -> int:
-    return max(_need(seat.request) for seat in seats)
+def _mode(slots: list[Slot]) -> int:
+    return max(_need(slot.request) for slot in slots)
 
 
 def _checked(tokens: list[int]) -> list[int]:
@@ -58,7 +58,9 @@ class Runner:
         graphs: bool,
         run: F.Run,
     ) -> None:
-        self.config, self.run, self.spare = config, for_decoding(run), slots
+        self.config = config
+        self.run = for_decoding(run)
+        self.spare = slots
         cache = init_cache(
             config, params, slots + 1, length + drafts, drafts=drafts, page_size=page_size, pages=pages + 1, run=run
         )
@@ -78,15 +80,17 @@ class Runner:
     def _sent(self, values: list, dtype: torch.dtype = torch.int64) -> Tensor:
         return send(torch.tensor(values, dtype=dtype), self.device)
 
-    def admit(self, seats: list[Seat]) -> None:
-        """Give each seat's slot its pages and settings. Its first prefill ignores whatever else the slot holds."""
-        slots, table = self._sent([seat.slot for seat in seats]), self.cache["table"]
-        width, vocabulary = max(len(seat.pages) for seat in seats), self.config.vocab_size
-        table[slots, :width] = self._sent([s.pages + [0] * (width - len(s.pages)) for s in seats], table.dtype)
-        requests = [seat.request for seat in seats]
+    def admit(self, slots: list[Slot]) -> None:
+        """Give each slot its pages and settings. Its first prefill ignores whatever else the slot holds."""
+        indices = self._sent([slot.index for slot in slots])
+        table = self.cache["table"]
+        width = max(len(slot.pages) for slot in slots)
+        table[indices, :width] = self._sent([s.pages + [0] * (width - len(s.pages)) for s in slots], table.dtype)
+        vocabulary = self.config.vocab_size
+        requests = [slot.request for slot in slots]
         rows = [(fold(r.seed), r.temperature, min(r.top_k or vocabulary, vocabulary), r.top_p) for r in requests]
         for setting, column in zip(self.settings, zip(*rows, strict=True), strict=True):
-            setting[slots] = self._sent(list(column), setting.dtype)
+            setting[indices] = self._sent(list(column), setting.dtype)
 
     def _sampling(self, slots: Tensor, mode: int) -> Sampling | None:
         if mode == GREEDY:
@@ -97,14 +101,15 @@ class Runner:
         return Sampling(seed, temperature, top_k, top_p, 2 * FEW if mode == AMONG_FEW else None)  # room for ties
 
     @torch.no_grad()
-    def prefill(self, pieces: list[Piece]) -> list[int]:
-        """The token after each piece, which for a prompt's last piece is the first new one."""
-        seats, starts = [piece.seat for piece in pieces], [piece.start for piece in pieces]
-        documents = [seat.request.prompt[start:stop] for seat, start, stop in pieces]
-        following = self._sent([NO_TOKEN if p.is_last else p.seat.request.prompt[p.stop] for p in pieces])
+    def prefill(self, chunks: list[Chunk]) -> list[int]:
+        """The token after each chunk, which for a prompt's last chunk is the first new one."""
+        slots = [chunk.slot for chunk in chunks]
+        starts = [chunk.start for chunk in chunks]
+        documents = [slot.request.prompt[start:stop] for slot, start, stop in chunks]
+        following = self._sent([NO_TOKEN if c.is_last else c.slot.request.prompt[c.stop] for c in chunks])
         config, cache, run = self.config, self.cache, self.run
-        tokens, place = place_prefill(config, cache, documents, [seat.slot for seat in seats], starts, run)
-        sampling = self._sampling(place.slots, _mode(seats))
+        tokens, place = place_prefill(config, cache, documents, [slot.index for slot in slots], starts, run)
+        sampling = self._sampling(place.slots, _mode(slots))
         with full_precision(self.device):
             chosen = speculative.read_prompts(config, self.params, cache, tokens, place, following, sampling, run)
         return _checked(chosen.tolist())
@@ -119,15 +124,16 @@ class Runner:
         return self._advance(mode, slots)
 
     @torch.no_grad()
-    def round(self, seats: list[Seat]) -> list[list[int]]:
-        """From 1 to drafts + 1 new tokens for each seat."""
-        slots, mode = [seat.slot for seat in seats], _mode(seats)
+    def round(self, slots: list[Slot]) -> list[list[int]]:
+        """From 1 to drafts + 1 new tokens for each slot."""
+        indices = [slot.index for slot in slots]
+        mode = _mode(slots)
         if self.pool is None:
-            tokens = self._advance(mode, self._sent(slots))
+            tokens = self._advance(mode, self._sent(indices))
         else:
             size = min(padded_size(len(slots)), self.spare)
             if (size, mode) not in self.graphs:
                 advance = partial(self._advance_padded, mode)
                 self.graphs[size, mode] = RoundGraph(advance, size, self.spare, self.device, self.pool)
-            tokens = self.graphs[size, mode](slots)
+            tokens = self.graphs[size, mode](indices)
         return [_checked(row) for row in tokens.tolist()]

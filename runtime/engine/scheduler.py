@@ -1,4 +1,4 @@
-"""Who runs when, and in which slot and pages. No tensors."""
+"""Decides which requests run, and gives them slots and pages. It holds no tensors."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -8,25 +8,25 @@ from .request import Request
 
 
 @dataclass(eq=False)
-class Seat:
-    """An admitted request. It holds every page that it could need, so it never waits again and is never evicted."""
+class Slot:
+    """A running request's place in the cache. It holds every page that it could need, so it is never evicted."""
 
     request: Request
-    slot: int
+    index: int
     pages: list[int]
     read: int = 0  # the prompt's tokens that have been given to a prefill
 
 
-class Piece(NamedTuple):
+class Chunk(NamedTuple):
     """The part of a prompt that one prefill reads."""
 
-    seat: Seat
+    slot: Slot
     start: int
     stop: int
 
     @property
     def is_last(self) -> bool:
-        return self.stop == len(self.seat.request.prompt)
+        return self.stop == len(self.slot.request.prompt)
 
 
 def pages_for(tokens: int, drafts: int, page_size: int) -> int:
@@ -41,38 +41,38 @@ class Scheduler:
         self.page_size, self.drafts = page_size, drafts
         self.free_slots, self.free_pages = list(range(slots)), list(range(pages))
         self.waiting: deque[Request] = deque()
-        self.seats: dict[Request, Seat] = {}
+        self.running: dict[Request, Slot] = {}
 
-    def admit(self) -> list[Seat]:
-        """Seat waiting requests while a slot and enough pages are free."""
+    def admit(self) -> list[Slot]:
+        """Admit waiting requests while a slot and enough pages are free."""
         admitted = []
         while self.waiting and self.free_slots:
             request = self.waiting[0]
             count = pages_for(len(request.prompt) + request.max_new_tokens, self.drafts, self.page_size)
             if count > len(self.free_pages):
                 break
-            self.seats[request] = Seat(self.waiting.popleft(), self.free_slots.pop(), self.free_pages[-count:])
+            self.running[request] = Slot(self.waiting.popleft(), self.free_slots.pop(), self.free_pages[-count:])
             del self.free_pages[-count:]
-            admitted.append(self.seats[request])
+            admitted.append(self.running[request])
         return admitted
 
-    def decoding(self) -> list[Seat]:
-        return [seat for seat in self.seats.values() if seat.request.tokens]
+    def decoding(self) -> list[Slot]:
+        return [slot for slot in self.running.values() if slot.request.tokens]
 
-    def take_pieces(self, budget: int) -> list[Piece]:
+    def take_chunks(self, budget: int) -> list[Chunk]:
         """The next prefill: unread parts of prompts, oldest first, with at most `budget` tokens in all."""
-        pieces = []
-        for seat in self.seats.values():
-            if count := min(len(seat.request.prompt) - seat.read, budget):
-                pieces.append(Piece(seat, seat.read, seat.read + count))
-                seat.read, budget = seat.read + count, budget - count
-        return pieces
+        chunks = []
+        for slot in self.running.values():
+            if count := min(len(slot.request.prompt) - slot.read, budget):
+                chunks.append(Chunk(slot, slot.read, slot.read + count))
+                slot.read, budget = slot.read + count, budget - count
+        return chunks
 
     def release(self, request: Request) -> bool:
         """Forget `request`, and free what it holds. Says whether it was here."""
-        if seat := self.seats.pop(request, None):
-            self.free_slots.append(seat.slot)
-            self.free_pages += seat.pages
+        if slot := self.running.pop(request, None):
+            self.free_slots.append(slot.index)
+            self.free_pages += slot.pages
         elif request in self.waiting:
             self.waiting.remove(request)
         else:

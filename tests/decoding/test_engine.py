@@ -96,7 +96,7 @@ def test_under_pressure_each_request_gets_what_it_gets_alone(drafts):
             queue.append(submitted[victim])
             seen["cancelled"] += 1
         engine.step()
-        held = [page for seat in scheduler.seats.values() for page in seat.pages]
+        held = [page for slot in scheduler.running.values() for page in slot.pages]
         assert sorted(held + scheduler.free_pages) == list(range(pages))
         seen["waited for pages"] += bool(scheduler.waiting and scheduler.free_slots)
     assert (engine.free_pages, len(scheduler.free_slots)) == (pages, 4)
