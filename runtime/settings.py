@@ -65,10 +65,9 @@ class Settings:
         "tiny", _MODEL, os.PathLike,
         "A Hugging Face folder or hub id, a run's checkpoints/step-N, or a preset (random weights).", may_change=True)
     adapter: PathName | None = _option(
-        None, _MODEL, os.PathLike, "A PEFT LoRA folder, or a LoRA run's checkpoints/step-N, to train further.",
-        may_change=True)
+        None, _MODEL, os.PathLike, "A PEFT LoRA folder, or a LoRA run's checkpoints/step-N.", may_change=True)
     dtype: str | None = _option(
-        None, _MODEL, str, "The weights that the model computes with; float8 for frozen ones.",
+        None, _MODEL, str, "The dtype of the weights; float8 is for frozen ones.",
         "bfloat16; float32 on the CPU", choices=("float32", "bfloat16", "float16", "float8"))
     precision: str = _option(
         "mixed", _MODEL, str, "mixed keeps float32 master weights and moments; lean rounds bfloat16 stochastically.",
@@ -76,7 +75,8 @@ class Settings:
     remat: bool = _option(False, _MODEL, bool, "Recompute each layer in the backward, to save memory.", may_change=True)
     device: str = _option("auto", _MODEL, str, "auto, cpu, cuda or npu, or one by number: cuda:1.", may_change=True)
     backend: str = _option(
-        "auto", _MODEL, str, "Whose operators run.", choices=("auto", "reference", "triton", "ascend"), may_change=True)
+        "auto", _MODEL, str, "The operators: auto takes the device's own, and reference is plain torch.",
+        may_change=True)
     nproc: int = _option(1, _MODEL, int, "Start this many local ranks.", least=1, most=MAX_NPROC, may_change=True)
     mesh: str | None = _option(
         None, _MODEL, str, "Sizes of dp, fsdp, sp, tp and ep, as in fsdp=4,sp=2.", "fsdp over all ranks",
@@ -108,7 +108,8 @@ class Settings:
     batch: int | None = _option(None, _STEPS, int, "Rows for each rank and micro-step.", "1", least=1, may_change=True)
     accumulate: int | None = _option(None, _STEPS, int, "Micro-steps in a step.", "1", least=1, may_change=True)
     weighting: str = _option(
-        "token", _STEPS, str, "What weighs the same in the loss; sqrt lies between.",
+        "token", _STEPS, str,
+        "Give each token or each sample the same weight in the loss; sqrt weights a sample by the root of its length.",
         choices=("token", "sample", "sqrt"))
     lr: float | None = _option(
         None, _STEPS, float, "Peak learning rate.", "1e-5; LoRA and MTP heads 2e-4; presets by size", least=0)
@@ -133,11 +134,11 @@ class Settings:
     mtp_depth: int | None = _option(
         None, _MTP, int, "Further tokens to predict.", "1 if the model's head trains, else 0", least=0, below=33)
     mtp_heads: int | None = _option(
-        None, _MTP, int, "Add heads until the model has this many. One head serves every depth.", least=1, below=33)
-    mtp_only: bool = _option(False, _MTP, bool, "Train the heads alone, on a frozen model.")
+        None, _MTP, int, "Add MTP heads until the model has this many. One head serves every depth.", least=1, below=33)
+    mtp_only: bool = _option(False, _MTP, bool, "Train the MTP heads alone, on a frozen model.")
     mtp_loss: str = _option(
         "ce", _MTP, str, "Cross-entropy, or total variation from the main head.", choices=("ce", "tv"))
-    mtp_weight: float = _option(0.1, _MTP, float, "The weight of that loss.", least=0)
+    mtp_weight: float = _option(0.1, _MTP, float, "The weight of the MTP loss.", least=0)
     mtp_normed_input: bool = _option(True, _MTP, bool, "Feed the heads the normed state, as serving engines do.")
     mtp_detach_inputs: bool = _option(False, _MTP, bool, "Keep the heads' gradient from the backbone and embedding.")
     mtp_detach_head: bool = _option(False, _MTP, bool, "Keep the heads' gradient from the output matrix.")
@@ -156,7 +157,7 @@ class Settings:
         None, _SHARDING, str, "Weights to keep whole for a step: mtp, layers, or both with a comma.", may_change=True)
     release: str | None = _option(
         None, _SHARDING, str, "Weights to hold whole only while in use: embed, head, or both.", may_change=True)
-    prefetch: bool = _option(True, _SHARDING, bool, "Gather those during the layer before them.", may_change=True)
+    prefetch: bool = _option(True, _SHARDING, bool, "Gather what --release names one layer ahead.", may_change=True)
     reduce_in_float32: bool = _option(
         False, _SHARDING, bool, "Send gradients in float32, instead of in their weights' dtype.", may_change=True)
 
@@ -175,6 +176,11 @@ class Settings:
         None, _RESULTS, float, "A device's peak speed, which MFU is a share of.", "known for NVIDIA's cards", above=0,
         may_change=True)
     tensorboard: bool = _option(False, _RESULTS, bool, "Write TensorBoard events too.", may_change=True)
+
+    # Fields keep their order from release to release, so later ones follow here, whatever their section.
+    imports: str | Sequence[str] | None = _option(
+        None, _MODEL, list, "A Python file or module to import first, which registers your own layers. Repeat it for "
+        "several.", may_change=True)
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -182,6 +188,10 @@ class Settings:
             value = getattr(self, option.name)
             if value is not None or option.default is not None:
                 object.__setattr__(self, option.name, _checked(option, value))
+        if self.given("backend"):
+            from ..functional import Run
+
+            Run(self.backend)  # which refuses an unknown name
         for one, other in _EXCLUSIVE:
             if getattr(self, one) and getattr(self, other):
                 _refuse(f"{flag(one)} and {flag(other)} cannot be used together. Leave one out.")
@@ -203,7 +213,7 @@ ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"))  # two ways to
 _EXCLUSIVE = (*ALTERNATIVES, ("mtp_only", "lora_rank"), ("mtp_only", "adapter"))
 SCORING = (  # the options that evaluation shares
     *("model", "adapter", "dtype", "device", "backend", "nproc", "mesh", "data", "columns", "chat_template"),
-    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss"),
+    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss", "imports"),
 )
 DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_"))), "out")  # and decisions
 RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Settings)}
@@ -211,7 +221,7 @@ SHARDING = tuple(name for name, rule in RULES.items() if rule.section == _SHARDI
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--import" if name == "imports" else "--" + name.replace("_", "-")  # `import` cannot be a field's name
 
 
 def _checked(option: Field[Any], value: Any) -> Any:

@@ -12,8 +12,9 @@ from typing import Annotated, NoReturn
 import typer
 
 from ... import __version__
-from ..system.terminal import logging_to_stderr, printable
+from ..system.terminal import OutputLost, command_output, print_error, settle_streams
 from .command import Command
+from .options import on_each_rank
 
 # Each command's module and function.
 _COMMANDS = {
@@ -31,6 +32,7 @@ _COMMANDS = {
     "records": ("decisions", "records"),
     "irq": ("host", "irq"),
 }
+_ON_EACH_RANK = ("generate", "chat", "export")  # the commands that take `Settings` start their ranks themselves
 
 
 def _show_version(asked: bool) -> None:
@@ -58,48 +60,51 @@ def application() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     for name, (module, function) in _COMMANDS.items():
-        app.command(name, cls=Command)(getattr(import_module(f".{module}", __name__), function))
+        command = getattr(import_module(f".{module}", __name__), function)
+        app.command(name, cls=Command)(on_each_rank(command) if name in _ON_EACH_RANK else command)
     return app
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run a command line. Success returns, and failure raises `SystemExit`: 2 for a user's mistake."""
     try:
-        _run(sys.argv[1:] if args is None else list(args))
+        with command_output():
+            _run(sys.argv[1:] if args is None else list(args))
     except Exception as error:
-        from ...functional.core.errors import InputError
-        from ..system.devices import is_out_of_memory, memory_advice
-        from ..system.launch import RankFailed
-
-        if isinstance(error, InputError):
-            _fail(str(error), 2)
-        if isinstance(error, RankFailed):
-            _fail(str(error), 1)
-        if isinstance(error, FloatingPointError):
-            _fail(str(error), 1)
-        if is_out_of_memory(error):
-            _fail(memory_advice(error), 1)
+        _explain(error)
         raise
+    finally:
+        settle_streams()
 
 
 def _run(args: list[str]) -> None:
-    """Run a command here, or, if it turns out to ask for several ranks, on each of them."""
     try:
-        with logging_to_stderr():
-            typer.main.get_command(application()).main(args, prog_name="deltafold")
+        typer.main.get_command(application()).main(args, prog_name="deltafold")
     except SystemExit as stop:
         if stop.code:
             raise
-        return
-    except Exception as error:
-        from ..system.launch import RanksNeeded, spawn
 
-        if not isinstance(error, RanksNeeded):
-            raise
-        nproc = error.nproc
-    spawn(nproc, _run, args)
+
+def _explain(error: Exception) -> None:
+    """End with one message, unless `error` is a fault of the program, which keeps its traceback."""
+    if isinstance(error, OutputLost):
+        if isinstance(error.args[0], BrokenPipeError):  # its reader has seen enough, as `head` does
+            raise SystemExit(1) from None
+        _fail(f"cannot write to standard output: {error.args[0].strerror}", 1)
+    from ...functional.core.errors import InputError
+    from ..system.devices import is_out_of_memory, memory_advice
+    from ..system.launch import RankFailed
+
+    if isinstance(error, InputError):
+        _fail(str(error), 2)
+    if isinstance(error, OSError) and error.filename is not None:
+        _fail(f"{error.filename}: {error.strerror}", 2)
+    if isinstance(error, RankFailed | FloatingPointError):
+        _fail(str(error), 1)
+    if is_out_of_memory(error):
+        _fail(memory_advice(error), 1)
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print_error(message)
     raise SystemExit(code) from None

@@ -1,16 +1,19 @@
 """What every command shares: options from a YAML file, errors of one message, and help in sections."""
 
 import difflib
-import sys
+import os
 from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
 
-from ..system.terminal import printable
+from ..settings import user_path
+from ..system.terminal import print_error
 
 MAX_YAML_BYTES = 1 << 20
+YAML_PATH = "deltafold.yaml"  # the key of the file's path in the context's `meta`
+_PATH_METAVARS = ("PATH", "FILE", "FILE...", "FOLDER", "RUN...")
 _UsageError: Any = typer.BadParameter.__base__  # click's, which typer does not export and newer versions hold a copy of
 
 
@@ -22,6 +25,7 @@ class Command(TyperCommand):
         places: dict[str, str] = {}
         if path is not None:
             ctx.default_map, places = self._read(path)
+            ctx.meta[YAML_PATH] = path
         ctx.allow_extra_args, see_help = True, f"See `deltafold {self.name} --help`."
         try:
             extra = super().parse_args(ctx, list(args))
@@ -35,12 +39,21 @@ class Command(TyperCommand):
             _refuse(f"{extra[0]!r} belongs to no option. Put one before each value, and quote spaces. {see_help}")
         return extra
 
+    def invoke(self, ctx: Any) -> Any:
+        """Expand ~ in every path, as the shell would have but for quotes or a YAML file."""
+        params: list[Any] = self.params
+        for param in params:
+            value = ctx.params.get(param.name)
+            if value and param.metavar in _PATH_METAVARS:
+                ctx.params[param.name] = _expanded(value, param.opts[0])
+        return super().invoke(ctx)
+
     def _take_yaml_path(self, args: list[str]) -> Path | None:
         valued = {flag for option in self.params if not getattr(option, "is_flag", True) for flag in option.opts}
         for index, arg in enumerate(args):
             is_value = arg.startswith("-") or (index > 0 and args[index - 1] in valued)
             if arg.lower().endswith((".yaml", ".yml")) and not is_value:
-                return Path(args.pop(index))
+                return Path(os.path.expanduser(args.pop(index)))
         return None
 
     def _read(self, path: Path) -> tuple[dict[str, Any], dict[str, str]]:
@@ -78,6 +91,12 @@ class Command(TyperCommand):
                 formatter.write_dl(records)
 
 
+def _expanded(value: Any, name: str) -> Any:
+    if isinstance(value, list | tuple):
+        return [_expanded(path, name) for path in value]
+    return type(value)(user_path(value, name))
+
+
 def _spelling(name: str) -> str:
     return name.lstrip("-").replace("_", "-")
 
@@ -101,11 +120,13 @@ def _yaml_entries(path: Path) -> list[tuple[Any, Any]]:
         _refuse(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
     except RecursionError:
         _refuse(f"{path} is nested too deeply. Write one `option: value` a line.")
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if root is None or not root.value:
+        _refuse(f"{path} holds no options. Write one `option: value` a line, such as `lr: 1e-5`.")
+    if not isinstance(root, yaml.MappingNode):
         _refuse(f"{path} must hold one `option: value` a line, such as `lr: 1e-5`.")
-    return [] if root is None else root.value
+    return root.value
 
 
 def _refuse(message: str) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
+    print_error(message)
     raise typer.Exit(2)

@@ -9,11 +9,10 @@ from .options import AsJson, takes_settings
 
 @takes_settings(
     SCORING,
-    adapter="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N.",
     data="A file, folder or pattern. Repeat it for several.  [required]",
     chat_template="A Jinja file to use in place of the model's template.",
     seed="Decides a preset's weights.",
-    mtp_depth="Also score the prediction heads, to this depth.",
+    mtp_depth="Also score the MTP heads, to this depth.",
 )
 def evaluate(settings: Settings, as_json: AsJson = False) -> None:
     """Measure a model's mean cross-entropy on the tokens that training would learn."""

@@ -13,56 +13,61 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from ..settings import ALTERNATIVES, MAX_NPROC, RULES, Settings, flag
-
-_MODEL = "Model and device"
-
-Model = Annotated[
-    str,
-    Option(
-        metavar="SOURCE",
-        help="A Hugging Face folder or hub id, a run's checkpoints/step-N, or a preset (random weights).",
-        rich_help_panel=_MODEL,
-    ),
-]
-Adapter = Annotated[
-    str | None,
-    Option(metavar="SOURCE", help="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N.", rich_help_panel=_MODEL),
-]
-Dtype = Annotated[
-    str | None,
-    Option(
-        metavar="NAME",
-        help="float32 or bfloat16; float16 outside training; float8 for frozen or exported weights.",
-        rich_help_panel=_MODEL,
-    ),
-]
-Device = Annotated[
-    str, Option(metavar="NAME", help="auto, cpu, cuda or npu, or one by number: cuda:1.", rich_help_panel=_MODEL)
-]
-Backend = Annotated[str, Option(metavar="NAME", help="auto, reference, triton or ascend.", rich_help_panel=_MODEL)]
-Nproc = Annotated[
-    int, Option(min=1, max=MAX_NPROC, metavar="N", help="Start this many local ranks.", rich_help_panel=_MODEL)
-]
-Mesh = Annotated[
-    str | None,
-    Option(
-        metavar="AXES",
-        help="Sizes of dp, fsdp, sp, tp and ep, as in fsdp=4,sp=2.",
-        show_default="fsdp over all ranks",
-        rich_help_panel=_MODEL,
-    ),
-]
-
-Columns = Annotated[
-    str | None,
-    Option(metavar="ROLES", help="Name columns that are not recognised, as in prompt=Frage,completion=Antwort."),
-]
-AsJson = Annotated[bool, Option("--json", help="Print JSON alone on standard output.")]
-
+from ..settings import ALTERNATIVES, RULES, Settings, flag
+from ..system.terminal import command_output
 
 _PARSED_AS: dict[Any, Any] = {list: list[str], tuple: list[str], os.PathLike: str}
 _METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH", tuple: "NAMES"}
+
+
+def option(name: str, reworded: str | None = None) -> Any:
+    """The command line's option for a field of `Settings`."""
+    rule = RULES[name]
+    return typer.Option(
+        f"{flag(name)}/--no-{flag(name)[2:]}" if rule.kind is bool else flag(name),
+        help=reworded or rule.help,
+        metavar="|".join(rule.choices) or _METAVARS.get(rule.kind),
+        show_default=(not reworded and rule.usually) or getattr(Settings, name) not in (None, False),
+        rich_help_panel=rule.section,
+    )
+
+
+Model = Annotated[str, option("model")]
+Adapter = Annotated[str | None, option("adapter")]
+Revision = Annotated[str | None, Option(metavar="TEXT", help="A hub model's branch, tag or commit.")]
+Dtype = Annotated[str | None, option("dtype", "The dtype of the weights.")]
+Device = Annotated[str, option("device")]
+Backend = Annotated[str, option("backend")]
+Nproc = Annotated[int, option("nproc")]
+Mesh = Annotated[str | None, option("mesh")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON alone on standard output.")]
+
+
+def on_each_rank(command: Callable[..., None]) -> Callable[..., None]:
+    """A command that runs a model without `Settings`: it gains `--import`, and runs on the ranks of its `--nproc`."""
+
+    @wraps(command)
+    def here_or_on_ranks(imports: list[str] | None, **values: Any) -> None:
+        from ..system.launch import must_start, spawn
+
+        where = Settings(
+            imports=imports, **{name: values[name] for name in ("nproc", "mesh", "device") if name in values}
+        )
+        if must_start(where.nproc, where.mesh, where.device):
+            spawn(where.nproc, _run_imported, command, imports or (), values)
+        else:
+            _run_imported(command, imports or (), values)
+
+    _set_parameters(here_or_on_ranks, [*inspect.signature(command).parameters.values(), _parameter("imports")])
+    return here_or_on_ranks
+
+
+def _run_imported(command: Callable[..., None], imports: Collection[str], values: dict[str, Any]) -> None:
+    from ..system.user_code import import_code
+
+    with command_output():
+        import_code(imports)
+        command(**values)
 
 
 def takes_settings(
@@ -70,18 +75,18 @@ def takes_settings(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Decorate `command(settings, ...)`: it gains these options beside its own. `helps` rewords some of them."""
 
+    if "model" in names and "imports" not in names:  # it may be made of the user's own layers
+        names = (*names, "imports")
+
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
         def with_options(context: typer.Context, **values: Any) -> None:
             settings = _settings(context, {name: values.pop(name) for name in names})
             command(settings, **values)
 
-        _, *own = inspect.signature(command).parameters.values()
-        parameters = [inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)]
-        parameters += [_parameter(name, helps.get(name)) for name in names]
-        parameters += [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in own]
-        with_options.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        with_options.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        _, *others = inspect.signature(command).parameters.values()
+        context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
+        _set_parameters(with_options, [context, *(_parameter(name, helps.get(name)) for name in names), *others])
         return with_options
 
     return decorate
@@ -103,15 +108,15 @@ def _settings(context: typer.Context, values: dict[str, Any]) -> Settings:
     return recalled(settings, named)
 
 
-def _parameter(name: str, reworded: str | None) -> inspect.Parameter:
-    rule, default = RULES[name], getattr(Settings, name)
-    kind = _PARSED_AS.get(rule.kind, rule.kind)
-    option = typer.Option(
-        f"{flag(name)}/--no-{flag(name)[2:]}" if kind is bool else flag(name),
-        help=reworded or rule.help,
-        metavar="|".join(rule.choices) or _METAVARS.get(rule.kind),
-        show_default=(not reworded and rule.usually) or default not in (None, False),
-        rich_help_panel=rule.section,
-    )
-    annotation: Any = Annotated[kind | None if default is None else kind, option]
+def _parameter(name: str, reworded: str | None = None) -> inspect.Parameter:
+    default = getattr(Settings, name)
+    kind = _PARSED_AS.get(RULES[name].kind, RULES[name].kind)
+    annotation: Any = Annotated[kind | None if default is None else kind, option(name, reworded)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _set_parameters(function: Callable[..., None], parameters: list[inspect.Parameter]) -> None:
+    """typer reads a command's options from its signature."""
+    keywords = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in parameters]
+    function.__signature__ = inspect.Signature(keywords)  # type: ignore[attr-defined]
+    function.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

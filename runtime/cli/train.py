@@ -4,11 +4,12 @@ import json
 import os
 
 from ..settings import Settings
+from ..system.signals import exiting_on_second_signal
 from ..system.terminal import is_first_rank
 from .options import AsJson, takes_settings
 
 
-@takes_settings()
+@takes_settings(adapter="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N, to train further.")
 def train(settings: Settings, as_json: AsJson = False) -> None:
     """Train a model, or a LoRA adapter for it.
 
@@ -16,7 +17,8 @@ def train(settings: Settings, as_json: AsJson = False) -> None:
     """
     from ..training import trainer
 
-    result = trainer.train(settings)
+    with exiting_on_second_signal():
+        result = trainer.train(settings)
     if as_json and is_first_rank():
         print(json.dumps({"out": str(result.out), "folder": str(result.folder), **result.metrics}))
     elif result.settings.data is None and result.folder.name == "model" and "RANK" not in os.environ:

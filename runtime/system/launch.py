@@ -1,5 +1,6 @@
 """Start local ranks, or join those that torchrun started; and stop them all when one fails."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -12,11 +13,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
+import cloudpickle
 import torch
 
 from ... import parallel
@@ -24,8 +26,12 @@ from ...functional import InputError
 from ...functional.core.tree import Tree
 from ...parallel.comm.layout import Layout
 from ...parallel.comm.mesh import STORE_FILE, world_size
+from ..settings import Settings
 from .devices import choose_device, device_count, device_module
 from .host import bound_to_device
+from .signals import deferred_signals, exit_for
+from .stalls import watching_for_stalls
+from .terminal import settle_streams
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,16 +39,8 @@ START_METHOD = "spawn"  # device runtimes do not survive a fork
 GRACE_SECONDS = 3.0  # for the other ranks to clean up after a failure, before they are killed
 
 
-class RanksNeeded(InputError):
-    """`ranks` was asked for several in a process that is alone. The command line answers by starting them."""
-
-    def __init__(self, nproc: int) -> None:
-        super().__init__(f"nproc={nproc} needs that many ranks. Start this with runtime.spawn or with torchrun.")
-        self.nproc = nproc
-
-
 class RankFailed(RuntimeError):
-    """A rank died without a word, or, as the cause of its exception, says where that was raised."""
+    """A rank died without a report. As the cause of a rank's exception, it holds that rank's traceback."""
 
 
 @dataclass(frozen=True)
@@ -61,42 +59,71 @@ class Rank:
         return parallel.plan(self.mesh, spec) if self.mesh else None
 
 
-@contextmanager
-def ranks(
-    nproc: int = 1,
-    mesh: str | None = None,
-    device: str = "auto",
-    affinity: str = "auto",
-    check: Callable[[Layout], None] | None = None,
-) -> Iterator[Rank]:
-    """What `--nproc`, `--mesh` and `--device` ask for: the device made current, nearby cores, and a mesh if need be.
+def were_started() -> bool:
+    """Whether this process is a rank, of `spawn`, of torchrun or of the caller's own process group."""
+    return "RANK" in os.environ or (torch.distributed.is_available() and torch.distributed.is_initialized())
 
-    A command enters this before it has any effect, because with `--nproc N` it is then started again on N ranks.
-    `check` may refuse a mesh of several ranks before they start.
-    """
-    started = "RANK" in os.environ or (torch.distributed.is_available() and torch.distributed.is_initialized())
-    count = world_size() if started else nproc
-    local, local_rank = int(os.environ.get("LOCAL_WORLD_SIZE", count)), int(os.environ.get("LOCAL_RANK", 0))
-    if started and nproc not in (1, local):
+
+def rank_count(nproc: int) -> int:
+    return world_size() if were_started() else nproc
+
+
+def must_start(nproc: int, mesh: str | None, device: str) -> bool:
+    """Whether the caller has to `spawn` its ranks. Options that would fail on every one of them are refused first."""
+    _check_options(nproc, mesh, device)
+    return nproc > 1 and not were_started()
+
+
+def starting_ranks(function: Callable[Concatenate[Settings, P], T]) -> Callable[Concatenate[Settings, P], T]:
+    """Decorate a module-level function of `Settings`, so that it runs on each of the ranks that those ask for."""
+
+    @wraps(function)
+    def here_or_on_ranks(settings: Settings, *args: P.args, **kwargs: P.kwargs) -> T:
+        if must_start(settings.nproc, settings.mesh, settings.device):
+            return spawn(settings.nproc, partial(here_or_on_ranks, settings, *args, **kwargs))
+        return function(settings, *args, **kwargs)
+
+    return here_or_on_ranks
+
+
+@contextmanager
+def ranks(nproc: int = 1, mesh: str | None = None, device: str = "auto", affinity: str = "auto") -> Iterator[Rank]:
+    """What `--nproc`, `--mesh` and `--device` ask for: the device made current, nearby cores, and a mesh if need be."""
+    if must_start(nproc, mesh, device):
+        raise InputError(f"nproc={nproc} needs that many ranks. Start this with runtime.spawn or with torchrun.")
+    chosen = choose_device(device)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    with ExitStack() as stack:
+        if chosen.type != "cpu":
+            stack.enter_context(device_module(chosen).device(chosen))
+        stack.enter_context(
+            bound_to_device(chosen.type, local_rank, _local_count(nproc), device_index=chosen.index, affinity=affinity)
+        )
+        if rank_count(nproc) == 1:
+            yield Rank(chosen)
+            return
+        joined = stack.enter_context(parallel.mesh(mesh, chosen))
+        stack.enter_context(watching_for_stalls(joined.rank, joined.layout.ranks))
+        yield Rank(chosen, joined)
+
+
+def _local_count(nproc: int) -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", rank_count(nproc)))
+
+
+def _check_options(nproc: int, mesh: str | None, device: str) -> None:
+    count, local = rank_count(nproc), _local_count(nproc)
+    if were_started() and nproc not in (1, local):
         raise InputError(f"--nproc {nproc} contradicts the {local} ranks that were started here. Leave --nproc out.")
     if count == 1 and (needed := Layout.parse(mesh).ranks) > 1:
         raise InputError(f"--mesh {mesh} needs {needed} ranks. Add --nproc {needed}, or start them with torchrun.")
-    layout = Layout.parse(mesh, count)
-    if check and count > 1:
-        check(layout)
-    own = choose_device(device)
-    if own.type != "cpu" and local > 1 and (":" in device or local > device_count(own.type)):
+    Layout.parse(mesh, count)
+    kind = choose_device(device).type
+    if kind != "cpu" and local > 1 and (":" in device or local > device_count(kind)):
         raise InputError(
-            f"{local} ranks need a device each, and this host has {device_count(own.type)}. "
-            f"Use --device {own.type} and at most --nproc {device_count(own.type)}."
+            f"{local} ranks need a device each, and this host has {device_count(kind)}. "
+            f"Use --device {kind} and at most --nproc {device_count(kind)}."
         )
-    if count > 1 and not started:
-        raise RanksNeeded(nproc)
-    with ExitStack() as stack:
-        if own.type != "cpu":
-            stack.enter_context(device_module(own).device(own))
-        stack.enter_context(bound_to_device(own.type, local_rank, local, device_index=own.index, affinity=affinity))
-        yield Rank(own, stack.enter_context(parallel.mesh(mesh, own)) if count > 1 else None)
 
 
 class _Report(NamedTuple):
@@ -109,15 +136,13 @@ class _Report(NamedTuple):
 def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
     """Call `function(*args)` on `nproc` new local ranks, as torchrun would, and return rank 0's result.
 
-    If one raises or dies, the others are stopped and its error is raised here. SIGINT and SIGTERM are passed on.
-    The function, its arguments and its result must be picklable, and a script needs its `__main__` guard.
+    If one raises or dies, the others are stopped and its error is raised here. SIGINT, SIGTERM and SIGHUP are passed
+    on, and a second signal kills the ranks. The function, its arguments and its result must be picklable, though the
+    first two may hold lambdas. A script needs its `__main__` guard.
     """
     if nproc < 1:
         raise InputError(f"spawn needs at least 1 rank, not {nproc}")
-    try:
-        call = pickle.dumps((function, args))
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise InputError(f"cannot send this to other processes ({error}). Define functions at module level.") from None
+    call = _pickled((function, args))
     context: Any = multiprocessing.get_context(START_METHOD)
     with tempfile.TemporaryDirectory(prefix="deltafold-") as folder, ExitStack() as stack:
         processes, pipes = [], []
@@ -130,8 +155,10 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
             sender.close()
             processes.append(process)
             pipes.append(stack.enter_context(receiver))
-        with _passing_signals(processes):
+        with deferred_signals(partial(_pass_on, processes)) as request:
             reports = _await_reports(processes, pipes)
+        if request.number and any(process.exitcode == -request.number for process in processes):
+            exit_for(request.number)
     failures = [(report.when, rank) for rank, report in reports.items() if report.error]
     if not failures:
         return reports[0].value
@@ -140,18 +167,27 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
     raise reports[rank].error from cause  # type: ignore[misc]
 
 
-def starting_ranks(function: Callable[P, T]) -> Callable[P, T]:
-    """Decorate a module-level function that enters `ranks`, so that it starts them if it turns out to need several."""
+class _Pickler(cloudpickle.Pickler):
+    """Lambdas and local functions travel by value. Whatever has a name travels by name, even from `__main__`.
 
-    @wraps(function)
-    def here_or_on_ranks(*args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            return function(*args, **kwargs)
-        except RanksNeeded as needed:
-            nproc = needed.nproc
-        return spawn(nproc, partial(here_or_on_ranks, *args, **kwargs))
+    A rank imports the script again, and a registered layer must be that import's, not a copy.
+    """
 
-    return here_or_on_ranks
+    def reducer_override(self, value: Any) -> Any:
+        if getattr(value, "__module__", None) == "__main__" and hasattr(sys.modules["__main__"], "__file__"):
+            with suppress(AttributeError):
+                if reduce(getattr, value.__qualname__.split("."), sys.modules["__main__"]) is value:
+                    return NotImplemented
+        return super().reducer_override(value)
+
+
+def _pickled(call: Any) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(call)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise InputError(f"cannot send this to other processes ({error}). Make such objects on the ranks.") from None
+    return file.getvalue()
 
 
 def _await_reports(processes: list[Any], pipes: list[Any]) -> dict[int, _Report]:
@@ -182,18 +218,10 @@ def _death(rank: int, code: int | None) -> str:
     return f"rank {rank} was killed by {signal.Signals(-code).name}, so the others were stopped.{hint}"
 
 
-@contextmanager
-def _passing_signals(processes: list[Any]) -> Iterator[None]:
-    def pass_on(number: int, _: Any) -> None:
-        for process in processes:
-            if process.is_alive():
-                os.kill(process.pid, number)
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    with ExitStack() as stack:
-        for number in numbers:
-            stack.callback(signal.signal, number, signal.signal(number, pass_on) or signal.SIG_DFL)
-        yield
+def _pass_on(processes: list[Any], number: int) -> None:
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, number)
 
 
 def _serve(rank: int, nproc: int, store: Path, call: bytes, pipe: Connection) -> None:
@@ -214,9 +242,7 @@ def _serve(rank: int, nproc: int, store: Path, call: bytes, pipe: Connection) ->
         report = pickle.dumps(_Report(time.time(), value if rank == 0 else None))
     except BaseException as error:
         failed, report = True, pickle.dumps(_Report(time.time(), None, _portable(error), traceback.format_exc()))
-    for stream in sys.stdout, sys.stderr:
-        with suppress(OSError):
-            stream.flush()
+    settle_streams()
     pipe.send_bytes(report)
     if failed:
         os._exit(1)  # an orderly exit could wait for a collective that will never end

@@ -16,6 +16,7 @@ from ..data.dataset import steps_in
 from ..objectives.protocol import objective_class
 from ..settings import RULES, USUAL_LENGTH, Settings
 from ..system.devices import choose_dtype
+from ..system.user_code import import_code
 
 _LORA = ("lora_alpha", "lora_dropout", "lora_targets")
 _MTP = tuple(name for name in RULES if name.startswith("mtp_") and name != "mtp_depth")
@@ -26,6 +27,7 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 
 def open_model(settings: Settings, weights: bool = True) -> Source:
     """The model that the settings name, with their chat template. No weights are read yet."""
+    import_code(settings.imports or ())
     source = describe(settings.model, weights, settings.adapter).with_seed(settings.seed)
     template = _read_template(settings)
     if template is None:

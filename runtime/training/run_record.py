@@ -57,7 +57,9 @@ class Record:
         """The settings with absolute paths, so that they hold in any working directory."""
         values: dict[str, Any] = asdict(self.settings) | {"resume": False}
         for name, value in values.items():
-            if value is not None and RULES[name].kind is list:
+            if value is not None and name == "imports":  # files, or the names of modules
+                values[name] = [os.path.abspath(path) if os.path.isfile(path) else path for path in value]
+            elif value is not None and RULES[name].kind is list:
                 values[name] = [os.path.abspath(path) for path in value]
             elif value is not None and RULES[name].kind is os.PathLike:
                 values[name] = portable_name(value)

@@ -20,23 +20,23 @@ from ..data import prefetch
 from ..data.dataset import plural
 from ..objectives.protocol import Data, objective_class
 from ..settings import Settings
+from ..system import launch
 from ..system.devices import OutOfMemory, device_name, is_out_of_memory, peak_memory, reset_peak_memory
-from ..system.launch import starting_ranks
-from ..system.terminal import logging_to_stderr
+from ..system.signals import StopRequest, deferred_signals, exit_for
+from ..system.terminal import expendable_output, logging_to_stderr
 from .defaults import open_model, warmup_steps, with_defaults, with_steps
 from .readings import Reading
 from .run_folder import RunFolder, checkpoint_path, inspect
 from .run_record import RECORD, Record, portable_name, recalled
-from .signals import StopRequest, deferred_signals, exit_for
 from .step_log import showing_steps
 from .train_step import Stepper
 from .trainable import is_adapter, write_result
-from .worker import Worker, open_worker
+from .worker import Worker, check_mesh, open_worker
 
 log = logging.getLogger("deltafold")
 
 OnStep = Callable[[dict[str, Any]], bool | None]
-_ASKED_BY_CALLBACK = 1  # below the numbers of both signals, so that they win when ranks disagree
+_ASKED_BY_CALLBACK = 1000  # no signal's number
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,6 @@ class Result:
     settings: Settings  # with every default filled in
 
 
-@starting_ranks
 def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: OnStep | None = None) -> Result:
     """`deltafold train`.
 
@@ -58,7 +57,10 @@ def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: O
     settings = recalled(settings)
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise F.InputError("--tensorboard needs the extra: pip install 'deltafold[tensorboard]'")
-    with logging_to_stderr(), open_worker(settings) as worker, ExitStack() as stack:
+    if launch.must_start(settings.nproc, settings.mesh, settings.device):
+        check_mesh(open_model(settings, weights=False).config, settings)
+        return launch.spawn(settings.nproc, train, settings, loss, on_step)
+    with logging_to_stderr(), expendable_output(), open_worker(settings) as worker, ExitStack() as stack:
         folder: list[RunFolder] = []
 
         def claim() -> tuple[Path, Record | None, int]:

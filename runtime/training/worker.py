@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
@@ -14,12 +14,12 @@ from ... import models, parallel
 from ...functional.core.tree import Tree
 from ...parallel.comm.layout import Layout
 from ...parallel.sharding.placement import check
-from ..checkpoint import describe
 from ..checkpoint.leaf_reader import LeafReader
 from ..checkpoint.loading import read_shard
 from ..objectives.protocol import Loss
 from ..settings import SHARDING, Settings
 from ..system import launch
+from .defaults import open_model
 
 log = logging.getLogger("deltafold")
 
@@ -136,23 +136,22 @@ def config_with_heads(config: models.Config, settings: Settings) -> models.Confi
     return config.with_mtp_heads(max(len(config.mtp_blocks), settings.mtp_heads or 0))
 
 
+def check_mesh(config: models.Config, settings: Settings) -> None:
+    """Refuse a mesh that cannot cut the model, or sharding options that do not suit it."""
+    spec = models.spec(config_with_heads(config, settings))
+    check(Layout.parse(settings.mesh, launch.rank_count(settings.nproc)), spec)
+    schedule_of(settings).check(F.tree.paths(spec))
+
+
 @contextmanager
-def open_worker(settings: Settings) -> Iterator[Worker]:
-    """Make this rank's device current and hold it on the cores nearby. A mesh that cannot cut the model is refused."""
-
-    @cache
-    def config() -> models.Config:
-        return config_with_heads(describe(settings.model).config, settings)
-
-    def fits(layout: Layout) -> None:
-        spec = models.spec(config())
-        check(layout, spec)
-        schedule_of(settings).check(F.tree.paths(spec))
-
-    with launch.ranks(settings.nproc, settings.mesh, settings.device, str(settings.affinity), fits) as rank:
+def open_worker(settings: Settings, config: models.Config | None = None) -> Iterator[Worker]:
+    """Make this rank's device current, and bind it to the cores nearby. `config` defaults to `settings.model`'s."""
+    with launch.ranks(settings.nproc, settings.mesh, settings.device, str(settings.affinity)) as rank:
         if rank.mesh is None:
             if given := settings.given(*SHARDING):
                 log.warning("%s has no effect on one rank.", given[0])
             yield Worker(rank.device)
         else:
-            yield MeshWorker(rank.mesh, config(), schedule_of(settings))
+            config = config or open_model(settings, weights=False).config
+            check_mesh(config, settings)
+            yield MeshWorker(rank.mesh, config_with_heads(config, settings), schedule_of(settings))

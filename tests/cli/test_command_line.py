@@ -1,8 +1,10 @@
+import ast
 import dataclasses
 import json
 import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -45,6 +47,13 @@ def test_help_does_not_import_torch():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("Usage: deltafold") == 1 + len(COMMANDS) and "--lora-rank" in done.stdout
+
+
+def test_the_lazy_names_of_runtime_are_listed_and_typed():
+    module = ast.parse(Path(runtime.__file__).read_text())
+    typed = {name.name: node.module for node in ast.walk(module) if getattr(node, "level", 0) for name in node.names}
+    assert typed == runtime._HOMES and sorted(typed) == runtime.__all__
+    assert set(typed) <= set(dir(runtime))
 
 
 def test_flags_are_the_settings_and_all_are_in_the_manual(parsed):
@@ -100,6 +109,10 @@ def test_a_bare_resume_heeds_options_that_are_typed_at_their_defaults(deltafold,
         ("lr: " + "[" * 600, "nested too deeply"),
         ("#" * (2 << 20), "larger than 1 MiB"),
         ("lr: \x00", "is not UTF-8"),
+        ("", "holds no options"),
+        ("# lr: 1\n---\n", "holds no options"),
+        ("{}", "holds no options"),
+        ('out: "a\\0b"', "must be a name or a path"),
         (None, "cannot read run.yaml"),
     ],
     ids=lambda value: str(value)[:20],
@@ -129,6 +142,10 @@ def test_a_mistake_is_one_line_in_which_text_stays_text(deltafold):
         ("train --accumulate 999 --batch 999", "must be at most 65,536"),
         ("plan --nproc 257", "must be at most 256"),
         ("affinity --nproc 257", "--nproc"),
+        ("generate --model tiny --prompt a --nproc 0", "--nproc 0 must be at least 1"),
+        ("eval --data a.txt --backend fast", "'fast'"),
+        ("export --model tiny --out a --import absent.py", "--import absent.py: there is no such Python file"),
+        ("data a.txt --import no.such.module", "--import no.such.module: there is no such module"),
         ("doctor --dtype half", "--dtype 'half' cannot be checked"),
         ("data a.txt --chat-template nope.jinja", "nope.jinja does not exist"),
         ("generate --model run --prompt a", "adapter as the adapter"),
@@ -139,6 +156,46 @@ def test_a_wrong_command_line_gets_one_message(deltafold, line, message):
     Path("run/adapter/adapter_config.json").touch()
     status, out, error = deltafold(*line.split())
     assert (status, out, error.count("\n")) == (2, "", 1) and error.startswith("error: ") and message in error
+
+
+def test_every_path_option_refuses_the_home_of_an_unknown_user(deltafold):
+    required = {"model": "tiny", "prompt": "a", "question": "a"}
+    tried = set()
+    for name, command in COMMANDS.items():
+        for path in command.params:
+            if path.metavar in ("PATH", "FILE", "FILE...", "FOLDER", "RUN..."):
+                values = {param: required.get(param.name, "a") for param in command.params if param.required}
+                pairs = [(param.opts[0], value) for param, value in (values | {path: "~nouser/x"}).items()]
+                status, _, error = deltafold(name, *(word for pair in pairs for word in pair[pair[0][0] != "-" :]))
+                assert status == 2 and "there is no user 'nouser'" in error, (name, path.name)
+                tried.add(path.name)
+    assert tried >= {"model", "adapter", "data", "files", "out", "calibration", "train_data", "chat_template"}
+    assert list(Path().iterdir()) == []
+
+
+def test_a_file_whose_name_starts_with_a_tilde_is_read(deltafold):
+    Path("~draft.txt").write_text("Some text.")
+    assert deltafold("data", "~draft.txt")[0] == 0
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("line", ["--version", "train --help", "plan", "generate --model tiny --prompt a"])
+def test_standard_output_on_a_full_disk_is_one_message(deltafold, line):
+    with open("/dev/full", "w") as full, redirect_stdout(full):
+        status, _, error = deltafold(*line.split())
+    assert status == 1 and error.endswith("error: cannot write to standard output: No space left on device\n")
+
+
+def test_import_runs_a_file_once_and_a_module(deltafold, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    for name in "by_file", "by_name", "json":
+        Path(f"{name}.py").write_text("print('ran', __name__)")
+    imports = "--import", "by_file.py", "--import", "by_name", "--import", "./by_file.py"
+    status, out, _ = deltafold("export", "--model", "tiny", "--out", "model", *imports)
+    assert status == 0 and out.startswith("ran by_file\nran by_name\nWrote")
+    assert "another module is already called 'json'" in deltafold("plan", "--import", "json.py")[2]
+    runs_a_model = [command for command in COMMANDS.values() if "model" in {param.name for param in command.params}]
+    assert all("imports" in {param.name for param in command.params} for command in runs_a_model)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

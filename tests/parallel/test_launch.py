@@ -56,11 +56,11 @@ def test_one_ranks_error_ends_them_all(tmp_path):
 
 
 def train_and_die_while_saving(settings):
-    from deltafold.runtime.checkpoint.state_planners import ShardSaver
+    from deltafold.runtime.checkpoint.torch_checkpointer import _ShardSaver
 
     def on_step(metrics):
         if metrics["step"] == 2 and os.environ["RANK"] == "1":
-            ShardSaver.lookup_object = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+            _ShardSaver.lookup_object = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
     runtime.train(settings, on_step=on_step)
 
@@ -97,8 +97,8 @@ def test_a_wrong_mesh_is_refused_before_any_rank_starts(options, message, tmp_pa
 
 
 def test_a_function_that_cannot_be_sent_is_refused():
-    with pytest.raises(F.InputError, match="module level"):
-        runtime.spawn(2, lambda: None)
+    with pytest.raises(F.InputError, match="cannot send this to other processes"):
+        runtime.spawn(2, print, (number for number in range(3)))
 
 
 def test_sigterm_to_the_command_saves_on_all_ranks(tmp_path, data):

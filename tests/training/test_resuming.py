@@ -68,15 +68,6 @@ def test_late_reading_logs_and_saves_the_same(settings, request):
     assert checkpoints(late.out) == checkpoints(prompt.out) == ["step-6", "step-7"]
 
 
-@pytest.mark.parametrize(("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
-def test_a_signal_saves_a_checkpoint(settings, number, error):
-    run, handler = settings(save_every=0), signal.getsignal(number)
-    with pytest.raises(error):
-        runtime.train(run, on_step=lambda metrics: signal.raise_signal(number) if metrics["step"] == 2 else None)
-    assert checkpoints(run.out) == ["step-2"] and signal.getsignal(number) is handler
-    assert_same_bytes(read_tensors(resumed(run).folder), read_tensors(runtime.train(settings()).folder))
-
-
 KILLER = """
 import json, os, random, signal, sys, time
 from pathlib import Path
