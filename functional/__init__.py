@@ -19,27 +19,68 @@ from .ops.linear import embed, linear
 from .ops.losses import linear_cross_entropy, linear_logprobs
 from .ops.mlp import swiglu
 from .ops.norms import add_rms_norm, gated_rms_norm, l2_norm, rms_norm
-from .optim.optimizers import (
-    Optimizer,
-    adamw,
-    apply_updates,
-    chain,
-    clip_by_global_norm,
-    global_norm,
-    master_weights,
-    sgd,
-    stochastic_rounding,
-)
+from .optim.adamw import adamw
+from .optim.buffers import apply_updates
+from .optim.clipping import clip_by_global_norm
+from .optim.combinators import average_weights, averaged, chain, partition
+from .optim.muon import muon
+from .optim.precision import master_weights, stochastic_rounding
+from .optim.protocol import Optimizer, Update, global_norm
 from .optim.schedules import schedule
+from .optim.sgd import sgd
 from .optim.step import step
 
 sys.modules[f"{__name__}.tree"] = tree  # as `os.path` does, so that `from deltafold.functional.tree import ...` works
 
 __all__ = [
-    "Batch", "Context", "InputError", "Kernel", "Optimizer", "Param", "Part", "Run", "accumulate", "adamw",
-    "add_rms_norm", "apply_updates", "attention", "causal_conv", "chain", "clip_by_global_norm", "constant", "embed",
-    "gated_delta_rule", "gated_rms_norm", "global_norm", "init", "l2_norm", "linear", "linear_cross_entropy",
-    "linear_logprobs", "master_weights", "norm_rope", "normal", "normalize", "pack", "pack_rows", "remat", "rms_norm",
-    "scan", "schedule", "sgd", "split", "step", "stochastic_rounding", "swiglu", "testing", "tree", "unpack",
+    "Batch",
+    "Context",
+    "InputError",
+    "Kernel",
+    "Optimizer",
+    "Param",
+    "Part",
+    "Run",
+    "Update",
+    "accumulate",
+    "adamw",
+    "add_rms_norm",
+    "apply_updates",
+    "attention",
+    "average_weights",
+    "averaged",
+    "causal_conv",
+    "chain",
+    "clip_by_global_norm",
+    "constant",
+    "embed",
+    "gated_delta_rule",
+    "gated_rms_norm",
+    "global_norm",
+    "init",
+    "l2_norm",
+    "linear",
+    "linear_cross_entropy",
+    "linear_logprobs",
+    "master_weights",
+    "muon",
+    "norm_rope",
+    "normal",
+    "normalize",
+    "pack",
+    "pack_rows",
+    "partition",
+    "remat",
+    "rms_norm",
+    "scan",
+    "schedule",
+    "sgd",
+    "split",
+    "step",
+    "stochastic_rounding",
+    "swiglu",
+    "testing",
+    "tree",
+    "unpack",
     "value_and_grad",
 ]  # fmt: skip

@@ -1,8 +1,9 @@
 """A plan says where every leaf lives, and moves trees between their whole and their sharded form."""
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +11,13 @@ from torch import Tensor
 from ..functional import InputError, Param, Run, global_norm, tree
 from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
+from ..functional.optim.shards import MatrixMap, Shard, mark
 from .comm.collectives import Group
 from .comm.layout import Span
 from .comm.mesh import Mesh
 from .sharding.gathering import Gathered, Sharded, unit_of
 from .sharding.placement import Index, Placement, check, copies, followed_weight, place_all, place_beside
+from .sharding.replicas import check_copies
 from .tensor.exchange import MeshExchange
 from .tensor.vocabulary import split_table, whole_table
 
@@ -29,12 +32,15 @@ class Plan:
     placements: dict[str, Placement]
 
     def __init__(self, mesh: Mesh, spec: Tree) -> None:
-        self.mesh, self.placements = mesh, {}
+        self.mesh = mesh
+        self.placements = {}
+        self.gradient_calls = itertools.count(1)  # which decides when replicas are compared
         self.include(spec)
 
     def include(self, spec: Tree) -> None:
         """Place more leaves, such as an adapter's. All ranks must do so together. `init` and loading do it for you."""
-        layout, known = self.mesh.layout, {path: place.param for path, place in self.placements.items()}
+        layout = self.mesh.layout
+        known = {path: place.param for path, place in self.placements.items()}
         new = {}
         for path, param in tree.paths(spec).items():
             if not isinstance(param, Param):
@@ -63,11 +69,36 @@ class Plan:
             self.placements[path] = place_beside(path, weight)
         return self.placements.get(path)
 
-    def placement(self, path: str) -> Placement | None:
-        """Where the leaf at `path` lives. A path that only ends in a parameter's, as an optimizer's moments do, lives
-        with that parameter. `None` means that every rank holds all of it."""
+    def placement(self, path: str, shape: Sequence[int] | None = None, whole: bool = False) -> Placement | None:
+        """Where the leaf at `path` lives. `None` means that every rank holds all of it.
+
+        Optimizer state lives with the parameter whose path it ends in, as `mu.embed.weight` does. Given the `shape` of
+        this rank's tensor, or of the `whole` one, the parameter's path may lie anywhere, as in `embed.weight.mu`; and
+        state of another shape than its parameter's, such as a factored moment, is not sharded.
+        """
+        if shape is not None and not len(shape):
+            return None
+        if place := self._find(path):
+            _check_shape(path, shape, place, whole)
+            return place
         words = path.split(".")
-        return next(filter(None, (self._find(".".join(words[first:])) for first in range(len(words)))), None)
+        for length in range(len(words) - 1, 0, -1):
+            last = len(words) - length
+            for first in range(last, -1 if shape is not None else last - 1, -1):
+                if place := self._find(".".join(words[first : first + length])):
+                    wanted, other = (place.param.shape, place.shape) if whole else (place.shape, place.param.shape)
+                    if shape is None or tuple(shape) == wanted:
+                        return place
+                    if first == last and tuple(shape) == other:  # whole where a shard belongs, or the reverse
+                        _check_shape(path, shape, place, whole)
+                    return None
+        return None
+
+    def marked(self, path: str, shard: Tensor, place: Placement) -> Tensor:
+        """`shard`, which optimizers now know for a part of the leaf at `path`, unless it is all of it."""
+        if place.shape != place.param.shape:
+            mark(shard, Shard(self, path))
+        return shard
 
     def init(self, spec: Tree, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tree:
         """This rank's shards of `F.init(spec, seed, dtype)`. Only their rows are drawn."""
@@ -77,7 +108,8 @@ class Plan:
             def draw(index: Index) -> Tensor:
                 return param.draw(seed, path, index[0].start, index[0].stop, dtype)[(slice(None), *index[1:])]
 
-            return self._known(path, param.shape, whole=True).take(draw, param.dtype or dtype, self.mesh.device)
+            place = self._known(path, param.shape, whole=True)
+            return self.marked(path, place.take(draw, param.dtype or dtype, self.mesh.device), place)
 
         return tree.map_with_path(leaf, spec)
 
@@ -89,23 +121,75 @@ class Plan:
 
     def whole_shape(self, path: str, shard: Tensor) -> tuple[int, ...]:
         """The shape of the leaf that `shard` is this rank's part of."""
-        if (place := self.placement(path)) is None or not shard.ndim:
-            return tuple(shard.shape)
-        _check_shape(path, shard.shape, place, whole=False)
-        return place.param.shape
+        place = self.placement(path, shard.shape)
+        return tuple(place.param.shape if place else shard.shape)
 
     def whole(self, path: str, shard: Tensor) -> Tensor:
         """One whole leaf from its shards, on every rank. All ranks must ask for the same leaves in the same order."""
-        if not self.whole_shape(path, shard) or (place := self.placement(path)) is None:
+        if (place := self.placement(path, shard.shape)) is None:
             return shard
         x = Gathered(self.mesh, [Sharded(path, path, shard, place, False)]).wait()[path]
         if place.is_expert and self.mesh.experts.size > 1:
             x = _stacked(self.mesh.experts, x).flatten(0, 1)
+        return self._joined_over_tp(place, x)
+
+    def _joined_over_tp(self, place: Placement, x: Tensor) -> Tensor:
         if place.split_dim is None or self.mesh.tensor.size == 1:
             return x
         runs = _stacked(self.mesh.tensor, x).split([part.size for part in place.local_parts], place.split_dim + 1)
         steps = [copies(part, self.mesh.tensor.size) for part in place.parts]
-        return torch.cat([own for run, step in zip(runs, steps, strict=True) for own in run[::step]], place.split_dim)
+        pieces = [piece for run, step in zip(runs, steps, strict=True) for piece in run[::step]]
+        return torch.cat(pieces, place.split_dim)
+
+    def shard_of(self, path: str, whole: Tensor) -> Tensor:
+        """The inverse of `whole`, on the mesh's device."""
+        if (place := self.placement(path, whole.shape, whole=True)) is None:
+            return whole.to(self.mesh.device)
+        return place.take(whole.__getitem__, whole.dtype, self.mesh.device)
+
+    def map_matrices(
+        self, f: MatrixMap, leaves: Iterable[tuple[str, Shard | None, Tensor]]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """This rank's part of `f(name, whole matrices)` for each `(name, shard, x)`. `f` keeps shapes and dtypes.
+
+        A rank works on its own experts. The other leaves are taken in rounds, of which each rank computes one.
+        """
+        waiting = []
+        for name, shard, x in leaves:
+            place = shard and shard.plan.placement(shard.path)
+            if place and place.is_expert and x.ndim > 2:
+                yield name, self._map_experts(f, name, place, x) if x.numel() else x
+            else:
+                waiting.append((name, shard, x))
+            if len(waiting) == self.mesh.world.size:
+                yield from self._map_round(f, waiting)
+                waiting = []
+        yield from self._map_round(f, waiting)
+
+    def _map_experts(self, f: MatrixMap, name: str, place: Placement, x: Tensor) -> Tensor:
+        result = f(name, self._joined_over_tp(place, x))
+        if (dim := place.split_dim) is None or self.mesh.tensor.size == 1:
+            return result
+        return torch.cat([result.narrow(dim, run.start, len(run)) for run in place.ranges[dim]], dim)
+
+    def _map_round(self, f: MatrixMap, leaves: list[tuple[str, Shard | None, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        rank, kept = self.mesh.rank, None
+        for owner, (_, shard, x) in enumerate(leaves):
+            whole = shard.plan.whole(shard.path, x) if shard else x
+            if owner == rank:
+                kept = whole
+        if kept is not None:
+            kept = f(leaves[rank][0], kept).contiguous()
+        for owner, (name, shard, x) in enumerate(leaves):
+            shape = shard.plan.whole_shape(shard.path, x) if shard else x.shape
+            whole = kept if kept is not None and owner == rank else x.new_empty(shape)
+            self.mesh.world.broadcast(whole.view(torch.uint8), owner)()
+            yield name, shard.plan.shard_of(shard.path, whole) if shard else whole
+
+    def check_copies(self, values: Tree) -> None:
+        """Raise on every rank if ranks that should hold the same part of a sharded tree do not. It waits for them."""
+        tensors = {path: leaf for path, leaf in tree.paths(values).items() if isinstance(leaf, Tensor)}
+        check_copies(self.mesh, tensors, lambda path, leaf: self.placement(path, leaf.shape))
 
     def with_whole_leaves(self, shards: Tree, action: Callable[[Callable[[str], Tensor]], None]) -> None:
         """Run `action(whole)` on rank 0 alone. The other ranks serve each of its calls of `whole(path)`."""
@@ -125,19 +209,34 @@ class Plan:
 
     def norm(self, grads: Tree) -> Tensor:
         """The L2 norm of a sharded tree as if it were whole: values that several ranks hold count once."""
+        return self._norm((self._known(path, x.shape, whole=False), x) for path, x in tree.paths(grads).items())
+
+    def joint_norm(self, leaves: Iterable[tuple[Shard | None, Tensor]]) -> Tensor:
+        """`norm` for tensors that are shards, or else the same on every rank."""
+        return self._norm((shard and shard.plan.placement(shard.path), x) for shard, x in leaves)
+
+    def _norm(self, leaves: Iterable[tuple[Placement | None, Tensor]]) -> Tensor:
         by_copies = defaultdict(list)
-        for path, grad in tree.paths(grads).items():
-            place = self._known(path, grad.shape, whole=False)
+        for place, x in leaves:
+            if place is None:
+                by_copies[self.mesh.world.size].append(x)
+                continue
             for rows, count in place.tensor_copies:
-                by_copies[count * place.replicas.size].append(grad if rows == slice(None) else grad[rows])
+                by_copies[count * place.replicas.size].append(x if rows == slice(None) else x[rows])
         squares = [global_norm(views).square() / count for count, views in by_copies.items()]
         return self.mesh.world.all_reduce(sum(squares, torch.zeros((), device=self.mesh.device)))().sqrt()
+
+    def on_any_rank(self, flag: Tensor) -> Tensor:
+        return self.mesh.world.all_reduce(flag.to(self.mesh.device, torch.float32))() > 0
 
     def placeholders(self, params: Tree, trainable: bool) -> Tree:
         def leaf(path: str, shard: Tensor) -> Sharded:
             if trainable and not (shard.is_floating_point() and shard.itemsize > 1):
                 raise InputError(f"cannot differentiate {path!r}, which is {shard.dtype}. Pass it in `frozen`.")
-            return Sharded(path, unit_of(path), shard, self._known(path, shard.shape, whole=False), trainable)
+            place = self._known(path, shard.shape, whole=False)
+            if trainable:
+                self.marked(path, shard, place)
+            return Sharded(path, unit_of(path), shard, place, trainable)
 
         return tree.map_with_path(leaf, params)
 
@@ -161,10 +260,10 @@ class Plan:
 
     def _split_table(self, leaf: Sharded) -> Params:
         group = self.mesh.tensor
-        own = leaf.shard
+        rows = leaf.shard
         if leaf.place.shards != self.mesh.layout.tensor:
-            own = self.whole(leaf.path, own).chunk(group.size)[group.index].clone()
-        return split_table(group, own)
+            rows = self.whole(leaf.path, rows).chunk(group.size)[group.index].clone()
+        return split_table(group, rows)
 
 
 def _stacked(group: Group, x: Tensor) -> Tensor:
@@ -172,8 +271,9 @@ def _stacked(group: Group, x: Tensor) -> Tensor:
     return group.all_gather(x.contiguous().view(torch.uint8))().view(x.dtype)
 
 
-def _check_shape(path: str, shape: tuple[int, ...], place: Placement, whole: bool) -> None:
-    if tuple(shape) != (wanted := place.param.shape if whole else place.shape):
+def _check_shape(path: str, shape: Sequence[int] | None, place: Placement, whole: bool) -> None:
+    wanted = place.param.shape if whole else place.shape
+    if shape is not None and tuple(shape) != wanted:
         cure = "Was it sharded already?" if whole else "Shard it with parallel.shard, or load or init it with plan=."
         kind = "whole leaf" if whole else "rank's shard"
         raise InputError(f"{path!r} has the shape {tuple(shape)}, but in the plan this {kind} is {wanted}. {cure}")
@@ -190,14 +290,16 @@ def shard(plan: Plan, values: Tree) -> Tree:
     def leaf(path: str, value: Tensor) -> Tensor:
         if not isinstance(value, Tensor):
             return value
-        if (place := plan.placement(path)) is None or not value.ndim:
-            return value.to(plan.mesh.device)
-        _check_shape(path, value.shape, place, whole=True)
-        return place.take(value.__getitem__, value.dtype, plan.mesh.device)
+        part = plan.shard_of(path, value)
+        return plan.marked(path, part, place) if (place := plan.placements.get(path)) else part
 
     return tree.map_with_path(leaf, values)
 
 
 def gather(plan: Plan, values: Tree) -> Tree:
-    """The inverse of `shard`: the whole tree on every rank. `plan.whole` does one leaf at a time."""
+    """The inverse of `shard`: the whole tree on every rank. `plan.whole` does one leaf at a time.
+
+    Copies of a tensor that differ between ranks are refused, since the result would differ between them too.
+    """
+    plan.check_copies(values)
     return tree.map_with_path(lambda path, x: plan.whole(path, x) if isinstance(x, Tensor) else x, values)

@@ -61,6 +61,8 @@ def value_and_grad(
         check_weighted_together(batches)
         _refuse_shards(plan, [*args, *kwargs.values()])
         merged = tree.merge(plan.placeholders(frozen or {}, False), plan.placeholders(params, True))
+        if _is_due(next(plan.gradient_calls)):
+            plan.check_copies(params)
         step = Step(plan.mesh, merged, schedule, route)
 
         def job(batch: Any, params: Tree, run: Run) -> Any:
@@ -81,9 +83,14 @@ def value_and_grad(
         step.close()
         grads = step.gradients.finish(step.used)
         total = plan.mesh.sum(reduce(partial(tree.map, lambda a, b: a if a is None else a + b), results))
-        return total, tree.map_with_path(lambda path, _: grads[path], params)
+        return total, tree.map_with_path(lambda path, _: plan.marked(path, grads[path], plan.placements[path]), params)
 
     return with_grad
+
+
+def _is_due(call: int) -> bool:
+    """Whether to compare the replicas, which waits for the device: in calls 1, 2, 4, ... 64, and then every 64th."""
+    return call.bit_count() == 1 or call % 64 == 0
 
 
 def apply(f: Callable[..., Any], plan: Plan, schedule: Schedule = Schedule()) -> Callable[..., Any]:

@@ -117,8 +117,10 @@ def scan(
     if run.scan is not None:
         return run.scan(step, carry, layers, shared, run)
     loop = partial(_loop, remat(step) if run.remat else step)
-    # A node would run once for each mapped element, where the plain loop lets vmap batch the matmuls.
-    return loop(carry, layers, shared) if vmapping() else as_node(loop, carry, list(layers), shared)
+    # The reference stays plain torch. And a node would run once for each mapped element, where the plain loop lets
+    # vmap batch the matmuls.
+    plain = run.backend == "reference" or vmapping()
+    return loop(carry, layers, shared) if plain else as_node(loop, carry, list(layers), shared)
 
 
 def _loop(block: Callable[..., Tree], carry: Tree, layers: Sequence[Tree], shared: Tree) -> Tree:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.errors import InputError
 
 RateSchedule = Callable[[Tensor], Tensor | float]
+Rate = float | Tensor | RateSchedule
 
 _DECAYS: dict[str, Callable[[Tensor], Tensor]] = {
     "cosine": lambda done: 0.5 + 0.5 * torch.cos(math.pi * done),
@@ -17,10 +18,24 @@ _DECAYS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def schedule(peak: float, steps: int, warmup: int = 0, decay: str = "cosine", end: float = 0.0) -> RateSchedule:
-    """Rise linearly to `peak` in `warmup` steps, then fall to `end` at `steps`: `cosine`, `linear` or `constant`.
+def check_rate(rate: Rate) -> None:
+    if not callable(rate) and not hasattr(rate, "__float__"):
+        raise InputError(f"`learning_rate` must be a number, or a function of the steps taken, not {rate!r}")
 
-    The first step already has the rate `peak / warmup`, so no batch is spent at rate zero.
+
+def rate_at(rate: Rate, count: Tensor) -> Tensor | float:
+    return rate(count) if callable(rate) else rate
+
+
+def schedule(peak: float, steps: int, warmup: int = 0, decay: str = "cosine", end: float = 0.0) -> RateSchedule:
+    """A learning rate that rises linearly, and then falls.
+
+    Args:
+        peak: the highest rate.
+        steps: the length of the run, warm-up included.
+        warmup: the steps of the rise. The first already has the rate `peak / warmup`, so none is spent at rate zero.
+        decay: the shape of the fall: `"cosine"`, `"linear"` or `"constant"`.
+        end: the rate from `steps` on.
     """
     if decay not in _DECAYS:
         raise InputError(f"the schedule {decay!r} is unknown. Choose one of: {', '.join(_DECAYS)}.")

@@ -1,62 +1,17 @@
-"""One optimizer step: fused where the optimizer is a clipped AdamW, and skipped when a gradient is not finite."""
-
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+"""One optimizer step, which is skipped on the device when a gradient is not finite."""
 
 import torch
 from torch import Tensor
 
 from ..core import tree
-from ..core.autodiff import transforming
+from ..core.compat import transforming
 from ..core.errors import InputError
-from ..core.numerics import fold, scramble
 from ..core.run import Run
 from ..core.tree import Tree
-from ..ops.adamw import AdamLeaf, AdamStep, adamw_update_all
-from .optimizers import (
-    SGD,
-    AdamW,
-    Chain,
-    Clip,
-    MasterWeights,
-    Optimizer,
-    StochasticRounding,
-    apply_updates,
-    global_norm,
-    rate_at,
-    refuse_rounding_away,
-)
-
-_salt = lru_cache(1 << 16)(fold)  # of a leaf's path, which every step would hash again
-
-
-@dataclass
-class _Recipe:
-    """An optimizer's stages in the order in which they act, each with its state, and the wrappers round them."""
-
-    stages: list[tuple[Any, Tree]] = field(default_factory=list)
-    master: dict[str, Tensor] = field(default_factory=dict)
-    rounding_counts: list[Tensor] = field(default_factory=list)
-
-    def add(self, update: Any, state: Tree) -> "_Recipe":
-        if isinstance(update, Chain):
-            for stage, own in zip(update.stages, state, strict=True):
-                self.add(stage, own)
-        elif isinstance(update, MasterWeights):
-            self.master = state["master"]
-            self.add(update.inner, state["inner"])
-        elif isinstance(update, StochasticRounding):
-            self.rounding_counts.append(state["count"])
-            self.add(update.inner, state["inner"])
-        else:
-            self.stages.append((update, state))
-        return self
-
-    @property
-    def fusable(self) -> bool:
-        return [type(stage) for stage, _ in self.stages] in ([AdamW], [Clip, AdamW])
+from .buffers import Buffers, Norm, apply_updates
+from .clipping import true_norm
+from .protocol import Optimizer, StepInfo, check_updates, unpack_optimizer
+from .shards import find_shards, mark
 
 
 def step(
@@ -66,84 +21,83 @@ def step(
     state: Tree,
     donate: bool = False,
     *,
-    norm: Callable[[Tree], Tensor] | None = None,
+    norm: Norm | None = None,
     run: Run = Run(),
+    skip: Tensor | bool = False,
+    spec: Tree = None,
 ) -> tuple[Tree, Tree, dict[str, Tensor]]:
-    """Update the parameters. Returns them, the new state, and `grad_norm`, `lr` and `skipped` as device scalars.
+    """Update the parameters. On a mesh, all ranks call it together, with their shards.
 
-    If the gradient's norm is not finite, parameters and state stay as they were and `skipped` is true. `donate=True`
-    lets the step overwrite `params` and `state`, which the caller must not read again. `norm` defaults to the one
-    that the optimizer clips by.
+    Args:
+        optimizer: a pair `(init, update)`, such as `F.adamw(1e-3)`.
+        params: the tree to update.
+        grads: its gradients. If their norm is not finite, the step is skipped.
+        state: what `optimizer.init(params)` or the last step returned.
+        donate: lets the step overwrite `params` and `state`, which the caller must not read again.
+        norm: gives `grad_norm`. By default it is the one that the optimizer clips by, or else the L2 norm.
+        run: chooses the back end.
+        skip: a further reason to skip the step, as a boolean scalar such as `~loss.isfinite()`.
+        spec: the leaves' `F.Param`, for an optimizer that needs their parts, as Muon does.
+
+    Returns:
+        The parameters, the state, and the device scalars `grad_norm`, `skipped` and, if the optimizer reports one,
+        `lr`. A skipped step leaves parameters and state as they were.
     """
-    _, update = optimizer
+    _, update = unpack_optimizer(optimizer)
     leaves, structure = tree.flatten(params)
-    grad_leaves = tree.leaves_like(structure, grads)
-    _check_leaves(params, leaves, grad_leaves, donate)
-    recipe = _Recipe().add(update, state)
-    first = recipe.stages[0][0]
-    clip = first if isinstance(first, Clip) else None
-    grad_norm = (norm or (clip.norm if clip else global_norm))(grads)
-    live = grad_norm.isfinite()
-    stats = {"grad_norm": grad_norm, "skipped": ~live}
-    for stage, own in recipe.stages:
-        if isinstance(stage, AdamW | SGD):
-            stats["lr"] = torch.ones_like(grad_norm) * rate_at(stage.rate, own["count"])
+    by_path = tree.paths(params)
+    if len(by_path) < len(leaves):
+        raise InputError("two leaves of `params` have the same dotted path. Rename the keys that hold a dot.")
+    grads_by_path = dict(zip(by_path, tree.leaves_like(structure, grads), strict=True))
+    _check_leaves(by_path, grads_by_path, donate)
+    info = StepInfo(find_shards(by_path, grads_by_path), spec, run)
+    measure = true_norm(norm or update._norm, info)
+    grad_norm = measure(grads)
+    live = _unless(skip, grad_norm.isfinite(), info)
 
-    if transforming() or not recipe.fusable:
-        updates, new_state = update(grads, state, params)
-        new = apply_updates(params, updates), new_state
+    if transforming() or not (donate or update._fused):
+        updates, new_state = update._checked(grads, state, params, info)
+        check_updates(by_path, dict(zip(by_path, tree.leaves_like(structure, updates), strict=True)))
         params, state = tree.map(
-            lambda a, b: torch.where(live, a, b) if isinstance(a, Tensor) else a, new, (params, state)
+            lambda new, old: torch.where(live, new, old) if isinstance(new, Tensor) else new,
+            (apply_updates(params, updates), new_state),
+            (params, state),
         )
-        return params, state, stats
+    else:
+        if not donate:
+            by_path, state = tree.map(lambda leaf: leaf.detach().clone(), (by_path, state))
+            params = tree.unflatten(structure, by_path.values())
+        buffers = Buffers(structure, by_path, grads_by_path, live, grad_norm.dtype, known_norm=(measure, grad_norm))
+        with torch.no_grad():
+            state = update._in_place(buffers, state, info)()
 
-    if not donate:
-        params, state = tree.map(lambda leaf: leaf.detach().clone(), (params, state))
-        recipe = _Recipe().add(update, state)
-    scale = torch.ones_like(grad_norm)
-    if clip:
-        scale = clip.factor(grad_norm if norm in (None, clip.norm) else clip.norm(grads))
-    with torch.no_grad():
-        _fused_adamw(recipe, params, structure, grad_leaves, scale, stats["lr"], live, run)
+    if info.shards and not donate:
+        for path, leaf in tree.paths(params).items():
+            if info.is_shard(path):
+                mark(leaf, info.shards[path])
+    stats = {"grad_norm": grad_norm, "skipped": ~live}
+    if info.rate is not None:
+        stats["lr"] = torch.ones_like(grad_norm) * info.rate
     return params, state, stats
 
 
-def _check_leaves(params: Tree, leaves: list[Tensor], grads: list[Tensor], donate: bool) -> None:
-    firsts: dict[int, int] = {}
-    for index, (param, grad) in enumerate(zip(leaves, grads, strict=True)):
-        if grad.shape != param.shape:
-            path = list(tree.paths(params))[index]
-            raise InputError(f"the gradient of {path!r} is {tuple(grad.shape)}, but the leaf is {tuple(param.shape)}")
-        if donate and (first := firsts.setdefault(id(param), index)) != index:
-            paths = list(tree.paths(params))
+def _unless(skip: Tensor | bool, live: Tensor, info: StepInfo) -> Tensor:
+    """`live and not skip`, where one rank's `skip` counts for all that share the leaves."""
+    is_flag = skip.dtype == torch.bool and not skip.ndim if isinstance(skip, Tensor) else isinstance(skip, bool)
+    if not is_flag:
+        raise InputError("`skip` must be True, False or a boolean scalar tensor, such as ~loss.isfinite()")
+    skipped = ~live | skip
+    return ~(info.plan.on_any_rank(skipped) if info.plan else skipped)
+
+
+def _check_leaves(params: dict[str, Tensor], grads: dict[str, Tensor], donate: bool) -> None:
+    first_paths: dict[int, str] = {}
+    for (path, param), grad in zip(params.items(), grads.values(), strict=True):
+        if getattr(grad, "shape", None) != param.shape:
+            given = tuple(grad.shape) if isinstance(grad, Tensor) else grad
+            raise InputError(f"the gradient of {path!r} is {given}, but the leaf is {tuple(param.shape)}")
+        if donate and (first := first_paths.setdefault(id(param), path)) != path:
             raise InputError(
-                f"{paths[first]!r} and {paths[index]!r} are one tensor, which a donating step would update twice. "
+                f"{first!r} and {path!r} are one tensor, which a donating step would update twice. "
                 "Keep a tied weight as one leaf, or clone it."
             )
-
-
-def _fused_adamw(
-    recipe: _Recipe,
-    params: Tree,
-    structure: tree.Structure,
-    grads: list[Tensor],
-    scale: Tensor,
-    rate: Tensor,
-    live: Tensor,
-    run: Run,
-) -> None:
-    adam, state = recipe.stages[-1]
-    by_path = tree.paths(params)
-    columns = [tree.leaves_like(structure, other) for other in (state["mu"], state["nu"], adam.decayed(params))]
-    for path, param in by_path.items():  # before anything is overwritten
-        if path not in recipe.master and not (recipe.rounding_counts and param.dtype == torch.bfloat16):
-            refuse_rounding_away(path, param)
-    scalars = torch.stack([scale, rate, *adam.corrections(state["count"], scale.dtype), live.to(scale.dtype)])
-    shared = AdamStep(scalars, scramble(state["count"]), adam.b1, adam.b2, adam.eps)
-    leaves = [
-        AdamLeaf(param, grad, mu, nu, recipe.master.get(path), adam.weight_decay if decays else 0.0, _salt(path))
-        for (path, param), grad, mu, nu, decays in zip(by_path.items(), grads, *columns, strict=True)
-    ]
-    adamw_update_all(scalars, leaves, shared, run=run)
-    for count in (state["count"], *recipe.rounding_counts):
-        count.add_(live)

@@ -46,6 +46,10 @@ class Group:
         """Overwrite the contiguous `x` with its sum over the ranks."""
         return self._start(dist.all_reduce, x) if self.size > 1 else lambda: x
 
+    def broadcast(self, x: Tensor, source: int) -> Pending:
+        """Overwrite the contiguous `x` with that of the mesh's rank `source`."""
+        return self._start(dist.broadcast, x, src=source) if self.size > 1 else lambda: x
+
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Pending:
         """Every rank's `x`, stacked: [size, ...]. `x` may be this rank's row of `out`."""
         stacked = x.new_empty(self.size, *x.shape) if out is None else out

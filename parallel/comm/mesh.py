@@ -96,6 +96,12 @@ class Mesh:
         dist.all_gather_object(values, value, group=self.data.handle)
         return values
 
+    def from_all(self, value: T) -> list[T]:
+        """Every rank's picklable `value`, in order, on every rank."""
+        values: list[Any] = [None] * self.layout.ranks
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
     def broadcast(self, value: T) -> T:
         """Rank 0's picklable `value`, on every rank."""
         box = [value]

@@ -24,6 +24,10 @@ def matrices(params):
     return {"layers": [{"b": False, "w": True}], "norm": False}
 
 
+def by_shape(path, leaf):
+    return "matrices" if leaf.ndim > 1 else "rest"
+
+
 def trained(optimizer, dtype=torch.float32, steps=6, **options):
     params = random(0, dtype)
     state = optimizer.init(params)
@@ -33,7 +37,7 @@ def trained(optimizer, dtype=torch.float32, steps=6, **options):
 
 
 def unfused(optimizer):
-    """The same optimizer, in a form that `step` does not recognise."""
+    """The same optimizer as a plain function, of which `step` knows nothing."""
     return F.Optimizer(optimizer.init, lambda *args: optimizer.update(*args))
 
 
@@ -52,20 +56,27 @@ RECIPES = {
     "scheduled adamw": lambda library: library.adamw(lambda count: 0.1 / (1 + count), mask=matrices(None)),
     "adamw, then clipping": lambda library: library.chain(library.adamw(0.1), library.clip_by_global_norm(0.2)),
     "sgd": lambda library: library.sgd(0.1),
+    "clipped twice": lambda library: library.chain(library.clip_by_global_norm(2.0), clipped_adamw(library)),
+    "momentum, then adamw": lambda library: library.chain(library.sgd(-1.0, 0.5), clipped_adamw(library)),
     "clipped momentum": lambda library: library.chain(library.clip_by_global_norm(1.0), library.sgd(0.1, 0.9)),
 }
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_six_steps_match_optax(name):
-    oracle, params = RECIPES[name](optax), F.tree.map(np.asarray, random(0))
+def trained_by_optax(oracle):
+    params = F.tree.map(np.asarray, random(0))
     state = oracle.init(params)
     for number in range(6):
         updates, state = oracle.update(F.tree.map(np.asarray, gradients(number)), state, params)
         params = optax.apply_updates(params, updates)
-    expected = F.tree.map(lambda leaf: torch.tensor(np.array(leaf)), params)
+    return F.tree.map(lambda leaf: torch.tensor(np.array(leaf)), params)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_six_steps_match_optax(name):
+    expected = trained_by_optax(RECIPES[name](optax))
     for optimizer in RECIPES[name](F), unfused(RECIPES[name](F)):
-        F.testing.assert_close(trained(optimizer)[0], expected, 1e-5)
+        for donate in False, True:
+            F.testing.assert_close(trained(optimizer, donate=donate)[0], expected, 1e-5)
 
 
 @pytest.mark.parametrize("warmup", [0, 1, 4])
@@ -89,6 +100,11 @@ PRECISIONS = {
     "clipping outside": (F.chain(F.clip_by_global_norm(1.0), F.master_weights(F.adamw(0.05))), BF16),
     "lean": (F.stochastic_rounding(clipped_adamw(moment_dtype=BF16)), BF16),
     "momentum": (F.master_weights(F.sgd(0.1, 0.9)), BF16),
+    "partition": (
+        F.stochastic_rounding(F.partition({"matrices": F.muon(0.05, moment_dtype=BF16), "rest": F.sgd(0.1)}, by_shape)),
+        BF16,
+    ),
+    "average": (F.master_weights(F.average_weights(clipped_adamw(), 0.5)), BF16),
 }
 
 
@@ -98,18 +114,112 @@ def test_fused_donating_and_plain_steps_agree(name, backend):
     pure = trained(optimizer, dtype, 3, run=F.Run(backend))
     assert_identical(trained(optimizer, dtype, 3, donate=True, run=F.Run(backend)), pure)
     # Triton's interpreter truncates to bfloat16 where a GPU rounds, so there the masters alone are compared.
-    compared = slice(backend == "triton" and ("master" in name or "outside" in name), None)
+    compared = slice(backend == "triton" and ("master" in name or name in ("clipping outside", "average")), None)
     F.testing.assert_close(pure[compared], trained(unfused(optimizer), dtype, 3)[compared], 1e-6)
     F.testing.assert_pure(F.step, optimizer, pure[0], gradients(0, dtype), pure[1], run=F.Run(backend))
     kinds = F.tree.map(lambda leaf: (leaf.shape, leaf.dtype), [pure[1], optimizer.init(random(0, dtype))])
     assert kinds[0] == kinds[1]
 
 
-def test_donation_overwrites_in_place():
-    optimizer, params = clipped_adamw(), random(0)
+@pytest.mark.parametrize("form", [lambda optimizer: optimizer, unfused, lambda optimizer: tuple(unfused(optimizer))])
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_any_optimizer_works_in_place_and_reports_its_rate(name, form):
+    optimizer, dtype = PRECISIONS[name]
+    params = random(0, dtype)
     state = optimizer.init(params)
-    after = F.step(optimizer, params, gradients(0), state, donate=True)[:2]
-    assert all(F.tree.leaves(F.tree.map(lambda a, b: a is b, after, (params, state))))
+    expected = F.step(form(optimizer), params, gradients(0, dtype), state)
+    *after, stats = F.step(form(optimizer), params, gradients(0, dtype), state, donate=True)
+    assert all(F.tree.leaves(F.tree.map(lambda a, b: a is b, after, [params, state])))
+    assert_identical([*after, stats], expected)
+    assert stats["lr"].item() == pytest.approx(0.1 if name == "momentum" else 0.05)
+
+
+def test_donation_is_right_for_a_state_that_shares_its_tensors():
+    def init(params):
+        zeros = F.tree.map(torch.zeros_like, params)
+        return {"start": params, "last": zeros, "before": zeros, "sum": zeros, "steps": 0}
+
+    def update(grads, state, params):
+        updates = F.tree.map(
+            lambda *x: 0.1 * (x[0] + x[1] - x[2] - x[3]), state["start"], state["before"], params, grads
+        )
+        total = F.tree.map(torch.add, state["sum"], grads)
+        return updates, state | {"last": params, "before": state["last"], "sum": total, "steps": state["steps"] + 1}
+
+    for optimizer in F.Optimizer(init, update), F.chain((init, update), F.sgd(-1.0)):
+        assert_identical(trained(optimizer, donate=True), trained(optimizer))
+
+
+def test_an_update_of_your_own_sees_the_parts_and_reports_its_rate():
+    class FirstPartOnly(F.Update):
+        def updates(self, grads, state, params, info):
+            info.rate = 0.5
+            rows = info.param("w").parts[0].size
+            assert not info.is_shard("w")
+            return {"w": -0.5 * grads["w"] * (torch.arange(3) < rows)[:, None]}, state
+
+    spec = {"w": F.Param((3, 1), (None, None), parts=(F.Part("a", 2), F.Part("b", 1)))}
+    optimizer, ones = F.Optimizer(lambda params: {}, FirstPartOnly()), {"w": torch.ones(3, 1)}
+    params, _, stats = F.step(optimizer, ones, ones, {}, spec=spec)
+    assert params["w"].flatten().tolist() == [0.5, 0.5, 1] and stats["lr"] == 0.5
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_step_can_be_told_to_skip(name, donate):
+    optimizer, dtype = PRECISIONS[name]
+    before, grads = trained(optimizer, dtype, 1), gradients(1, dtype)
+    for skip in True, torch.tensor(True), torch.tensor(False):
+        params, state = F.tree.map(torch.clone, before)
+        *after, stats = F.step(optimizer, params, grads, state, donate, skip=skip)
+        assert stats["skipped"] == skip
+        assert_identical(after, before if skip else trained(optimizer, dtype, 2))
+
+
+@pytest.mark.parametrize("name", PRECISIONS)
+def test_a_step_never_reads_a_value_on_the_host(name):
+    optimizer, dtype = PRECISIONS[name]
+    params, grads = F.tree.map(lambda leaf: leaf.to("meta"), [random(0, dtype), gradients(0, dtype)])
+    skip = torch.tensor(False, device="meta")  # a meta tensor has no values, so reading one would raise
+    stats = F.step(optimizer, params, grads, optimizer.init(params), True, run=F.Run("reference"), skip=skip)[2]
+    assert all(value.is_meta for value in stats.values())
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("as_tree", [False, True])
+def test_a_partition_matches_optax(as_tree, donate):
+    def recipe(library, labels):
+        rest = library.chain(library.clip_by_global_norm(0.3), library.sgd(0.2, 0.9))
+        members = {"matrices": library.adamw(0.1, weight_decay=0.3), "rest": rest, "unused": library.sgd(1.0)}
+        return library.chain(library.clip_by_global_norm(4.0), library.partition(members, labels))
+
+    labels = F.tree.map_with_path(by_shape, random(0))
+    params, _ = trained(recipe(F, labels if as_tree else by_shape), donate=donate)
+    F.testing.assert_close(params, trained_by_optax(recipe(optax, labels)), 1e-5)
+
+
+def test_a_mask_of_the_whole_tree_serves_inside_a_partition():
+    adamw = F.adamw(0.1, weight_decay=0.3, mask=matrices(None))
+    assert_identical(trained(F.partition({"matrices": adamw, "rest": adamw}, by_shape))[0], trained(adamw)[0])
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("decay", [0.7, 1.0])
+def test_the_average_of_the_weights_is_their_weighted_mean(decay, donate):
+    history = [trained(F.sgd(0.1, 0.9), steps=steps)[0] for steps in range(1, 5)]
+    weights = torch.tensor([decay**3, decay**2, decay, 1], dtype=torch.float64)
+    expected = F.tree.map(lambda *x: (torch.stack(x, -1).double() @ weights / weights.sum()).float(), *history)
+    optimizer = F.master_weights(F.average_weights(F.sgd(0.1, 0.9), decay))
+    params, state = trained(optimizer, steps=4, donate=donate)
+    assert_identical(params, history[-1])
+    F.testing.assert_close(F.averaged(params, state), expected, 1e-6)
+
+
+def test_master_weights_can_start_from_more_precise_values():
+    precise, optimizer = random(0), F.master_weights(F.adamw(0.1))
+    state = optimizer.init(random(0, BF16), precise)
+    assert state["master"].keys() == {"layers.0.b", "layers.0.w"}
+    assert state["master"]["layers.0.w"] is precise["layers"][0]["w"]
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -173,7 +283,16 @@ def test_leaves_round_independently():
     assert torch.stack(stepped).float().corrcoef()[0, 1].abs() < 0.07
 
 
-@pytest.mark.parametrize("optimizer", [clipped_adamw(), F.sgd(0.1)], ids=["fused", "plain"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        clipped_adamw(),
+        F.sgd(0.1),
+        unfused(F.sgd(0.1)),
+        F.partition({"matrices": F.sgd(0.1), "rest": F.sgd(0.1)}, by_shape),
+    ],
+    ids=["adamw", "sgd", "plain", "partition"],
+)
 def test_mistakes_are_refused_before_anything_is_overwritten(optimizer):
     wrong_shape = {**gradients(0), "norm": torch.ones(2)}
     for params, grads, message in (
@@ -193,19 +312,49 @@ def test_one_tensor_cannot_be_donated_as_two_leaves():
         F.step(optimizer, params, F.tree.map(torch.clone, params), optimizer.init(params), donate=True)
 
 
+def one_step(optimizer, state=None, **options):
+    return F.step(optimizer, random(0), gradients(0), {} if state is None else state, **options)
+
+
+@pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize(
-    "call",
+    ("call", "message"),
     [
-        lambda: F.adamw(0.1, b2=1.0),
-        lambda: F.adamw(0.1, moment_dtype=torch.float16),
-        lambda: F.adamw(0.1).init({}),
-        lambda: F.clip_by_global_norm(0.0),
-        lambda: F.chain(),
-        lambda: F.schedule(0.1, 10, warmup=11),
-        lambda: F.schedule(0.1, 10, decay="step"),
-        lambda: trained(F.stochastic_rounding(F.adamw(0.1)), torch.float16),
+        (lambda _: F.adamw(0.1, b2=1.0), "b1 and b2"),
+        (lambda _: F.adamw(0.1, moment_dtype=torch.float16), "float32 or bfloat16"),
+        (lambda _: F.adamw(0.1).init({}), "nothing to optimize"),
+        (lambda _: F.adamw("1e-3"), "`learning_rate` must be a number"),
+        (lambda _: F.clip_by_global_norm(0.0), "must be positive"),
+        (lambda _: F.chain(), "at least one"),
+        (lambda _: F.chain(F.adamw), "each argument of F.chain.*Call it"),
+        (lambda _: F.schedule(0.1, 10, warmup=11), "does not fit"),
+        (lambda _: F.schedule(0.1, 10, decay="step"), "cosine, linear"),
+        (lambda _: F.partition([F.sgd(0.1)], by_shape), "by name"),
+        (lambda _: F.partition({"all": F.sgd(0.1)}, matrices), r"take \(path, leaf\)"),
+        (lambda _: F.partition({"rest": F.sgd(0.1)}, by_shape).init(random(0)), "'matrices' for the leaf 'layers.0.w'"),
+        (lambda _: F.average_weights(F.sgd(0.1), 1.5), "`decay`"),
+        (lambda _: F.averaged(*trained(F.sgd(0.1))), "no average"),
+        (lambda _: F.master_weights(F.sgd(0.1)).init(random(0, BF16), {}), "`masters`.*'layers.0.b'"),
+        (lambda donate: trained(F.stochastic_rounding(F.adamw(0.1)), torch.float16, donate=donate), "round most"),
+        (lambda donate: trained(F.adamw(0.1, mask={"norm": True}), donate=donate), "`mask`.*'layers.0.b'"),
+        (lambda donate: trained(F.sgd(0.1), skip=torch.ones(2), donate=donate), "`skip`"),
+        (
+            lambda donate: trained(
+                F.chain(F.master_weights(F.clip_by_global_norm(1.0)), F.adamw(0.1)), BF16, donate=donate
+            ),
+            "Wrap the whole chain",
+        ),
+        (lambda donate: one_step(torch.optim.SGD([torch.ones(1)]), donate=donate), "`optimizer`.*torch.optim"),
+        (lambda donate: one_step(F.adamw(0.1), F.sgd(0.1).init(random(0)), donate=donate), "`state` does not belong"),
+        (lambda donate: one_step(clipped_adamw(), donate=donate), "`state` does not belong"),
+        (lambda donate: one_step((dict, lambda grads, state: (grads, state)), donate=donate), "must take"),
+        (lambda donate: one_step((dict, lambda grads, state, params: grads), donate=donate), "must return"),
+        (
+            lambda donate: one_step((dict, lambda grads, *_: (grads | {"norm": torch.ones(2)}, {})), donate=donate),
+            "update of 'norm'",
+        ),
     ],
 )
-def test_bad_settings_are_refused(call):
-    with pytest.raises(F.InputError):
-        call()
+def test_mistakes_are_named(call, message, donate):
+    with pytest.raises(F.InputError, match=message):
+        call(donate)
