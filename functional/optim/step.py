@@ -52,7 +52,7 @@ def step(
     _check_leaves(by_path, grads_by_path, donate)
     info = StepInfo(find_shards(by_path, grads_by_path), spec, run)
     measure = true_norm(norm or update._norm, info)
-    grad_norm = measure(grads)
+    grad_norm = measure(grads_by_path if measure == info.norm else grads)  # a flat tree is quicker to walk
     live = _unless(skip, grad_norm.isfinite(), info)
 
     if transforming() or not (donate or update._fused):
@@ -86,6 +86,8 @@ def _unless(skip: Tensor | bool, live: Tensor, info: StepInfo) -> Tensor:
     is_flag = skip.dtype == torch.bool and not skip.ndim if isinstance(skip, Tensor) else isinstance(skip, bool)
     if not is_flag:
         raise InputError("`skip` must be True, False or a boolean scalar tensor, such as ~loss.isfinite()")
+    if skip is False and info.plan is None:
+        return live
     skipped = ~live | skip
     return ~(info.plan.on_any_rank(skipped) if info.plan else skipped)
 

@@ -156,7 +156,9 @@ def check_drafts(drafts: int, heads: int) -> None:
     if drafts > MAX_LOOKAHEAD:
         raise F.InputError(f"drafts must be at most {MAX_LOOKAHEAD}, not {drafts}. From 1 to 4 is usual.")
     if drafts and not heads:
-        raise F.InputError(f"drafts={drafts} needs a multi-token prediction (MTP) head, and this model has none. Use 0.")
+        raise F.InputError(
+            f"drafts={drafts} needs a multi-token prediction (MTP) head, and this model has none. Use 0."
+        )
 
 
 def check_fits(prompt: int, new: int, context: int, cache_tokens: int | None) -> None:
