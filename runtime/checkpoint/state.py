@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from xxhash import xxh3_128
 
 from ... import parallel
 from ...functional import InputError, tree
 from ...functional.core.tree import Tree
+from ..settings import user_path
 from ..system import files
 from ..system.checksums import file_checksums, on_all_ranks, require_checksums, require_own_checksum, with_checksum
 from .weight_files import MAX_INDEX_BYTES
@@ -22,10 +22,6 @@ _FORMAT = "deltafold-state"
 _VERSION = 1
 _KEYS_WITHOUT_CHECKSUMS = ("format", "version", "bytes", "outline", "values")  # as the first release wrote it
 _PLAIN = (bool, int, float, str, type(None))
-_UNPLACED = (
-    "the plan does not know how it is cut. Keep each shard under its parameter's path, as F.tree.map over the "
-    "parameters does, or gather it first."
-)
 
 
 def save_state(
@@ -46,7 +42,7 @@ def save_state(
     """
     from . import torch_checkpointer
 
-    folder = Path(os.path.abspath(os.path.expanduser(folder)))
+    folder = Path(os.path.abspath(user_path(folder, "the folder")))
     staging = files.staging_for(folder)
     mesh = plan.mesh if plan else None
     tensors, values = _tensors_and_values(state)
@@ -93,7 +89,7 @@ def load_state(folder: str | os.PathLike[str], into: Tree = None, plan: parallel
     It may leave out top-level keys. A state with attached LoRA leaves or other custom nodes needs it.
     With a `plan`, all ranks call this, and each gets its own shards, whichever mesh saved them.
     """
-    stored = StoredState(Path(os.path.expanduser(folder)), plan.mesh if plan else None, checks_beside=False)
+    stored = StoredState(Path(user_path(folder, "the folder")), plan.mesh if plan else None, checks_beside=False)
     if into is None:
         into = _from_outline(stored.outline, stored.folder)
         into = tree.map_with_path(lambda path, _: stored.empty(path, plan) if path in stored.tensors else None, into)
@@ -127,9 +123,11 @@ class StoredState:
 
     def empty(self, path: str, plan: parallel.Plan | None = None) -> Tensor:
         entry = self.tensors[path]
-        place = plan.placement(path) if plan and entry.size else None
-        shape = place.shape if place else entry.size
-        return torch.empty(shape, dtype=entry.properties.dtype, device=plan.mesh.device if plan else "cpu")
+        dtype = entry.properties.dtype
+        if plan is None:
+            return torch.empty(entry.size, dtype=dtype, device="cpu")
+        place = plan.placement(path, entry.size, whole=True)
+        return torch.empty(place.shape if place else entry.size, dtype=dtype, device=plan.mesh.device)
 
     def fill(self, tensors: Mapping[str, Any], plan: parallel.Plan | None = None) -> None:
         from . import torch_checkpointer
@@ -198,34 +196,20 @@ def _tensors_and_values(state: Tree) -> tuple[dict[str, Tensor], dict[str, Any]]
 
 def _require_whole(tensors: Mapping[str, Tensor], plan: parallel.Plan) -> None:
     """Refuse, on every rank, a state of which only one rank's part would be saved."""
+    plan.check_copies(tensors)
     shard_shapes = {place.shape for place in plan.placements.values() if place.shape != place.param.shape}
 
-    def summary(path: str, tensor: Tensor) -> str:
-        """What all ranks must agree on."""
-        place = plan.placement(path) if tensor.ndim else None
-        if place is not None:
-            if tuple(tensor.shape) not in (place.shape, place.param.shape):
+    def refuse_shards_of_zeros() -> None:
+        """Fresh moments are the same on every rank, so comparing the ranks takes their shards for whole tensors."""
+        for path, tensor in tensors.items():
+            has_shard_shape = tensor.ndim > 1 and tuple(tensor.shape) in shard_shapes
+            if has_shard_shape and plan.placement(path, tensor.shape) is None and not tensor.float().any():
                 raise InputError(
-                    f"cannot save {path!r}: it lies under a parameter's path, but has the shape {tuple(tensor.shape)} "
-                    f"where that parameter's shard has {place.shape}. State of another shape cannot be sharded. Keep "
-                    "it whole and the same on every rank, under a path that names no parameter."
+                    f"cannot save {path!r}: it has the shape of a shard, but its path names no parameter. Keep each "
+                    "shard under its parameter's path, as F.tree.map over the parameters does."
                 )
-            return f"{tensor.dtype} {plan.whole_shape(path, tensor)}"
-        # Fresh moments are zero on every rank, so comparing the ranks would take their shards for whole tensors.
-        if tensor.ndim > 1 and tuple(tensor.shape) in shard_shapes and not tensor.float().any():
-            raise InputError(f"cannot save {path!r}: it has the shape of a shard, but {_UNPLACED}")
-        content = tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-        return f"{tensor.dtype} {tuple(tensor.shape)} {xxh3_128(content).hexdigest()}"
 
-    first, *others = on_all_ranks(plan.mesh, lambda: {path: summary(path, leaf) for path, leaf in tensors.items()})
-    for rank, other in enumerate(others, 1):
-        for path in first | other:
-            if path not in first or path not in other:
-                raise InputError(
-                    f"cannot save {path!r}: only one of ranks 0 and {rank} has it. Give all one structure."
-                )
-            if first[path] != other[path]:
-                raise InputError(f"cannot save {path!r}: it differs between ranks 0 and {rank}, but {_UNPLACED}")
+    on_all_ranks(plan.mesh, refuse_shards_of_zeros)
 
 
 def _outline(node: Tree) -> dict[str, Any]:

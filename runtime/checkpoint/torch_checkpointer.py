@@ -130,7 +130,7 @@ class _Boxes:
         self.shapes = {path: torch.Size(plan.whole_shape(path, tensor)) for path, tensor in tensors.items()}
         self.views: dict[str, dict[torch.Size, Tensor]] = {}
         for path, tensor in tensors.items():
-            place = plan.placement(path) if tensor.ndim else None
+            place = plan.placement(path, tensor.shape)
             if place is None:
                 self.views[path] = {torch.Size([0] * tensor.ndim): tensor}
             else:

@@ -25,7 +25,6 @@ TrainData = Annotated[
 def takes_decision_settings(data: str, out: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return takes_settings(
         DECIDING,
-        adapter="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N.",
         data=f"{data}  [required]",
         chat_template="A Jinja file to use in place of the model's template.",
         seq_len="Refuse a prompt of more tokens.  [default: 8192]",

@@ -15,7 +15,9 @@ def affinity(
     nproc: Annotated[
         int | None, typer.Option(min=1, max=MAX_NPROC, help="Local ranks.", show_default="one a device")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="Write the plan here, for `train --affinity FILE`.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the plan here, for `train --affinity FILE`.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
     """Show the cores near each accelerator, split among the local ranks. Binds nothing."""
@@ -53,7 +55,9 @@ def irq(
     nproc: Annotated[
         int | None, typer.Option(min=1, max=MAX_NPROC, help="Local ranks.", show_default="one a device")
     ] = None,
-    binding: Annotated[Path | None, typer.Option(help="Follow this file from `deltafold affinity --out`.")] = None,
+    binding: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Follow this file from `deltafold affinity --out`.")
+    ] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Change the host. Needs root; lasts until reboot.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:

@@ -12,7 +12,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import torch.distributed as dist
 from xxhash import xxh3_128
 
 from ...functional import InputError
@@ -129,8 +128,7 @@ def on_all_ranks(mesh: Mesh | None, action: Callable[[], T]) -> list[T]:
         outcome = action()
     except InputError as error:
         outcome = error
-    outcomes: list[Any] = [None] * mesh.layout.ranks
-    dist.all_gather_object(outcomes, outcome, group=mesh.host_group)
+    outcomes: list[Any] = mesh.from_all(outcome)
     for outcome in outcomes:
         if isinstance(outcome, InputError):
             raise outcome

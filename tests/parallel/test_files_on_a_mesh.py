@@ -88,17 +88,20 @@ def test_a_sharded_state_is_saved_whole_or_refused_on_every_rank(tmp_path):
             ({"moments": [torch.zeros_like(shard)]}, "has the shape of a shard"),
             ({"flat": shard.flatten()}, "differs between ranks 0 and 1"),
             ({"norm": {"weight": shard.norm()}}, "differs between ranks 0 and 1"),
-            ({"row_means": {"weight": shard.mean(1)}}, "State of another shape cannot be sharded"),
-            ({"weight": shard[: 3 - mesh.rank]}, "State of another shape"),
-            ({f"rank{mesh.rank}": torch.ones(1)}, "only one of ranks 0 and 1 has it"),
+            ({"row_means": {"weight": shard.mean(1)}}, "differs between ranks 0 and 1"),
+            ({"weight": shard[: 3 - mesh.rank]}, "has the shape"),
+            ({f"rank{mesh.rank}": torch.ones(1)}, "only one of ranks 0 and 1 has"),
         ]:
             with pytest.raises(F.InputError, match=message):
                 runtime.save_state(tmp_path / "state", state, plan)
         assert not list(tmp_path.iterdir())
 
         state = {"weight": shard, "same": torch.arange(6.0).view(2, 3).T, "none": torch.zeros(0)}
+        state["nested"] = {"weight": {"moment": 2 * shard, "row_means": plan.whole("weight", shard).mean(1)}}
         runtime.save_state(tmp_path / "state", state, plan)
         torch.testing.assert_close(runtime.load_state(tmp_path / "state", plan=plan), state, rtol=0, atol=0)
+        whole = runtime.load_state(tmp_path / "state")["nested"]["weight"]["moment"]
+        assert torch.equal(whole, 2 * F.init(spec)["weight"])
         for path in sorted(tmp_path.glob("state/*.distcp")):
             sound = path.read_bytes()
             mesh.barrier()
