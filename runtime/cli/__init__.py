@@ -21,6 +21,7 @@ _COMMANDS = {
     "train": ("train", "train"),
     "data": ("data", "data"),
     "eval": ("eval", "evaluate"),
+    "report": ("report", "report"),
     "generate": ("generate", "generate"),
     "export": ("export", "export"),
     "plan": ("plan", "plan"),

@@ -1,12 +1,9 @@
 """The comparison as one HTML page, with no script and nothing to fetch. The template escapes every value."""
 
 from collections.abc import Sequence
-from importlib import resources
 from typing import Any
 
-import jinja2
-
-from ..system.terminal import printable
+from ..system.pages import render_page
 from .comparison import figures, letters, outcomes, verdict
 from .prompt import evidence
 from .questions import Question
@@ -16,17 +13,14 @@ MAX_EVIDENCE = 2000  # characters
 
 
 def render_report(metrics: dict[str, Any], predictions: Sequence[dict[str, Any]], questions: Sequence[Question]) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string((resources.files(__package__) / "report.jinja").read_text("utf-8"))
     rows = [entry["row"] for entry in metrics["regressions"][:MAX_REGRESSIONS]]
-    page = template.render(
+    return render_page(
+        __package__,
+        "report.jinja",
         metrics=metrics,
         regressions=[_regression(questions[row], predictions[row]) for row in rows],
         **{part.__name__: part for part in (figures, letters, outcomes, verdict)},
     )
-    return printable(page)
 
 
 def _regression(question: Question, prediction: dict[str, Any]) -> dict[str, Any]:

@@ -23,7 +23,8 @@ from .run_record import RECORD, Record
 
 log = logging.getLogger("deltafold")
 
-_METRICS, _SETTINGS = "metrics.jsonl", "settings.yaml"
+METRICS = "metrics.jsonl"
+_SETTINGS = "settings.yaml"
 _RESULTS = ("checkpoints", "model", "adapter")
 
 
@@ -50,7 +51,7 @@ def earlier_run(out: Path, resume: bool) -> Record | None:
         # A run that never finished a step has left nothing to lose.
         names = _RESULTS if has_record else (*_RESULTS, _SETTINGS)
         held = [name for name in names if os.path.exists(out / name)]
-        held += [_METRICS] if os.path.exists(out / _METRICS) and os.path.getsize(out / _METRICS) else []
+        held += [METRICS] if os.path.exists(out / METRICS) and os.path.getsize(out / METRICS) else []
         if held:
             cure = "Add --resume to continue it, or name" if has_record else "Name"
             raise InputError(f"--out {out} already holds a run ({', '.join(held)}). {cure} another folder.")
@@ -105,13 +106,13 @@ class RunFolder:
         with writing(self.path):
             for damaged in (checkpoint_path(self.path, step) for step in checkpoint_steps(self.path) if step > done):
                 damaged.rename(damaged.with_name(f"damaged-{damaged.name}-{time.time_ns()}"))
-        rows, damaged_lines = _history(self.path / _METRICS, done)
+        rows, damaged_lines = _history(self.path / METRICS, done)
         if damaged_lines:
             aside = f"damaged-metrics-{time.time_ns()}.txt"
             write_files(self.path, {aside: b"\n".join(damaged_lines.values()) + b"\n"})
             numbers = ", ".join(map(str, damaged_lines))
-            log.warning("%s has damaged lines (%s). They were moved to %s.", self.path / _METRICS, numbers, aside)
-        texts = {RECORD: record.to_json(), _SETTINGS: record.settings_yaml(), _METRICS: json_lines(rows)}
+            log.warning("%s has damaged lines (%s). They were moved to %s.", self.path / METRICS, numbers, aside)
+        texts = {RECORD: record.to_json(), _SETTINGS: record.settings_yaml(), METRICS: json_lines(rows)}
         write_files(self.path, texts)
         if record.settings.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
@@ -120,10 +121,10 @@ class RunFolder:
 
     def rows(self, last_step: int) -> list[dict[str, Any]]:
         """The metrics up to a step."""
-        return _history(self.path / _METRICS, last_step)[0]
+        return _history(self.path / METRICS, last_step)[0]
 
     def log(self, metrics: Mapping[str, Any]) -> None:
-        with writing(self.path / _METRICS), (self.path / _METRICS).open("a") as file:
+        with writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             file.write(json.dumps({name: _for_json(value) for name, value in metrics.items()}) + "\n")
         for name, value in metrics.items() if self._board else ():
             series = {f"{name}/{n}": x for n, x in enumerate(value, 1)} if isinstance(value, list) else {name: value}
@@ -133,7 +134,7 @@ class RunFolder:
 
     def flush(self) -> None:
         """Put the metrics on disk ahead of the checkpoint that follows them."""
-        with writing(self.path / _METRICS), (self.path / _METRICS).open("a") as file:
+        with writing(self.path / METRICS), (self.path / METRICS).open("a") as file:
             os.fsync(file.fileno())
 
     def prune(self, newest: int, keep: int) -> None:
