@@ -1,43 +1,91 @@
 """From a path or a Hugging Face Hub id to a local folder."""
 
+import difflib
 import logging
 import os
 import re
 import sys
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
 from ...functional import InputError
-from ..system.files import WEIGHT_SUFFIXES
-from .weight_files import SINGLE, read_index
+from ..settings import user_path
+from .weight_files import SINGLE, WEIGHT_SUFFIXES, read_index
 
 log = logging.getLogger("deltafold")
 
+_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not os.path.exists(name)
+    return isinstance(name, str) and bool(re.fullmatch(_HUB_ID, name)) and not os.path.exists(name)
 
 
-def locate(name: str | os.PathLike[str], expected: str) -> Path:
-    """The folder that `name` means. Of a hub repository, only the small top-level files are fetched."""
+def is_commit(revision: object) -> bool:
+    return isinstance(revision, str) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+
+
+def locate(name: str | os.PathLike[str], expected: str, revision: str | None = None) -> Path:
+    """The folder that `name` means. That of a hub repository is named after its commit, and may lack the weights."""
     if is_hub_id(name):
-        return download(str(name), ignore_patterns=["*/*", *(f"*{suffix}" for suffix in WEIGHT_SUFFIXES)])
-    path = Path(os.path.abspath(os.path.expanduser(name)))
-    if os.path.isfile(path):
+        return _snapshot(str(name), revision)
+    path = Path(os.path.abspath(user_path(name))) if name != "" else None
+    if path and os.path.isdir(path):
+        return path
+    if path and os.path.isfile(path):
         raise InputError(f"{name} is a file. Give the folder that holds it: {path.parent}")
-    if not os.fspath(name) or not os.path.isdir(path):
-        raise InputError(f"{os.fspath(name)!r} does not exist. Give {expected}.")
-    return path
+    text = os.fspath(name)
+    if pinned := re.fullmatch(rf"({_HUB_ID})@(\S+)", text):
+        raise InputError(f"{text!r} does not exist. To pin a hub model, give {pinned[1]} with --revision {pinned[2]}.")
+    raise InputError(f"{text!r} does not exist.{_suggestion(text)} Give {expected}.")
 
 
 def download_weights(repository: str, folder: Path) -> None:
     index = read_index(folder)
-    names = sorted(set(index.values())) if index else [SINGLE]
-    if missing := not all((folder / name).exists() for name in names):
-        log.info("downloading the weights of %s", repository)
-    download(repository, folder.name, bars=missing and sys.stderr.isatty(), allow_patterns=names)
+    download_missing(repository, folder, set(index.values()) if index else [SINGLE])
 
 
-def download(repository: str, revision: str | None = None, bars: bool = False, **patterns: list[str]) -> Path:
+def download_missing(repository: str, folder: Path, names: Collection[str]) -> None:
+    """Complete the snapshot `folder` with these weight files. If it has them all, the hub is not asked."""
+    missing = sorted(name for name in names if not (folder / name).exists())
+    if not missing:
+        return
+    log.info("downloading the weights of %s", repository)
+    try:
+        _download(repository, folder.name, bars=sys.stderr.isatty(), allow_patterns=missing)
+    except Exception as error:  # the hub's errors share no base class with those of its HTTP library
+        raise InputError(f"the cache lacks {missing[0]} of {repository}, and {_why(error)}") from None
+
+
+def _snapshot(repository: str, revision: str | None) -> Path:
+    """Fetch a repository's small files: those at its top level, and its further chat templates."""
+    try:
+        folder = _download(repository, revision, ignore_patterns=["*/*", *(f"*{end}" for end in WEIGHT_SUFFIXES)])
+        return _download(repository, folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
+    except Exception as error:
+        reason = _why(error)
+    # `snapshot_download` wants the repository's listing and every file on it. transformers caches neither.
+    if cached := _cached_snapshot(repository, revision):
+        if not _is_offline():
+            log.warning("using the cached files of %s, since %s", repository, reason)
+        return cached
+    if revision is not None:
+        raise InputError(f"the revision {revision!r} of {repository!r} is not in the cache, and {reason}")
+    raise InputError(f"the folder {repository!r} does not exist.{_suggestion(repository)} Taken as a hub id, {reason}")
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError):  # no repository could have this name
+        for name in ("config.json", "adapter_config.json"):
+            if isinstance(path := try_to_load_from_cache(repository, name, revision=revision), str):
+                return Path(path).parent
+    return None
+
+
+def _download(repository: str, revision: str | None, bars: bool = False, **patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -45,11 +93,37 @@ def download(repository: str, revision: str | None = None, bars: bool = False, *
         disable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision, **patterns))  # type: ignore[call-overload]
-    except Exception as error:  # the hub's errors share no base class with those of its HTTP library
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(
-            f"{repository!r} is not a folder here, and the Hugging Face Hub did not give it: {reason}"
-        ) from None
     finally:
         if hides:
             enable_progress_bars()
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
+
+
+def _why(error: Exception) -> str:
+    """The end of a sentence that says why the hub gave nothing."""
+    if _is_offline():
+        return "it cannot be downloaded while HF_HUB_OFFLINE is set."
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    if any(getattr(response, "status_code", None) in (401, 403, 404) for response in responses):
+        return "the Hugging Face Hub does not have it, or needs you to log in for it (HF_TOKEN)."
+    first_line = str(error).strip().partition("\n")[0]
+    return f"the Hugging Face Hub did not give it: {first_line or type(error).__name__}"
+
+
+def _suggestion(name: str) -> str:
+    """A sentence that offers the existing folder whose path is most like `name`, if there is one."""
+    path = Path()
+    for part in Path(os.path.expanduser(name)).parts:
+        try:
+            matches = [part] if (path / part).is_dir() else difflib.get_close_matches(part, os.listdir(path), 1, 0.75)
+        except OSError:
+            return ""
+        if not matches:
+            return ""
+        path /= matches[0]
+    return f" Did you mean {path}?" if name and os.path.isdir(path) else ""

@@ -1,7 +1,6 @@
 """Loading a model, with an adapter if there is one."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,11 +15,9 @@ from ..text import Tokenizer
 from .dtypes import parse_dtype
 from .leaf_reader import FP8_MODES, LeafReader, open_reader
 from .peft_reading import read_adapter
-from .source import Source, describe
+from .source import Location, Source, describe
 
 log = logging.getLogger("deltafold")
-
-Location = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -51,13 +48,22 @@ def load(
     seed: int = 0,
     *,
     fp8: str | None = None,
+    revision: str | None = None,
 ) -> Checkpoint:
-    """Load a model folder or a hub id; or draw a preset's random weights from `seed`. An `adapter` stays unmerged.
+    """Load a model and its tokenizer.
 
-    `dtype` is what the model computes in; None takes the weights as they are stored. `fp8` says what becomes of the
-    large projections: `keep` leaves those that are stored in FP8 so (the default without a `dtype`), `expand`
-    multiplies them out (the default with one), and `quantize` also makes FP8 of a 16-bit model. `dtype="float8"` is
-    short for bfloat16 with `quantize`. With a `plan`, each rank reads only its shards, onto the mesh's device.
+    Args:
+        source: A model folder, a hub id, a run's `checkpoints/step-N`, or a preset.
+        dtype: What the model computes in. None takes the weights as they are stored, and `"float8"` is short for
+            bfloat16 with `fp8="quantize"`.
+        device: Where the weights go.
+        adapter: A PEFT folder or hub id, or a LoRA run's `checkpoints/step-N`. It is attached, not merged.
+        plan: With one, each rank reads only its shards, onto the mesh's device.
+        seed: The seed of a preset's random weights.
+        fp8: What becomes of the large projections. `keep` leaves those that are stored in FP8 so (the default without
+            a `dtype`), `expand` multiplies them out (the default with one), and `quantize` also makes FP8 of a 16-bit
+            model.
+        revision: A branch, tag or commit of a hub model. `source.revision` of the result is the commit.
     """
     device = plan.mesh.device if plan else device
     compute = parse_dtype(dtype)
@@ -65,7 +71,8 @@ def load(
         raise F.InputError(f"fp8={fp8!r} does not go with dtype={dtype!r}. Its values are: {', '.join(FP8_MODES)}.")
     if compute == FP8:
         compute, fp8 = torch.bfloat16, "quantize"
-    found, reader, pairs = _open(source, adapter, compute, device, fp8 or ("expand" if compute else "keep"), seed)
+    found = describe(source, True, adapter, revision).with_seed(seed)
+    reader, adapter_params = _open(found, adapter, compute, device, fp8 or ("expand" if compute else "keep"))
 
     def place(path: str, param: F.Param) -> Tensor:
         if torch.device(device).type == "meta":
@@ -73,10 +80,10 @@ def load(
         return read_shard(reader, path, plan) if plan else reader.read(path).to(device)
 
     if plan:
-        plan.include(F.tree.merge(reader.spec, models.lora.spec_of(found.config, pairs)))
-        pairs = parallel.shard(plan, pairs)
+        plan.include(F.tree.merge(reader.spec, models.lora.spec_of(found.config, adapter_params)))
+        adapter_params = parallel.shard(plan, adapter_params)
     params = F.tree.map_with_path(place, reader.spec)
-    params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), pairs))
+    params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), adapter_params))
     return Checkpoint(found.config, params, found.tokenizer, found)
 
 
@@ -88,14 +95,15 @@ def read_shard(reader: LeafReader, path: str, plan: parallel.Plan) -> Tensor:
     return reader.read(path, *ranges).to(plan.mesh.device)
 
 
-def load_unread(source: Location, device: torch.device | str, adapter: Location | None, seed: int) -> Checkpoint:
+def load_unread(found: Source, device: torch.device | str, adapter: Location | None) -> Checkpoint:
     """A checkpoint that only `save` can use, whose weights stay in their files."""
-    found, reader, pairs = _open(source, adapter, None, device, "keep", seed)
+    reader, adapter_params = _open(found, adapter, None, device, "keep")
 
     def place(path: str, param: F.Param) -> Unread:
         return Unread(param.shape, reader.dtype(path), lambda: reader.read(path).to(device))
 
-    params = models.lora.attach(F.tree.map_with_path(place, reader.spec), F.tree.map(lambda x: x.to(device), pairs))
+    params = F.tree.map_with_path(place, reader.spec)
+    params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), adapter_params))
     return Checkpoint(found.config, params, found.tokenizer, found)
 
 
@@ -107,17 +115,12 @@ def fp8_serves(device: torch.device | str) -> bool:
 
 
 def _open(
-    source: Location,
-    adapter: Location | None,
-    dtype: torch.dtype | None,
-    device: torch.device | str,
-    fp8: str,
-    seed: int,
-) -> tuple[Source, LeafReader, Params]:
-    found = describe(source, True, adapter).with_seed(seed)
+    found: Source, adapter: Location | None, dtype: torch.dtype | None, device: torch.device | str, fp8: str
+) -> tuple[LeafReader, Params]:
     if found.is_preset:
         log.info("%s is a preset: its weights are random (seed %d)", found.name, found.seed)
     if fp8 != "expand" and (found.fp8 or fp8 == "quantize") and not fp8_serves(device):
         fp8 = "expand"
-    reader, adapter = open_reader(found, dtype, fp8, seed), adapter or found.adapter_folder
-    return found, reader, read_adapter(adapter, found.config)[1] if adapter else {}
+    reader = open_reader(found, dtype, fp8, found.seed or 0)
+    adapter = adapter or found.adapter_folder
+    return reader, read_adapter(adapter, found.config)[1] if adapter else {}

@@ -1,10 +1,11 @@
 """Reading a PEFT folder. Each option that changes the result is honoured, or refused by name."""
 
+import dataclasses
 import logging
 import math
-import os
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from ...models.lora.targets import Site, sites
 from ..system.files import blaming, read_json
 from . import hub
 from .dtypes import STORED
-from .source import ADAPTER_CONFIG, locate_adapter
+from .source import ADAPTER_CONFIG, Location, locate_adapter
 from .weight_files import ShardReader, header
 
 log = logging.getLogger("deltafold")
@@ -44,23 +45,42 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 
-Settings = Mapping[str, Any]
+Options = Mapping[str, Any]  # adapter_config.json, as read
 
 
-def read_adapter(location: str | os.PathLike[str], config: models.Config) -> tuple[Path, Params]:
-    """The local folder of an adapter, and its tree on the CPU."""
+def fetch_adapter(location: Location) -> Path:
+    """The local folder of an adapter whose options we can honour. Its weights are there, but have not been read."""
     folder = locate_adapter(location)
     settings = read_json(folder / ADAPTER_CONFIG)
     with blaming(folder / ADAPTER_CONFIG):
         _check_options(settings)
     if hub.is_hub_id(location):
-        hub.download(str(location), revision=folder.name, allow_patterns=[ADAPTER_WEIGHTS])
+        hub.download_missing(str(location), folder, [ADAPTER_WEIGHTS])
+    return folder
+
+
+def read_adapter(location: Location, config: models.Config) -> tuple[Path, Params]:
+    """The local folder of an adapter, and its tree on the CPU."""
+    folder = fetch_adapter(location)
+    settings = read_json(folder / ADAPTER_CONFIG)
     stored = _read_pairs(folder / ADAPTER_WEIGHTS)
     with blaming(folder):
         return folder, _place(config, settings, stored)
 
 
-def _check_options(settings: Settings) -> None:
+def named_sites(config: models.Config) -> list[Site]:
+    """Every place for an adapter. Where a layer's projections have parts of one name, their keys tell them apart."""
+    every = sites(config)
+    uses = Counter(site.module for site in every)
+
+    def with_key(site: Site) -> Site:
+        name = f"{site.module.removesuffix(site.name)}{site.path.rpartition('.')[2]}.{site.name}.weight"
+        return dataclasses.replace(site, piece=dataclasses.replace(site.piece, name=name))
+
+    return [site if uses[site.module] == 1 else with_key(site) for site in every]
+
+
+def _check_options(settings: Options) -> None:
     for key in ("peft_type", "r", "lora_alpha"):
         if settings.get(key) is None and (key == "peft_type" or settings["peft_type"] == "LORA"):
             raise F.InputError(f"{key} is missing")
@@ -106,10 +126,11 @@ def _read_pairs(path: Path) -> dict[str, dict[str, Tensor]]:
     return pairs
 
 
-def _place(config: models.Config, settings: Settings, stored: dict[str, dict[str, Tensor]]) -> Params:
-    by_module = {site.module: site for site in sites(config)}
+def _place(config: models.Config, settings: Options, stored: dict[str, dict[str, Tensor]]) -> Params:
+    by_module = {site.module: site for site in named_sites(config)}
     placed: dict[str, Params] = {}
-    modules, idle = [], 0
+    modules = []
+    idle = 0
     for key, pair in stored.items():
         module = _adapted_module(key, stored, settings)
         modules.append(module)
@@ -129,11 +150,16 @@ def _place(config: models.Config, settings: Settings, stored: dict[str, dict[str
     if not placed:
         raise F.InputError("the adapter changes nothing in the text model")
     if idle:
-        log.info("%d LoRA pairs outside the text model are zero, and were left out", idle)
-    return lora.assemble(config, [(site, placed[name]) for name, site in by_module.items() if name in placed])
+        log.info("the LoRA matrices of %d modules outside the text model are zero, and were left out", idle)
+    # Zeros that stand in for one of the experts' two matrices change nothing, and could never train.
+    fillers = {
+        name for name, pair in placed.items() if by_module[name].routed and not (pair["a"].any() or pair["b"].any())
+    }
+    kept = placed.keys() - fillers or placed.keys()
+    return lora.assemble(config, [(site, placed[name]) for name, site in by_module.items() if name in kept])
 
 
-def _check_targets(settings: Settings, adapted: list[str], by_module: Mapping[str, Site]) -> None:
+def _check_targets(settings: Options, adapted: list[str], by_module: Mapping[str, Site]) -> None:
     """Each listed target must exist, and each projection that the lists select must have its weights."""
     have = set(map(stored_names.canonical, adapted))
     for key in ("target_modules", "target_parameters"):
@@ -151,7 +177,7 @@ def _check_targets(settings: Settings, adapted: list[str], by_module: Mapping[st
             raise F.InputError(f"{ADAPTER_CONFIG} targets {module!r}, but the adapter has no weights for it")
 
 
-def _adapted_module(key: str, stored: Mapping[str, Any], settings: Settings) -> str:
+def _adapted_module(key: str, stored: Mapping[str, Any], settings: Options) -> str:
     """The keys of routed experts do not name their parameter: nesting does, or else the config."""
     if key.endswith(".experts.base_layer"):
         return key.removesuffix("base_layer") + "gate_up_proj"
@@ -162,11 +188,13 @@ def _adapted_module(key: str, stored: Mapping[str, Any], settings: Settings) -> 
     targets = settings.get("target_parameters") or []
     options = [m for m in (f"{key}.gate_up_proj", f"{key}.down_proj") if any(_names(t, m) for t in targets)]
     if len(options) != 1:
-        raise F.InputError(f"{key!r} has one LoRA pair, but target_parameters names {len(options)} of its parameters")
+        raise F.InputError(
+            f"{key!r} has one lora_A and lora_B, but target_parameters names {len(options)} of its parameters"
+        )
     return options[0]
 
 
-def _pair(settings: Settings, site: Site, module: str, a: Tensor, b: Tensor) -> Params:
+def _pair(settings: Options, site: Site, module: str, a: Tensor, b: Tensor) -> Params:
     def setting(key: str, patterns: str) -> Any:
         values = settings.get(patterns) or {}
         return next((values[p] for p in values if _matches(rf"(.*\.)?({p})", module)), settings[key])
@@ -188,7 +216,7 @@ def _pair(settings: Settings, site: Site, module: str, a: Tensor, b: Tensor) -> 
     return abstract | {"a": a.contiguous(), "b": b.contiguous()}
 
 
-def _swaps_expert_axes(settings: Settings, site: Site, a: Tensor) -> bool:
+def _swaps_expert_axes(settings: Options, site: Site, a: Tensor) -> bool:
     """Before 0.19, PEFT took the experts' weights for [E, in, out]. Square ones do not show which it was."""
     _, outputs, inputs = site.piece.shape
     if outputs != inputs:
@@ -201,7 +229,7 @@ def _swaps_expert_axes(settings: Settings, site: Site, a: Tensor) -> bool:
     return (int(version[1]), int(version[2])) < (0, 19)
 
 
-def _is_targeted(settings: Settings, site: Site, module: str) -> bool:
+def _is_targeted(settings: Options, site: Site, module: str) -> bool:
     def listed(targets: Any, if_unsure: bool) -> bool:
         if not isinstance(targets, str):
             return any(_names(target, module) for target in targets or ())

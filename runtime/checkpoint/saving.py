@@ -1,9 +1,10 @@
 """Saving a model as a Hugging Face folder, and an adapter as a PEFT folder."""
 
+import copy
 import dataclasses
 import logging
+import math
 import os
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,35 +18,41 @@ from ...functional.core.dispatch import implementations, resolve
 from ...functional.ops.linear import Params
 from ...functional.ops.weight_formats import quantized_leaves, side_leaf
 from ...models.families import config_json
-from ..system.files import STAGING, copy_side_files, staged, write_json
+from ...models.families.family import Json
+from ..settings import user_path
+from ..system.files import STAGING, staged, write_json
 from ..text.tokenizer import TEMPLATE
 from .dtypes import dtype_name, parse_dtype
 from .exporting import Fetch, StoredTensors
-from .loading import Checkpoint, Location, Unread, load, load_unread
+from .loading import Checkpoint, Unread, load, load_unread
 from .peft_reading import ADAPTER_WEIGHTS
 from .peft_writing import peft_files
-from .source import ADAPTER_CONFIG, CONFIG, Source, describe
+from .side_files import CARD, FROM_ADAPTER, copy_side_files, has_card, model_card
+from .source import ADAPTER_CONFIG, CONFIG, Location, Source, describe
 from .weight_files import INDEX, write_file, write_shards
 
 log = logging.getLogger("deltafold")
 
-_FROM_ADAPTER = ("decision_config.json", "training_cases.json")
+_TEMPLATES = (TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja")
 # What an earlier model in the folder may have left that would be read as part of the new one.
 _REPLACED = (
-    *("model*.safetensors", INDEX, "generation_config.json", *_FROM_ADAPTER),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "chat_template.j*"),
+    *("model*.safetensors", INDEX, "generation_config.json", *FROM_ADAPTER),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", *_TEMPLATES),
 )
 
 
 def save(
     ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None = None, plan: parallel.Plan | None = None
 ) -> None:
-    """Write a Hugging Face folder, with any adapter merged. An earlier model there is replaced once this one is whole.
+    """Write a model folder, with any adapter merged. Its names, side files and unused tensors are the source's.
 
-    Names, expert layouts, side files and unused tensors are the source's, and with no `dtype` so are the dtypes.
-    With a `plan`, all ranks call this, and rank 0 writes each leaf as it is gathered.
+    Args:
+        ckpt: The model.
+        folder: Where it goes. An earlier model there is replaced once this one is whole.
+        dtype: What the weights are stored as. With None, each tensor has its source's dtype.
+        plan: That of sharded parameters. All ranks then call this, and rank 0 writes each leaf as it is gathered.
     """
-    _write(plan, ckpt.params, partial(_save, ckpt, folder, dtype, plan is None, F.Run()))
+    _write(plan, ckpt.params, partial(_save, ckpt, Path(user_path(folder)), dtype, sharded=plan is not None))
 
 
 def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], None]) -> None:
@@ -58,24 +65,33 @@ def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], 
 
 
 def _save(
-    ckpt: Checkpoint, folder: Location, dtype: torch.dtype | str | None, is_whole: bool, run: F.Run, fetch: Fetch
+    ckpt: Checkpoint,
+    folder: Path,
+    dtype: torch.dtype | str | None,
+    fetch: Fetch,
+    *,
+    sharded: bool,
+    run: F.Run = F.Run(),
+    is_export: bool = False,
 ) -> None:
     source = ckpt.source or Source("", ckpt.config, ckpt.tokenizer)
     config = ckpt.config if "mtp" in ckpt.params else ckpt.config.with_mtp_heads(0)
     heads = len(config.mtp_blocks) or (len(source.config.mtp_blocks) if source.tensors else 0)
     settings = config_json.to_json(config.with_mtp_heads(heads), source.settings)
-    if source.settings is None and ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
-        settings["eos_token_id"] = ckpt.tokenizer.stop_tokens[0]
+    if ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
+        settings = _with_stop_tokens(settings, ckpt.tokenizer.stop_tokens, is_new=source.settings is None)
     source = dataclasses.replace(source, naming=config_json.family_of(settings).naming)
-    _check_leaves(config, ckpt.params, check_shapes=is_whole)
+    _check_leaves(config, ckpt.params, check_shapes=not sharded)
     tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), fetch, run)
     if source.fp8 and not tensors.fp8 and dtype is None:
         log.info("the FP8 weights are saved as %s; the dtype float8 would quantise them", dtype_name(tensors.dtype))
-    with staged(Path(folder).expanduser(), CONFIG, _REPLACED) as staging:
+    with staged(folder, CONFIG, _REPLACED) as staging:
         write_shards(staging, tensors)
-        _copy_beside(source, staging)
-        if ckpt.tokenizer is not None:
+        copy_side_files(source, staging)
+        if ckpt.tokenizer is not None:  # after the side files, some of which it corrects
             ckpt.tokenizer.save(staging)
+        if (is_export or has_card(source)) and not os.path.lexists(folder / CARD):  # one that is there is the user's
+            (staging / CARD).write_text(_card(source, config, settings, ckpt.params, tensors), encoding="utf-8")
         unquantized = tensors.unquantized if tensors.fp8 else None
         write_json(staging / CONFIG, config_json.with_storage(settings, dtype_name(tensors.dtype), unquantized))
 
@@ -85,14 +101,19 @@ def save_adapter(
 ) -> None:
     """Write the adapter that is attached to `ckpt.params` as a PEFT folder.
 
-    Modules are named for the class that the base model's folder was saved from. `text_only=True` names them for
-    `...ForCausalLM` instead, and False for `...ForConditionalGeneration`.
+    Args:
+        ckpt: The model with its adapter.
+        folder: Where the adapter goes.
+        plan: That of sharded parameters. All ranks then call this.
+        text_only: True names the modules for `...ForCausalLM`, and False for `...ForConditionalGeneration`. With
+            None they are named for the class of the base model's folder, which is what servers expect.
     """
     adapter, _ = models.lora.split(ckpt.params)
     if not adapter:
         raise F.InputError("these parameters have no adapter to save. Attach one with models.lora.attach.")
-    path = Path(folder).expanduser()
-    stale = () if os.path.exists(path / CONFIG) else (TEMPLATE,)  # beside a model, that file is the model's
+    path = Path(user_path(folder))
+    # Beside a model, these files are the model's.
+    stale = () if os.path.exists(path / CONFIG) else (*_TEMPLATES, "tokenizer_config.json")
 
     def write(fetch: Fetch) -> None:
         whole = F.tree.map_with_path(lambda path, leaf: fetch(path, leaf).cpu(), adapter)
@@ -115,20 +136,34 @@ def export(
     seed: int = 0,
     mesh: parallel.Mesh | None = None,
     run: F.Run = F.Run(),
+    revision: str | None = None,
 ) -> None:
-    """`load`, then `save` into a new folder, holding one leaf and one shard at a time. `device` merges and casts.
+    """`load`, then `save` into a new folder with a model card, holding one leaf and one shard at a time.
 
-    FP8 weights are multiplied out there by `run`'s back end. On a `mesh`, the ranks first read a slice of the model
-    each, all at once.
+    Args:
+        source: The model, as for `load`.
+        folder: A new or empty folder.
+        adapter: An adapter to merge.
+        dtype: What the weights are stored as.
+        device: Where they are merged and cast.
+        seed: The seed of a preset's weights.
+        mesh: With one, the ranks first read a slice of the model each, all at once.
+        run: Its back end multiplies out FP8 weights.
+        revision: A branch, tag or commit of a hub model.
     """
     kind = torch.device(device).type
     implementations(resolve(run.backend, kind), kind)  # refuses a wrong one, even if no weight would need it
-    path, dtype = Path(folder).expanduser(), parse_dtype(dtype)
+    path = Path(user_path(folder))
+    dtype = parse_dtype(dtype)
     if os.path.exists(path) and (not path.is_dir() or set(os.listdir(path)) - {STAGING}):
         raise F.InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
-    plan = None if mesh is None else parallel.plan(mesh, models.spec(describe(source).config))
-    ckpt = load(source, None, device, adapter, plan, seed) if plan else load_unread(source, device, adapter, seed)
-    _write(plan, ckpt.params, partial(_save, ckpt, path, dtype, plan is None, run))
+    found = describe(source, mesh is None, adapter, revision).with_seed(seed)
+    plan = None if mesh is None else parallel.plan(mesh, models.spec(found.config))
+    if plan is None:
+        ckpt = load_unread(found, device, adapter)
+    else:
+        ckpt = load(source, None, device, adapter, plan, seed, revision=found.revision)
+    _write(plan, ckpt.params, partial(_save, ckpt, path, dtype, sharded=plan is not None, run=run, is_export=True))
 
 
 def _whole(path: str, leaf: Tensor | Unread) -> Tensor:
@@ -152,14 +187,25 @@ def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> 
         raise F.InputError(f"the parameters hold {extra[0]}, which has no place in a model folder of their config")
 
 
-def _copy_beside(source: Source, staging: Path) -> None:
-    if source.folder is not None and source.folder.is_dir():
-        copy_side_files(source.folder, staging)
-        own = {stored.file for stored in source.tensors.values()}
-        for path in sorted(set(source.folder.glob("*.safetensors")) - own):
-            log.warning("%s is not among the model's weight files, and was not copied", path)
-    elif source.folder is not None:
-        log.warning("%s is gone, so its side files are not in the saved model", source.folder)
-    for name in _FROM_ADAPTER:
-        if source.adapter_folder is not None and (source.adapter_folder / name).is_file():
-            shutil.copyfile(source.adapter_folder / name, staging / name)
+def _card(source: Source, config: models.Config, settings: Json, params: Params, tensors: StoredTensors) -> str:
+    count = sum(math.prod(param.shape) for param in F.tree.leaves(models.spec(config)))
+    stored_as = dtype_name(tensors.dtype)
+    facts = {
+        "Architecture": f"`{settings['model_type']}`, with {count:,} parameters in the text model",
+        "Weights": f"block FP8 and {stored_as}" if tensors.fp8 else stored_as,
+    }
+    if models.lora.split(params)[0]:
+        facts["Adapter"] = "a LoRA adapter is merged into the weights"
+    return model_card(source, facts, "transformers")
+
+
+def _with_stop_tokens(settings: Json, stop_tokens: tuple[int, ...], is_new: bool) -> Json:
+    """`settings` with no `eos_token_id` that the tokenizer does not stop at. Other programs would cut text there."""
+    settings = copy.deepcopy(settings)
+    for section in (settings, settings.get("text_config") or {}):
+        named = section.get("eos_token_id")
+        tokens = [] if named is None else named if isinstance(named, list) else [named]
+        kept = [token for token in tokens if token in stop_tokens]
+        if kept != tokens or (is_new and section is settings):
+            section["eos_token_id"] = kept or stop_tokens[0]
+    return settings

@@ -30,6 +30,8 @@ log = logging.getLogger("deltafold")
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 
+Location = str | os.PathLike[str]
+
 
 @dataclass(frozen=True)
 class Source:
@@ -46,10 +48,16 @@ class Source:
     # Of a run's checkpoint: the saved state that has each trained leaf.
     trained: Mapping[str, StoredState] = field(default_factory=dict, repr=False)
     naming: stored_names.Naming = field(default_factory=stored_names.Naming, repr=False)
+    repository: str | None = None  # the hub id, if `folder` is a snapshot of one
 
     @property
     def is_preset(self) -> bool:
         return self.folder is None and not self.trained
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a hub model."""
+        return self.folder.name if self.repository and self.folder else None
 
     @property
     def is_multimodal(self) -> bool:
@@ -105,31 +113,55 @@ class Source:
 
 
 def describe(
-    source: str | os.PathLike[str], weights: bool = False, adapter: str | os.PathLike[str] | None = None
+    source: Location, weights: bool = False, adapter: Location | None = None, revision: str | None = None
 ) -> Source:
-    """The config, tokenizer and folder of a preset, a folder or a hub id.
+    """The config, tokenizer and folder of a model.
 
-    With `weights`, the weight files must be there: a hub repository's are fetched, and every header is checked.
-    An `adapter` brings what it was trained with: its chat template if it has one, and the seed of a preset.
+    Args:
+        source: A preset, a model folder, a hub id or a run's `checkpoints/step-N`.
+        weights: Whether the weight files must be there: a hub repository's are fetched, and every header is checked.
+        adapter: An adapter's folder or hub id. It brings what it was trained with: its chat template if it has one,
+            and the seed of a preset or the commit of a hub model.
+        revision: A branch, tag or commit of a hub model.
     """
-    found = _describe_model(source, weights)
-    if adapter is None:
+    if revision is not None and not (isinstance(revision, str) and revision):
+        raise F.InputError(f"the revision must name a branch, a tag or a commit, not {revision!r}")
+    folder = None if adapter is None else locate_adapter(adapter)
+    settings = {} if folder is None else read_json(folder / ADAPTER_CONFIG)
+    trained_on = settings.get("revision") if settings.get("base_model_name_or_path") == source else None
+    if revision is None and hub.is_commit(trained_on) and hub.is_hub_id(source):
+        revision = trained_on
+    found = _describe_model(source, weights, revision)
+    if revision not in (None, found.revision) and not hub.is_hub_id(source):
+        raise F.InputError(f"the revision {revision!r} cannot apply to {source}: only a hub model has revisions")
+    if folder is None:
         return found
-    folder = locate_adapter(adapter)
     if found.adapter_folder and found.adapter_folder.resolve() != folder.resolve():
         raise F.InputError(
             f"{source} brings its own adapter. If {adapter} was trained further from that, give {found.name} as the "
             "model. To apply both, export the first."
         )
-    settings = read_json(folder / ADAPTER_CONFIG)
-    drawn = re.fullmatch(r"seed-(-?\d{1,99})", str(settings.get("revision")))
-    if drawn and found.is_preset and settings.get("base_model_name_or_path") == found.name:
+    if found.is_preset and (drawn := re.fullmatch(r"seed-(-?\d{1,99})", str(trained_on))):
         found = found.with_seed(int(drawn[1]))
     tokenizer = found.tokenizer and with_template_in(folder, found.tokenizer)
     return dataclasses.replace(found, adapter_folder=folder, tokenizer=tokenizer)
 
 
-def locate_adapter(location: str | os.PathLike[str]) -> Path:
+def base_of(adapter: Location) -> str:
+    """The model to load an adapter with, when none is given: the one that it was trained on."""
+    folder = locate_adapter(adapter)
+    if os.path.exists(folder / MANIFEST):  # a run's checkpoint finds its base, and checks that it is unchanged
+        return str(folder)
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    if not isinstance(base, str) or not base:
+        raise F.InputError(f"{folder / ADAPTER_CONFIG} does not name its base model. Give that with --model.")
+    if not (base in PRESETS or hub.is_hub_id(base) or os.path.isdir(base)):
+        raise F.InputError(f"{adapter} was trained on {base!r}, which is not here. Give its place with --model.")
+    log.info("the adapter's base model is %r", base)
+    return base
+
+
+def locate_adapter(location: Location) -> Path:
     folder = hub.locate(location, "a PEFT adapter's folder or hub id")
     if os.path.exists(folder / ADAPTER_CONFIG):
         check_if_saved_state(folder)
@@ -140,20 +172,22 @@ def locate_adapter(location: str | os.PathLike[str]) -> Path:
     raise F.InputError(f"{folder} has no {ADAPTER_CONFIG}, so it is not an adapter's folder.{hint}")
 
 
-def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
+def _describe_model(source: Location, weights: bool, revision: str | None) -> Source:
     if isinstance(source, str) and source in PRESETS:
         if os.path.exists(os.path.join(source, CONFIG)):
             log.warning("%s means the preset. For the folder of that name, write ./%s", source, source)
         return Source(source, models.preset(source), Tokenizer.byte_level())
-    folder = hub.locate(source, f"a model folder, a hub id such as owner/name, or a preset: {', '.join(PRESETS)}")
+    expected = f"a model folder, a hub id such as owner/name, or a preset: {', '.join(PRESETS)}"
+    folder = hub.locate(source, expected, revision)
+    repository = str(source) if hub.is_hub_id(source) else None
     if os.path.exists(folder / MANIFEST) and not os.path.exists(folder / CONFIG):
         return _describe_trained(folder, weights)
     _require_config(folder)
     settings = read_json(folder / CONFIG)
     with blaming(folder / CONFIG):
         config = config_json.from_json(settings)
-    if weights and hub.is_hub_id(source):
-        hub.download_weights(str(source), folder)
+    if weights and repository:
+        hub.download_weights(repository, folder)
     index = read_index(folder)
     present = all(os.path.isfile(folder / file) for file in (set(index.values()) if index else [SINGLE]))
     tensors = _by_canonical_name(model_headers(folder)) if weights or present else {}
@@ -166,9 +200,16 @@ def _describe_model(source: str | os.PathLike[str], weights: bool) -> Source:
             if weights:
                 log.warning("%s ties the head to the embedding, but stores two different ones: using both", folder)
             config = dataclasses.replace(config, tied_head=False)
-    name = str(source) if hub.is_hub_id(source) else str(folder)
-    naming = config_json.family_of(settings).naming
-    return Source(name, config, Tokenizer.from_folder(folder), folder, settings, tensors, naming=naming)
+    return Source(
+        repository or str(folder),
+        config,
+        Tokenizer.from_folder(folder),
+        folder,
+        settings,
+        tensors,
+        naming=config_json.family_of(settings).naming,
+        repository=repository,
+    )
 
 
 def fingerprint(source: Source, mesh: parallel.Mesh | None = None) -> str:
@@ -180,6 +221,7 @@ def origin(name: str, source: Source, heads: int, mesh: parallel.Mesh | None = N
     """What a checkpoint keeps, under the key `origin`, to find the frozen part of its model again."""
     return {
         "model": name,
+        "revision": source.revision,
         "seed": source.seed,
         "fingerprint": fingerprint(source, mesh),
         "mtp_heads": heads,
@@ -192,7 +234,7 @@ def _describe_trained(folder: Path, weights: bool) -> Source:
     stored = StoredState(folder)
     began = read_origin(stored)
     try:
-        base = describe(str(began["model"]), weights)
+        base = describe(str(began["model"]), weights, revision=began.get("revision"))
     except RecursionError:
         raise F.InputError(f"{folder} names itself as the model that it began with") from None
     except F.InputError as error:

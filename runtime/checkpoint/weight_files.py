@@ -10,10 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...functional import InputError
-from ..system.files import WEIGHT_SUFFIXES, read_json, write_json
+from ..system.files import read_json, write_json
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 MAX_INDEX_BYTES = 128 << 20
 SHARD_BYTES = 2 << 30
 OPEN_FILES = 2  # a mapped file's pages count as the process's memory for as long as it is open

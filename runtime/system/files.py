@@ -5,7 +5,6 @@ There are three ways to write, and a crash or a full disk during any of them los
 """
 
 import json
-import logging
 import os
 import reprlib
 import shutil
@@ -18,13 +17,9 @@ from safetensors import SafetensorError
 
 from ...functional import InputError
 
-log = logging.getLogger("deltafold")
-
 MAX_CONFIG_BYTES = 16 << 20
-MAX_SIDE_FILE_BYTES = 256 << 20
 MAX_NESTING = 32
 STAGING = ".partial"
-WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx")
 
 
 class NewerVersion(InputError):
@@ -244,20 +239,3 @@ def sync(path: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def copy_side_files(source: Path, folder: Path) -> None:
-    """Copy what lies beside the weights: generation and preprocessor settings, licences, a decision model's config."""
-    # The hub's cache links each file of a snapshot to a blob two levels up.
-    homes = (source.resolve(), source.resolve().parent.parent / "blobs")
-    for path in sorted(source.iterdir()):
-        if path.name.startswith((".", "adapter_")) or path.name.endswith((*WEIGHT_SUFFIXES, ".index.json")):
-            continue
-        if not path.is_file() or path.name == "config.json":
-            continue
-        if path.stat().st_size > MAX_SIDE_FILE_BYTES:
-            log.warning("%s is larger than %d MiB, and was not copied", path, MAX_SIDE_FILE_BYTES >> 20)
-        elif not any(path.resolve().is_relative_to(home) for home in homes):
-            log.warning("%s links to a file outside its folder, and was not copied", path)
-        else:
-            shutil.copyfile(path, folder / path.name)

@@ -195,7 +195,8 @@ def test_a_preset_in_fp8(tmp_path):
 
 
 def test_an_npu_gets_expanded_weights(tmp_path, published):
-    _, reader, _ = _open(write_folder(tmp_path, *block_quantized(*published)), None, None, "npu:1", "keep", 0)
+    source = checkpoint.describe(write_folder(tmp_path, *block_quantized(*published)))
+    reader, _ = _open(source, None, None, "npu:1", "keep")
     assert {reader.dtype(path) for path in F.tree.paths(reader.spec)} == {torch.bfloat16, torch.float32}
 
 

@@ -9,8 +9,9 @@ from safetensors.torch import save_file
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from deltafold.functional.core.dispatch import say_once
 from deltafold.runtime.cli import main
-from support.model_folders import edit_settings, read_settings, read_tensors
+from support.model_folders import assert_same_bytes, edit_settings, read_settings, read_tensors
 from support.oracles import oracle_logits, random_documents, random_qwen, relative_error
 
 (IDS,) = random_documents(24)
@@ -38,6 +39,25 @@ def peft_adapter(model, folder, **options):
             weight.normal_(0, 0.1)
     wrapped.save_pretrained(folder)
     return oracle_logits(wrapped.eval(), IDS)
+
+
+def as_a_server_merges(model, folder):
+    """The logits under a reader that knows one rank and one scale, and needs both matrices of adapted experts."""
+    settings, tensors = read_settings(folder, SETTINGS), read_tensors(folder)
+    rank, scale = settings["r"], settings["lora_alpha"] / settings["r"]
+    weights = dict(model.named_parameters())
+    for key in [key for key in tensors if "lora_A" in key]:
+        a, b = tensors[key], tensors[key.replace("lora_A", "lora_B")]
+        module = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+        if ".experts" not in module:
+            assert len(a) == rank
+            weights[f"{module}.weight"] += scale * b @ a
+            continue
+        experts = module.removesuffix(".base_layer")
+        assert {f"base_model.model.{experts}{inner}.lora_A.weight" for inner in ("", ".base_layer")} <= tensors.keys()
+        update = torch.einsum("ore,eri->eoi", b.unflatten(1, (rank, -1)), a.unflatten(0, (-1, rank)))
+        weights[f"{experts}.{'down_proj' if module == experts else 'gate_up_proj'}"] += scale * update
+    return oracle_logits(model, IDS)
 
 
 def with_adapter(ckpt, **options):
@@ -69,10 +89,17 @@ def test_from_peft_and_back(tmp_path, model, options):
     assert relative_error(logits(ckpt), expected) < 1e-4 and relative_error(logits(runtime.load(base)), expected) > 0.01
 
     runtime.save_adapter(ckpt, ours)
-    assert read_tensors(ours).keys() == {key for key in read_tensors(theirs) if "visual" not in key}
+    if len(options.get("target_parameters", ())) != 1:
+        assert read_tensors(ours).keys() == {key for key in read_tensors(theirs) if "visual" not in key}
+    assert relative_error(as_a_server_merges(random_qwen(**model), ours), expected) < 1e-4
     reloaded = peft.PeftModel.from_pretrained(random_qwen(**model), ours)
     assert relative_error(oracle_logits(reloaded, IDS), expected) < 1e-4
-    assert torch.equal(logits(runtime.load(base, adapter=ours)), logits(ckpt))
+    again = runtime.load(base, adapter=ours)
+    assert F.tree.paths(again.params).keys() == F.tree.paths(ckpt.params).keys()
+    if options.keys() & {"rank_pattern", "alpha_pattern"}:  # folding a scale into B rounds it
+        assert relative_error(logits(again), logits(ckpt)) < 1e-5
+    else:
+        assert torch.equal(logits(again), logits(ckpt))
 
     main(["export", "--model", str(base), "--adapter", str(theirs), "--out", str(merged)])
     assert read_tensors(merged).keys() == read_tensors(base).keys()
@@ -91,12 +118,14 @@ def test_peft_reads_each_scope(tmp_path, targets):
     assert peft.get_peft_model_state_dict(wrapped).keys() == read_tensors(tmp_path / "adapter").keys()
 
 
-def test_both_spellings_apply(tmp_path):
+def test_both_spellings_apply(tmp_path, caplog):
+    say_once.cache_clear()
     random_qwen(tmp_path / "base", multimodal=True)
     ckpt = with_adapter(runtime.load(tmp_path / "base"), dropout=0.25)
     for text_only in (None, True):
         runtime.save_adapter(ckpt, tmp_path / "adapter", text_only=text_only)
         assert all(("language_model" in key) != bool(text_only) for key in read_tensors(tmp_path / "adapter"))
+        assert ("vLLM applies none" in caplog.text) == bool(text_only)
         again = runtime.load(tmp_path / "base", adapter=tmp_path / "adapter")
         assert F.tree.flatten(again.params)[1] == F.tree.flatten(ckpt.params)[1]
         assert torch.equal(logits(again), logits(ckpt))
@@ -105,9 +134,11 @@ def test_both_spellings_apply(tmp_path):
     assert relative_error(oracle_logits(wrapped, IDS), logits(ckpt)) < 1e-4
 
 
-def test_an_adapter_of_the_prediction_head(tmp_path):
+def test_an_adapter_of_the_mtp_head(tmp_path, caplog):
+    say_once.cache_clear()
     ckpt = with_adapter(runtime.load("tiny"), targets="q_proj,mtp.*")
     runtime.save_adapter(ckpt, tmp_path)
+    assert "export it merged" in caplog.text
     torch.testing.assert_close(F.tree.paths(runtime.load("tiny", adapter=tmp_path).params), F.tree.paths(ckpt.params))
 
 
@@ -200,3 +231,25 @@ def test_folders_of_the_wrong_kind(square, tmp_path):
         runtime.load(square[0], adapter=square[0])
     with pytest.raises(F.InputError, match="no adapter to save"):
         runtime.save_adapter(runtime.load(square[0]), tmp_path)
+
+
+def test_an_adapter_alone_finds_its_base(square, adapter, tmp_path, capsys):
+    def export(name):
+        main(["export", "--adapter", str(adapter), "--out", str(tmp_path / name)])
+        return logits(runtime.load(tmp_path / name))
+
+    edit_settings(adapter, SETTINGS, base_model_name_or_path=str(square[0]))
+    assert relative_error(export("merged"), square[2]) < 1e-4
+    for base, message in (None, "does not name its base"), (str(tmp_path / "moved"), "moved', which is not here"):
+        edit_settings(adapter, SETTINGS, base_model_name_or_path=base)
+        with pytest.raises(SystemExit, match="2"):
+            export("refused")
+        assert message in " ".join(capsys.readouterr().err.split())
+
+
+def test_an_adapter_alone_finds_its_presets_seed(tmp_path):
+    ckpt = with_adapter(runtime.load("tiny", seed=5))
+    runtime.save_adapter(ckpt, tmp_path / "adapter")
+    runtime.save(ckpt, tmp_path / "expected")
+    main(["export", "--adapter", str(tmp_path / "adapter"), "--out", str(tmp_path / "merged")])
+    assert_same_bytes(read_tensors(tmp_path / "merged"), read_tensors(tmp_path / "expected"))

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 import transformers
+from huggingface_hub import ModelCard
 
 from deltafold import functional as F
 from deltafold import models, runtime
@@ -42,8 +43,8 @@ def intern_s2(tensors, settings):
         "time_series_forecaster.empty": torch.zeros(0, 3),
         "mtp.sci.layers.0.fc.weight": torch.full((2, 2), torch.nan),
     }
-    own = {"model_type": "intern_s2_preview", "architectures": ["InternS2PreviewForConditionalGeneration"]}
-    return {renamed(n): x for n, x in tensors.items()} | extra, settings | own | {"ts_config": {"d_model": 768}}
+    changes = {"model_type": "intern_s2_preview", "architectures": ["InternS2PreviewForConditionalGeneration"]}
+    return {renamed(n): x for n, x in tensors.items()} | extra, settings | changes | {"ts_config": {"d_model": 768}}
 
 
 SPELLINGS = {
@@ -101,7 +102,7 @@ def test_changed_weights_reach_transformers(tmp_path, folder, published):
 
 
 @pytest.mark.parametrize("in_config", [False, True])
-def test_a_dropped_prediction_head_is_still_exported(tmp_path, folder, published, in_config):
+def test_a_dropped_mtp_head_is_still_exported(tmp_path, folder, published, in_config):
     ckpt = runtime.load(folder)
     params = {key: value for key, value in ckpt.params.items() if key != "mtp"}
     config = ckpt.config if in_config else ckpt.config.with_mtp_heads(0)
@@ -157,6 +158,35 @@ def test_side_files_are_kept(tmp_path, folder, caplog):
     assert all((tmp_path / "out" / name).read_bytes() == content for name, content in kept.items())
     assert "notes.txt links to a file outside" in caplog.text
     assert checkpoint.describe(tmp_path / "out").config.bidirectional_prompt
+
+
+def test_an_export_has_a_card_of_its_own(tmp_path, folder):
+    source = folder.rename(tmp_path / "a `b`\n# c")
+    (source / "README.md").write_text(
+        "---\nlicense: apache-2.0\nmodel-index: [scores]\n---\nThe best model, by its makers"
+    )
+    checkpoint.export(source, tmp_path / "out", dtype="float8")
+    card = ModelCard((tmp_path / "out" / "README.md").read_text())
+    assert card.data.to_dict() == {"library_name": "transformers", "license": "apache-2.0"}
+    assert "its makers" not in card.text and str(tmp_path) not in card.text
+    assert "the folder `` a `b`\\n# c ``" in card.text and "block FP8" in card.text
+
+    ckpt = runtime.load(source)
+    runtime.save(ckpt, tmp_path / "saved")
+    assert "saved by deltafold" in (tmp_path / "saved" / "README.md").read_text()
+    (tmp_path / "saved" / "README.md").write_text("My own words")
+    runtime.save(ckpt, tmp_path / "saved")
+    assert (tmp_path / "saved" / "README.md").read_text() == "My own words"
+
+
+def test_a_stale_end_token_is_not_written_again(tmp_path, folder, published):
+    tokenizer = runtime.Tokenizer.byte_level()
+    tokenizer.save(folder)
+    end = tokenizer.eos_token
+    edit_settings(folder, eos_token_id=ord("e"), text_config=published[1]["text_config"] | {"eos_token_id": [2, 256]})
+    runtime.save(dataclasses.replace(runtime.load(folder), tokenizer=tokenizer), tmp_path / "out")
+    saved = read_settings(tmp_path / "out")
+    assert (saved["eos_token_id"], saved["text_config"]["eos_token_id"]) == (end, [256])
 
 
 def test_saving_over_the_source(folder, published):
