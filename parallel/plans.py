@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,9 @@ class Plan:
     def __init__(self, mesh: Mesh, spec: Tree) -> None:
         self.mesh = mesh
         self.placements = {}
-        self.gradient_calls = itertools.count(1)  # which decides when replicas are compared
+        # What the transforms remember between calls. Neither changes a result.
+        self.gradient_calls = itertools.count(1)  # decides when replicas are compared
+        self.routes: dict[str, list[Any]] = defaultdict(list)  # the layers that each last visited, for prefetching
         self.include(spec)
 
     def include(self, spec: Tree) -> None:
@@ -247,13 +250,14 @@ class Plan:
         those two axes must then make the same calls.
         """
         exchange = MeshExchange(self.mesh, whole_table, splits_tokens=False)
-        marked, tables = self.placeholders(params, trainable=False), {}
-        for key, node in marked.items():
+        sharded = self.placeholders(params, trainable=False)
+        by_vocabulary = {}
+        for key, node in sharded.items():
             if isinstance(node, dict) and list(node) == ["weight"] and self._splits_vocabulary(node["weight"].place):
-                tables[key] = self._split_table(node["weight"])
-        rest = {key: node for key, node in marked.items() if key not in tables}
-        ready = exchange.equip(rest, lambda leaf: Gathered(self.mesh, [leaf]).wait()[leaf.path]) | tables
-        return {key: ready[key] for key in marked}, dataclasses.replace(run, exchange=exchange)
+                by_vocabulary[key] = self._split_table(node["weight"])
+        rest = {key: node for key, node in sharded.items() if key not in by_vocabulary}
+        ready = exchange.equip(rest, lambda leaf: Gathered(self.mesh, [leaf]).wait()[leaf.path]) | by_vocabulary
+        return {key: ready[key] for key in sharded}, dataclasses.replace(run, exchange=exchange)
 
     def _splits_vocabulary(self, place: Placement) -> bool:
         return place.is_table and self.mesh.tensor.size > 1 and place.param.shape[0] % self.mesh.tensor.size == 0

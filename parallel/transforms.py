@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,10 +10,18 @@ from torch import Tensor
 from ..functional import Batch, InputError, Run, tree
 from ..functional.batches.batch import part
 from ..functional.core.context import send
-from ..functional.core.transforms import check_weighted_together, scalar_of
+from ..functional.core.transforms import add_values, check_weighted_together, scalar_of
 from ..functional.core.tree import Tree
-from .fsdp.schedule import Schedule, Step, Visit
+from .fsdp.schedule import Schedule, ShardedCall
 from .plans import Plan
+
+T = TypeVar("T")
+
+
+def rank_share(micro_batches: Sequence[T], data_ranks: int, data_rank: int) -> Sequence[T]:
+    """Which of a step's micro-batches a data rank takes: consecutive ones, so that the ranks' rows stay in order."""
+    count = len(micro_batches) // data_ranks
+    return micro_batches[data_rank * count : (data_rank + 1) * count]
 
 
 def split(plan: Plan, batch: Batch | Sequence[Tree], accumulate: int = 1) -> list[Any]:
@@ -30,15 +38,15 @@ def split(plan: Plan, batch: Batch | Sequence[Tree], accumulate: int = 1) -> lis
                 f"cannot split {batch.context.rows} rows over {data.size} data ranks (dp x fsdp) and "
                 f"accumulate={accumulate}. Give a step a multiple of {max(parts, data.size)} rows."
             )
-        own = [part(batch, number, parts) for number in range(data.index, parts, data.size)]
+        share = [part(batch, number, parts) for number in rank_share(range(parts), data.size, data.index)]
     elif not batch or len(batch) % data.size or accumulate not in (1, len(batch) // data.size):
         raise InputError(
-            f"cannot deal {len(batch)} micro-batches to {data.size} data ranks with accumulate={accumulate}"
+            f"cannot divide {len(batch)} micro-batches among {data.size} data ranks with accumulate={accumulate}"
         )
     else:
         check_weighted_together(batch)
-        own = list(batch[data.index :: data.size])
-    return tree.map(lambda leaf: send(leaf, plan.mesh.device) if isinstance(leaf, Tensor) else leaf, own)
+        share = list(rank_share(batch, data.size, data.index))
+    return tree.map(lambda leaf: send(leaf, plan.mesh.device) if isinstance(leaf, Tensor) else leaf, share)
 
 
 def value_and_grad(
@@ -46,12 +54,18 @@ def value_and_grad(
 ) -> Callable[..., tuple[Any, Tree]]:
     """`F.accumulate(F.value_and_grad(f))` on a mesh, for `f(params, batch, *args, run, **kwargs)`.
 
-    The result is called as `(params, micro_batches, *args, frozen=None, run=F.Run(), **kwargs)`, with shards and with
-    the micro-batches from `split`. `f` sees `params` merged with `frozen`. The value and `aux` come back summed over
-    micro-batches and data ranks, and the gradients as shards of their sum.
+    Args:
+        f: the loss, as it is written for one device. It sees `params` merged with `frozen`.
+        plan: where the parameters live.
+        has_aux: whether `f` returns `(value, aux)`.
+        schedule: when weights are gathered and gradients are reduced.
+
+    Returns:
+        A function of `(params, micro_batches, *args, frozen=None, run=F.Run(), **kwargs)`, to call with shards and with
+        the micro-batches from `split`. The value and `aux` come back summed over micro-batches and data ranks, and the
+        gradients as shards of their sum.
     """
     schedule.check(plan.placements)
-    route: list[Visit] = []
 
     def with_grad(
         params: Tree, batches: Sequence[Any], *args: Any, frozen: Tree = None, run: Run = Run(), **kwargs: Any
@@ -63,26 +77,28 @@ def value_and_grad(
         merged = tree.merge(plan.placeholders(frozen or {}, False), plan.placeholders(params, True))
         if _is_due(next(plan.gradient_calls)):
             plan.check_copies(params)
-        step = Step(plan.mesh, merged, schedule, route)
+        call = ShardedCall(plan.mesh, merged, schedule, plan.routes["value_and_grad"])
 
         def job(batch: Any, params: Tree, run: Run) -> Any:
             result = f(params, batch, *args, run=run, **kwargs)
             value = scalar_of(result, has_aux)
-            step.lanes.switch()  # so that both forwards have counted their uses before a gradient is called complete
+            # Both interleaved forwards must have counted their uses before a gradient is called complete.
+            call.interleaver.switch()
             if value.requires_grad:
                 # Every rank of sp and tp computes this same value, and the collectives' transposes add their shares.
                 share = torch.full_like(value, 1 / plan.mesh.batch.size)
-                torch.autograd.grad(value, step.anchor, share, allow_unused=True)
+                torch.autograd.grad(value, call.anchor, share, allow_unused=True)
             return tree.map(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, result)
 
-        width, results = 2 if schedule.interleave else 1, []
+        width = 2 if schedule.interleave else 1
+        results = []
         for first in range(0, len(batches), width):
             jobs = [partial(job, batch) for batch in batches[first : first + width]]
             with torch.enable_grad():
-                results += step.run(jobs, run, last=first + width >= len(batches))
-        step.close()
-        grads = step.gradients.finish(step.used)
-        total = plan.mesh.sum(reduce(partial(tree.map, lambda a, b: a if a is None else a + b), results))
+                results += call.run(jobs, run, last=first + width >= len(batches))
+        call.close()
+        grads = call.gradients.finish(call.used)
+        total = plan.mesh.sum(reduce(add_values, results))
         return total, tree.map_with_path(lambda path, _: plan.marked(path, grads[path], plan.placements[path]), params)
 
     return with_grad
@@ -100,14 +116,13 @@ def apply(f: Callable[..., Any], plan: Plan, schedule: Schedule = Schedule()) ->
     ranks. All ranks must call it equally often, if need be on a batch of padding.
     """
     schedule.check(plan.placements)
-    route: list[Visit] = []
 
     def applied(params: Tree, *args: Any, run: Run = Run(), **kwargs: Any) -> Any:
         _refuse_shards(plan, [*args, *kwargs.values()])
-        step = Step(plan.mesh, plan.placeholders(params, False), schedule, route)
+        call = ShardedCall(plan.mesh, plan.placeholders(params, False), schedule, plan.routes["apply"])
         with torch.no_grad():
-            (result,) = step.run([lambda params, run: f(params, *args, run=run, **kwargs)], run, last=True)
-        step.close()
+            (result,) = call.run([lambda params, run: f(params, *args, run=run, **kwargs)], run, last=True)
+        call.close()
         return result
 
     return applied

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..functional import Batch, InputError, pack, tree, unpack
+from ..functional.batches.batch import ID
 from ..functional.core.tree import Tree
 
 
@@ -64,7 +65,7 @@ def ensemble(f: Callable[..., Tree], mapped: int = 1, chunk: int | None = None) 
         if not 1 <= mapped <= len(args):
             raise InputError(f"mapped={mapped} must count from 1 to the {len(args)} positional arguments of this call")
         _size(args[:mapped])
-        return torch.func.vmap(lambda *own: f(*own, *args[mapped:], **kwargs), chunk_size=chunk)(*args[:mapped])
+        return torch.func.vmap(lambda *member: f(*member, *args[mapped:], **kwargs), chunk_size=chunk)(*args[:mapped])
 
     return over_members
 
@@ -77,21 +78,32 @@ def per_example(f: Callable[..., Tree], chunk: int | None = None) -> Callable[..
     """
 
     def over_documents(params: Tree, batch: Batch, *args: Any, **kwargs: Any) -> Tree:
-        tokens, labels = unpack(batch, batch.tokens), unpack(batch, batch.labels)
-        if not tokens:
+        if not batch.context.documents:
             raise InputError("this batch is all padding, so it has no examples")
+        columns = {"tokens": batch.tokens, "labels": batch.labels, "per_token": batch.per_token}
+        if (rope := batch.context.rope) is not None:
+            columns["rope"] = rope.movedim(0, -1) if rope.ndim == 3 else rope
+        documents = unpack(batch, columns)
+        per_document = {ID: batch.document_ids, **batch.per_document}
         by_length = defaultdict(list)
-        for number, document in enumerate(tokens):
-            by_length[len(document)].append(number)
+        for number, document in enumerate(documents):
+            document["per_document"] = {name: values[number] for name, values in per_document.items()}
+            by_length[len(document["tokens"])].append(number)
 
         def alike(length: int, numbers: list[int]) -> Tree:
             blank = pack([[0] * length], device=batch.tokens.device)
-            context = dataclasses.replace(blank.context, bidirectional=batch.context.bidirectional)
 
-            def one(tokens: Tensor, labels: Tensor) -> Tree:
-                return f(params, Batch(tokens[None], blank.targets, context).with_labels(labels[None]), *args, **kwargs)
+            def one(document: Tree) -> Tree:
+                row = tree.map(lambda values: values[None], document)
+                if (rope := row.get("rope")) is not None and rope.ndim == 3:
+                    rope = rope.movedim(-1, 0)
+                context = dataclasses.replace(blank.context, bidirectional=batch.context.bidirectional, rope=rope)
+                alone = Batch(
+                    row["tokens"], blank.targets, context, per_token=row["per_token"], per_document=row["per_document"]
+                )
+                return f(params, alone.with_labels(row["labels"]), *args, **kwargs)
 
-            return ensemble(one, 2, chunk)(*(torch.stack([own[n] for n in numbers]) for own in (tokens, labels)))
+            return ensemble(one, 1, chunk)(stack([documents[number] for number in numbers]))
 
         results = [alike(*group) for group in by_length.items()]
         if len(results) == 1:

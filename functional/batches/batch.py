@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from ..core.errors import InputError
 
 IGNORE = -100
 MAX_LOOKAHEAD = 32
+ID, GROUP = "id", "group"  # the keys of `Batch.per_document` that the library reads
 WEIGHTINGS = {"token": 0.0, "sample": 1.0, "sqrt": 0.5}  # a document of n targets weighs each by n ** -power
 
 
@@ -27,22 +28,46 @@ class Targets:
     weights: Tensor  # [B, T] float32; they sum to 1 over the step
     index: Tensor  # [n] int64: flat indices of the labels that count
     step_tokens: Tensor  # scalar: the real tokens of the step
-    ahead_mass: Tensor  # [MAX_LOOKAHEAD + 1]: the step's weight that a prediction k tokens further ahead can reach
-    span_mass: Tensor  # [MAX_LOOKAHEAD + 1]: the same for labels that end a run of k such labels
+    # Denominators for a loss that can reach only some labels, as one that predicts k tokens further ahead does.
+    ahead_mass: Tensor  # [MAX_LOOKAHEAD + 1]: the step's weight on labels at an offset above k in their document
+    span_mass: Tensor  # [MAX_LOOKAHEAD + 1]: the step's weight on labels whose `run_lengths` are at least k
 
 
-@tree.record("tokens", "targets", "context")
+@tree.record("tokens", "targets", "context", "per_token", "per_document")
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """Packed token ids [B, T] with their labels, weights and context. Make one with `F.pack`."""
+    """Packed token ids [B, T] with their labels, weights and context. Make one with `F.pack`.
+
+    `per_token` and `per_document` hold side data by name, such as reference scores or rewards. It follows its tokens
+    and documents through every function that takes a batch.
+    """
 
     tokens: Tensor
     targets: Targets
     context: Context
+    per_token: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # each [B, T, ...]
+    per_document: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # each [documents, ...], as `unpack`
 
     def __post_init__(self) -> None:
         self.context.check(self.tokens)
         self.context.check(self.targets.labels)
+        documents = (len(self.context.documents),)
+        for kind, leading in ("per_token", tuple(self.tokens.shape)), ("per_document", documents):
+            for name, values in getattr(self, kind).items():
+                if not isinstance(values, Tensor) or values.shape[: len(leading)] != leading:
+                    given = tuple(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
+                    raise InputError(
+                        f"{kind}[{name!r}] must be a tensor whose shape starts with {leading}, not {given}"
+                    )
+                if values.device != self.tokens.device:
+                    raise InputError(f"{kind}[{name!r}] is on {values.device}, but the batch on {self.tokens.device}")
+
+    @property
+    def document_ids(self) -> Tensor:
+        """[documents]: each one's place in the list that was packed, however the batch has been split since."""
+        if ID in self.per_document:
+            return self.per_document[ID]
+        return torch.arange(len(self.context.documents), device=self.tokens.device)
 
     @property
     def labels(self) -> Tensor:
@@ -62,9 +87,8 @@ class Batch:
         self.context.check(labels)
         if labels.is_floating_point():
             raise InputError(f"labels must be integer token ids, not {labels.dtype}")
-        real = torch.zeros(labels.numel(), dtype=torch.bool, device=labels.device).index_fill(
-            0, self.context.real, True
-        )
+        real = torch.zeros(labels.numel(), dtype=torch.bool, device=labels.device)
+        real = real.index_fill(0, self.context.real, True)
         predictable = real.view(labels.shape) & (self.context.positions > 0)
         labels = torch.where(predictable, labels.long(), IGNORE)
         if is_wrapped(labels):  # its values are out of reach, so every row that could count is read
@@ -74,15 +98,14 @@ class Batch:
                 raise InputError(f"labels must be token ids, or {IGNORE} to be ignored")
             index = (labels != IGNORE).flatten().nonzero()[:, 0]
         (targets,) = _weigh([(labels, index, self.context)], "token")
-        return Batch(self.tokens, targets, dataclasses.replace(self.context, first_token=0))
+        return dataclasses.replace(self, targets=targets, context=dataclasses.replace(self.context, first_token=0))
 
 
 def unlabelled(tokens: Tensor, context: Context) -> Batch:
     """A batch that supervises nothing yet."""
-    nothing, masses = torch.full_like(tokens, IGNORE), torch.zeros(MAX_LOOKAHEAD + 1)
-    return Batch(
-        tokens, Targets(nothing, torch.zeros(tokens.shape), nothing[0, :0], masses[0], masses, masses), context
-    )
+    labels = torch.full_like(tokens, IGNORE)
+    masses = torch.zeros(MAX_LOOKAHEAD + 1)
+    return Batch(tokens, Targets(labels, torch.zeros(tokens.shape), labels[0, :0], masses[0], masses, masses), context)
 
 
 def normalize(batches: Sequence[Batch], by: str = "token") -> list[Batch]:
@@ -98,16 +121,15 @@ def normalize(batches: Sequence[Batch], by: str = "token") -> list[Batch]:
     targets = _weigh([(batch.labels, batch.targets.index, batch.context) for batch in batches], by)
     starts = np.cumsum([0, *(batch.tokens.numel() for batch in batches)]).tolist()
     return [
-        Batch(batch.tokens, weighted, dataclasses.replace(batch.context, first_token=start))
+        dataclasses.replace(batch, targets=weighted, context=dataclasses.replace(batch.context, first_token=start))
         for batch, weighted, start in zip(batches, targets, starts, strict=False)
     ]
 
 
 def _weigh(parts: Sequence[tuple[Tensor, Tensor, Context]], by: str) -> list[Targets]:
     weights = [_raw_weights(labels, context, WEIGHTINGS[by]) for labels, _, context in parts]
-    masses = torch.stack([_masses(weight, context) for weight, (*_, context) in zip(weights, parts, strict=True)]).sum(
-        0
-    )
+    masses = torch.stack([_masses(weight, context) for weight, (*_, context) in zip(weights, parts, strict=True)])
+    masses = masses.sum(0)
     total = masses[0, 0].clamp(min=1e-30)
     ahead, span = masses / total
     tokens = torch.full((), sum(len(context.real) for *_, context in parts), dtype=torch.float32, device=total.device)
@@ -128,9 +150,14 @@ def _raw_weights(labels: Tensor, context: Context, power: float) -> Tensor:
 
 def _masses(weights: Tensor, context: Context) -> Tensor:
     """[2, MAX_LOOKAHEAD + 1]: the weight at positions beyond k, and the weight that ends runs of k such labels."""
-    depths = torch.arange(MAX_LOOKAHEAD + 1, device=weights.device)[:, None]
-    reach = torch.stack([context.positions.flatten() - 1, run_lengths(weights, context).flatten()])
-    return (weights.flatten() * (reach[:, None] >= depths)).sum(-1)
+    # A histogram in fixed point, so that its sums are exact whatever order a device adds in. No weight exceeds 1.
+    unit = 2.0 ** (62 - weights.numel().bit_length())
+    fixed = (weights.flatten() * unit).long()
+    masses = []
+    for reach in context.positions - 1, run_lengths(weights, context):
+        bins = MAX_LOOKAHEAD - reach.flatten().clamp(max=MAX_LOOKAHEAD).long()  # the furthest first
+        masses.append(fixed.new_zeros(MAX_LOOKAHEAD + 2).scatter_add(0, bins, fixed).cumsum(0)[:-1].flip(0))
+    return torch.stack(masses).float() / unit
 
 
 def run_lengths(weights: Tensor, context: Context) -> Tensor:
@@ -141,7 +168,10 @@ def run_lengths(weights: Tensor, context: Context) -> Tensor:
 
 
 def split(batch: Batch, parts: int) -> list[Batch]:
-    """Cut a batch by rows into equal micro-batches. They keep its weights, so their losses add up to its loss."""
+    """Cut a batch by rows into equal micro-batches. They keep its weights, so their losses add up to its loss.
+
+    Each takes its own side data, and keeps its `document_ids`. A cut through a group of documents is refused.
+    """
     context = batch.context
     if parts < 1 or context.rows % parts:
         raise InputError(f"cannot split {context.rows} rows into {parts} equal micro-batches")
@@ -152,18 +182,46 @@ def part(batch: Batch, number: int, parts: int) -> Batch:
     """`split(batch, parts)[number]`, without building the others."""
     if parts == 1:
         return batch
-    context = batch.context
-    device, rows = batch.tokens.device, context.rows // parts
-    size, bounds, host = rows * context.length, np.asarray(context.boundaries), batch.to("cpu")
-    start, own = number * size, slice(number * rows, (number + 1) * rows)
+    context, device = batch.context, batch.tokens.device
+    row_count = context.rows // parts
+    rows = slice(number * row_count, (number + 1) * row_count)
+    size = row_count * context.length
+    start = number * size
+
+    bounds = np.asarray(context.boundaries)
+    segments = np.asarray(context.documents, dtype=np.int64)
+    part_of_document = bounds[segments] // size
+    if GROUP in batch.per_document:
+        _check_groups_stay_together(batch.per_document[GROUP].cpu().numpy(), part_of_document, parts)
+    documents = np.flatnonzero(part_of_document == number)
     first, last = np.searchsorted(bounds, [start, start + size])
-    documents = [segment - first for segment in context.documents if first <= segment < last]
-    piece = dataclasses.replace(
-        Context.build(rows, context.length, (bounds[first : last + 1] - start).tolist(), documents),
+    built = Context.build(
+        row_count, context.length, (bounds[first : last + 1] - start).tolist(), (segments[documents] - first).tolist()
+    )
+    part_context = dataclasses.replace(
+        built.to(device),
         first_token=context.first_token + start,
         bidirectional=context.bidirectional,
+        rope=None if context.rope is None else context.rope[..., rows, :].contiguous(),
     )
-    index = host.targets.index
-    index = index[(index >= start) & (index < start + size)] - start
-    targets = dataclasses.replace(host.targets, labels=host.labels[own], weights=host.weights[own], index=index)
-    return Batch(host.tokens[own], targets, piece).to(device)
+
+    index = batch.targets.index.cpu()
+    index = send(index[(index >= start) & (index < start + size)] - start, device)
+    targets = dataclasses.replace(batch.targets, labels=batch.labels[rows], weights=batch.weights[rows], index=index)
+    chosen = send(torch.from_numpy(documents), device)
+    return Batch(
+        batch.tokens[rows],
+        targets,
+        part_context,
+        per_token={name: values[rows] for name, values in batch.per_token.items()},
+        per_document={name: values[chosen] for name, values in {ID: batch.document_ids, **batch.per_document}.items()},
+    )
+
+
+def _check_groups_stay_together(groups: np.ndarray, part_of_document: np.ndarray, parts: int) -> None:
+    _, firsts, inverse = np.unique(groups, return_index=True, return_inverse=True)
+    if (apart := part_of_document != part_of_document[firsts][inverse]).any():
+        raise InputError(
+            f"splitting this batch into {parts} would separate the documents of group {groups[apart.argmax()]}. "
+            "Put each group in one row, as F.pack does, or in rows of one micro-batch."
+        )

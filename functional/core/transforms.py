@@ -66,6 +66,17 @@ def check_weighted_together(batches: Iterable[Any]) -> None:
         )
 
 
+def add_values(first: Tree, second: Tree) -> Tree:
+    """The sum of two micro-batches' values and metrics. A leaf that is `None` in both stays so."""
+
+    def add(path: str, a: Any, b: Any) -> Any:
+        if (a is None) != (b is None):
+            raise InputError(f"the result {path!r} is None for some micro-batches only, so it cannot be added up")
+        return None if a is None else a + b
+
+    return tree.map_with_path(add, first, second)
+
+
 def _is_differentiable(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.element_size() > 1
 
@@ -87,7 +98,7 @@ def accumulate(grad_fn: Callable[..., tuple[Any, Tree]]) -> Callable[..., tuple[
             if count == 0:
                 total = tree.map(lambda grad: widen(grad).clone() if widen(grad) is grad else widen(grad), total)
             value, grads = grad_fn(params, batch, *args, **kwargs)
-            values = tree.map(lambda a, b: a + b, values, value)
+            values = add_values(values, value)
             total = tree.map(torch.add if transforming() else Tensor.add_, total, grads)
             del grads
         return values, total
@@ -108,10 +119,14 @@ def remat(f: Callable[..., Any]) -> Callable[..., Any]:
 def scan(
     block: Callable[..., Tree], carry: Tree, layers: Sequence[Tree], shared: Tree = None, *, run: Run = Run()
 ) -> Tree:
-    """`carry = block(layer, carry, shared)` for each layer in turn; without `shared`, `block(layer, carry)`.
+    """`carry = block(layer, carry, shared)` for each layer in turn. Returns the last carry.
 
-    Tensors that every layer reads go in `shared`: closing over a trainable one raises. `run.remat` recomputes each
-    layer, and on a mesh `run` gathers each layer's weights just before it is used.
+    Args:
+        block: one layer's function. Without `shared` it is called as `block(layer, carry)`.
+        carry: the first layer's input.
+        layers: each layer's parameters.
+        shared: the tensors that every layer reads. Closing over a trainable one raises.
+        run: `run.remat` recomputes each layer, and on a mesh `run` gathers each layer's weights just before their use.
     """
     step = block if shared is not None else lambda layer, carry, _: block(layer, carry)
     if run.scan is not None:

@@ -28,12 +28,14 @@ class Group:
     size: int
     index: int
     on_host: bool
+    on_start: Callable[[], None] = lambda: None
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> Pending:
         staged = out
         if self.on_host and out.device.type != "cpu":
             staged = torch.empty_like(out, device="cpu") if inputs else out.cpu()
             inputs = tuple(tensor.cpu() for tensor in inputs)
+        self.on_start()
         work = collective(staged, *inputs, group=self.handle, async_op=True, **options)
 
         def wait() -> Tensor:
@@ -66,7 +68,7 @@ class Group:
         return lambda: wait().view(shape)
 
     def all_to_all(self, x: Tensor, send: Sequence[int] | None = None, receive: Sequence[int] | None = None) -> Pending:
-        """Deal the rows of `x` to the ranks, evenly or in runs of `send`, and take theirs in runs of `receive`."""
+        """Scatter the rows of `x` to the ranks, evenly or in runs of `send`, and take theirs in runs of `receive`."""
         out = x.new_empty(len(x) if receive is None else sum(receive), *x.shape[1:])
         return self._start(
             dist.all_to_all_single, out, x.contiguous(), output_split_sizes=receive, input_split_sizes=send

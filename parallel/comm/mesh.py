@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from ...functional import InputError, tree
 from ...functional.core.tree import Tree
 from .collectives import Group
 from .layout import Layout, Span
+from .stalls import StallWatch
 
 T = TypeVar("T")
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -35,12 +36,16 @@ class Mesh:
     rank: int
     device: torch.device
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
-        self.layout, self.device, self.rank = layout, device, dist.get_rank()
-        self._timeout, self._on_host = timeout, dist.get_backend() == "gloo"
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta, watch: StallWatch) -> None:
+        self.layout = layout
+        self.device = device
+        self.rank = dist.get_rank()
+        self._timeout = timeout
+        self._watch = watch
+        self._on_host = dist.get_backend() == "gloo"
         self._groups: dict[tuple[Span, bool], Group] = {}
         self._device_mesh: DeviceMesh | None = None
-        self.world = Group(dist.group.WORLD, layout.ranks, self.rank, self._on_host)
+        self.world = Group(dist.group.WORLD, layout.ranks, self.rank, self._on_host, partial(watch.count, "world"))
         self.tensor, self.sequence, self.batch, self.data, self.experts = (
             self.group(span) for span in (layout.tensor, layout.sequence, layout.batch, layout.data, layout.experts)
         )
@@ -66,8 +71,13 @@ class Mesh:
         if span.size == 1 and not (background and self.layout.ranks == 1):
             return Group(None, 1, 0, self._on_host)
         if (span, background) not in self._groups:
+            self._watch.count("host")
             handle, _ = dist.new_subgroups_by_enumeration(span.groups(self.layout.ranks), timeout=self._timeout)
-            self._groups[span, background] = Group(handle, span.size, span.index(self.rank), self._on_host)
+            index = span.index(self.rank)
+            name = f"{len(self._groups)} from {self.rank - index * span.stride}"  # the same on all its members
+            self._watch.started[name] = 0
+            on_start = partial(self._watch.count, name)
+            self._groups[span, background] = Group(handle, span.size, index, self._on_host, on_start)
         return self._groups[span, background]
 
     def sum(self, values: Tree) -> Tree:
@@ -82,10 +92,9 @@ class Mesh:
                 by_dtype[tensor.dtype][number] = tensor
         for tensors in by_dtype.values():
             total = self.data.all_reduce(torch.cat([tensor.flatten() for tensor in tensors.values()]))()
-            for (number, tensor), own in zip(
-                tensors.items(), total.split([t.numel() for t in tensors.values()]), strict=True
-            ):
-                leaves[number] = own.view(tensor.shape) if isinstance(leaves[number], Tensor) else own.item()
+            sums = total.split([tensor.numel() for tensor in tensors.values()])
+            for (number, tensor), summed in zip(tensors.items(), sums, strict=True):
+                leaves[number] = summed.view(tensor.shape) if isinstance(leaves[number], Tensor) else summed.item()
         return tree.unflatten(structure, leaves)
 
     def collect(self, value: T) -> list[T]:
@@ -93,18 +102,21 @@ class Mesh:
         if self.data.size == 1:
             return [value]
         values: list[Any] = [None] * self.data.size
+        self.data.on_start()
         dist.all_gather_object(values, value, group=self.data.handle)
         return values
 
     def from_all(self, value: T) -> list[T]:
         """Every rank's picklable `value`, in order, on every rank."""
         values: list[Any] = [None] * self.layout.ranks
+        self._watch.count("host")
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def broadcast(self, value: T) -> T:
         """Rank 0's picklable `value`, on every rank."""
         box = [value]
+        self._watch.count("host")
         dist.broadcast_object_list(box, 0, group=self.host_group)
         return box[0]
 
@@ -124,11 +136,13 @@ class Mesh:
     def largest(self, number: int) -> int:
         """The largest of all ranks' numbers, found without the device."""
         value = torch.tensor(number, device="cpu")
+        self._watch.count("host")
         dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
         return int(value)
 
     def barrier(self) -> None:
         if self._on_host:
+            self.world.on_start()
             dist.barrier()
         else:
             self.world.all_reduce(torch.zeros(1, device=self.device))().item()
@@ -159,7 +173,15 @@ def _store(timeout: timedelta) -> tuple[Any, int]:
     return store, rank
 
 
-def _own_device(device: torch.device | str | None, backend: str | None) -> torch.device:
+def _second_connection(store: Any) -> Any:
+    """A TCP store serves one call at a time, and the main thread may be waiting in one. Old torch cannot clone it."""
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    return store.clone() if isinstance(inner, dist.TCPStore) and hasattr(store, "clone") else store
+
+
+def _rank_device(device: torch.device | str | None, backend: str | None) -> torch.device:
     if device is None:
         device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     device = torch.device(device or "cpu")
@@ -180,30 +202,43 @@ def mesh(
     backend: str | None = None,
     timeout: timedelta = timedelta(minutes=30),
 ) -> Iterator[Mesh]:
-    """Join the ranks that torchrun started as a mesh such as `"fsdp=4,sp=2"`; `fsdp` defaults to the ranks left over.
+    """Join the ranks that torchrun or `runtime.spawn` started as a mesh.
 
-    `device` defaults to this rank's accelerator, or the CPU, and `backend` to its own: nccl, hccl or gloo. A process
-    group that already exists is used, and left as it was. So are the current device and stream.
+    A process group that already exists is used, and left as it was. So are the current device and stream.
+
+    Args:
+        axes: the sizes, as in `"fsdp=4,sp=2"`. `fsdp` defaults to the ranks that are left over.
+        device: by default this rank's accelerator, or the CPU.
+        backend: by default the device's own: nccl, hccl or gloo.
+        timeout: how long a collective waits before it fails. A stalled rank is named in the log within a minute.
     """
     layout = Layout.parse(axes, world_size())
     owned = not dist.is_initialized()
     if backend and not owned and backend not in dist.get_backend_config():
         raise InputError(f"this process's group runs on {dist.get_backend_config()}, not {backend}. Leave backend out.")
-    device = _own_device(device, backend if owned else dist.get_backend())
+    device = _rank_device(device, backend if owned else dist.get_backend())
     with ExitStack() as stack:
         if device.type != "cpu":
             stack.callback(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
             torch.accelerator.set_device_index(device.index)
         if owned:
             store, rank = _store(timeout)
+        else:
+            store, rank = dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
+        prefix = f"deltafold-{next(_numbers)}"
+        watch = StallWatch(rank, layout.ranks)
+        if layout.ranks > 1:
+            stack.enter_context(watch.watching(dist.PrefixStore(f"{prefix}-stalls", _second_connection(store))))
+        if owned:
+            watch.count("host")
             dist.init_process_group(
                 backend or BACKENDS.get(device.type),
-                store=dist.PrefixStore(f"deltafold-{next(_numbers)}", store),
+                store=dist.PrefixStore(prefix, store),
                 rank=rank,
                 world_size=layout.ranks,
                 timeout=timeout,
             )
-        joined = Mesh(layout, device, timeout)
+        joined = Mesh(layout, device, timeout, watch)
         # Older gloo groups deadlock if they are freed while a worker thread still needs the GIL to drop its last
         # tensor. So a mesh's groups stay referenced until the next mesh has been made.
         _latest[:] = [joined]

@@ -30,14 +30,15 @@ class _Bucket:
 
     def __post_init__(self) -> None:
         self.sizes = [leaf.place.padded_rows * math.prod(leaf.place.shape[1:]) for leaf in self.leaves]
-        self.slots = [-(-size // SLOT) * SLOT for size in self.sizes]
+        self.slots = [math.ceil(size / SLOT) * SLOT for size in self.sizes]
 
 
-class Gradients:
+class GradientReducer:
     """The gradients of one step. Small leaves belong to no unit here: they are summed together by `finish`."""
 
     def __init__(self, mesh: Mesh, leaves: Iterable[Sharded], dtype: torch.dtype | None) -> None:
-        self._mesh, self._leaves = mesh, list(leaves)
+        self._mesh = mesh
+        self._leaves = list(leaves)
         self._whole: dict[str, Tensor] = {}
         self._summed: set[str] = set()
         self._scattering: list[tuple[_Bucket, Pending, bool]] = []
@@ -49,8 +50,8 @@ class Gradients:
                 unit, travels_as = (None, wide) if place.is_small else (leaf.unit, dtype or leaf.shard.dtype)
                 alike[unit, place.shards, place.replicas, travels_as].append(leaf)
         self._buckets: dict[str | None, list[_Bucket]] = defaultdict(list)
-        for (unit, *how), own in alike.items():
-            self._buckets[unit].append(_Bucket(*how, own))  # type: ignore[arg-type, call-arg]
+        for (unit, shards, replicas, travels_as), members in alike.items():
+            self._buckets[unit].append(_Bucket(shards, replicas, travels_as, members))
 
     def add(self, path: str, grad: Tensor) -> None:
         """Add to the gradient of a leaf's local part. Sums are kept in at least float32."""
@@ -63,7 +64,8 @@ class Gradients:
             self._whole[path] = grad
 
     def _pack(self, bucket: _Bucket) -> Tensor:
-        ranks, rows = bucket.shards.size if bucket.shards else 1, []
+        ranks = bucket.shards.size if bucket.shards else 1
+        rows = []
         for leaf, size, slot in zip(bucket.leaves, bucket.sizes, bucket.slots, strict=True):
             grad = self._whole.pop(leaf.path, None)
             self._summed.discard(leaf.path)
@@ -74,7 +76,7 @@ class Gradients:
 
     def reduce(self, unit: str | None, last: bool) -> None:
         """Start to reduce what `unit` has gathered. Replicas are summed only the `last` time."""
-        self._land()  # so that one unit's whole gradient is in flight at most
+        self._finish_scatters()  # so that one unit's whole gradient is in flight at most
         for bucket in self._buckets[unit]:
             if bucket.shards:
                 group = self._mesh.group(bucket.shards, background=True)
@@ -82,7 +84,7 @@ class Gradients:
             elif last:
                 self._sum_replicas(bucket, self._pack(bucket)[0])
 
-    def _land(self) -> None:
+    def _finish_scatters(self) -> None:
         while self._scattering:
             bucket, arrival, last = self._scattering.pop(0)
             bucket.total = arrival() if bucket.total is None else widen(bucket.total).add_(arrival())
@@ -94,11 +96,11 @@ class Gradients:
 
     def finish(self, used: Iterable[str]) -> dict[str, Tensor]:
         """Every leaf's shard of the step's gradient. Units that were never `used` get zeros, and send nothing."""
-        self._land()
+        self._finish_scatters()
         for unit in [*used, None]:
             if any(bucket.result is None for bucket in self._buckets[unit]):
                 self.reduce(unit, last=True)
-        self._land()
+        self._finish_scatters()
         grads = {path: grad.contiguous() for path, grad in self._whole.items()}
         for bucket in (bucket for buckets in self._buckets.values() for bucket in buckets if bucket.result):
             assert bucket.result is not None
@@ -118,5 +120,5 @@ class Gradients:
         for count, views in sorted(by_count.items()):
             flat = torch.cat([widen(view).flatten() for view in views])
             total = self._mesh.group(Span(count, 1), background=True).all_reduce(flat)()
-            for view, own in zip(views, total.split([view.numel() for view in views]), strict=True):
-                view.copy_(own.view(view.shape))
+            for view, summed in zip(views, total.split([view.numel() for view in views]), strict=True):
+                view.copy_(summed.view(view.shape))

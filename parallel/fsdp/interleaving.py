@@ -13,26 +13,28 @@ import torch
 
 
 class _Abandoned(BaseException):
-    """Unwinds a lane after the other one has failed."""
+    """Unwinds a job after the other one has failed."""
 
 
-class Lanes:
+class Interleaver:
+    """Runs jobs by turns. Each is one micro-batch's forward and backward."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._turn = threading.Condition()
-        self._queue: list[int] = []  # the unfinished lanes; the first one is running
+        self._queue: list[int] = []  # the unfinished jobs; the first one is running
         self._errors: list[BaseException] = []
 
     def switch(self) -> None:
-        """Let the other lane run until it switches too."""
+        """Let the other job run until it switches too."""
         if len(self._queue) > 1:
             with self._turn:
-                self._queue.append(lane := self._queue.pop(0))
+                self._queue.append(job := self._queue.pop(0))
                 self._turn.notify_all()
-                self._await(lane)
+                self._await(job)
 
-    def _await(self, lane: int) -> None:
-        self._turn.wait_for(lambda: self._errors or self._queue[0] == lane)
+    def _await(self, job: int) -> None:
+        self._turn.wait_for(lambda: self._errors or self._queue[0] == job)
         if self._errors:
             raise _Abandoned
 
@@ -40,16 +42,17 @@ class Lanes:
         if len(jobs) == 1:
             return [jobs[0]()]
         results: list[Any] = [None] * len(jobs)
-        self._queue, kind = list(range(len(jobs))), self._device.type
+        self._queue = list(range(len(jobs)))
+        kind = self._device.type
         stream = None if kind == "cpu" else torch.accelerator.current_stream()
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
-        def lane(number: int) -> None:
+        def take_turns(number: int) -> None:
             try:
                 with self._turn:
                     self._await(number)
                 with ExitStack() as stack:
-                    # A device has one autograd thread, and a lane that waited on it would block the other.
+                    # A device has one autograd thread, and a job that waited on it would block the other.
                     stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                     if autocast is not None:
                         stack.enter_context(torch.autocast(kind, autocast))
@@ -63,10 +66,10 @@ class Lanes:
                 self._queue.remove(number)
                 self._turn.notify_all()
 
-        threads = [threading.Thread(target=lane, args=(number,), daemon=True) for number in range(1, len(jobs))]
+        threads = [threading.Thread(target=take_turns, args=(number,), daemon=True) for number in range(1, len(jobs))]
         for thread in threads:
             thread.start()
-        lane(0)
+        take_turns(0)
         for thread in threads:
             thread.join()
         if self._errors:

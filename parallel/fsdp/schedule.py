@@ -1,7 +1,7 @@
 """When weights are gathered and freed, and when gradients are reduced.
 
 A *unit* is an element of a list in the parameter tree, such as `layers.3`, or else a top-level entry, such as `embed`.
-The model runs on plain autograd. Two markers round each layer tell the backward when to gather and when to reduce.
+The model runs on plain autograd. Two markers around each layer tell the backward when to gather and when to reduce.
 """
 
 import dataclasses
@@ -21,8 +21,8 @@ from ..comm.mesh import Mesh
 from ..sharding.gathering import Gathered, Sharded, unit_of
 from ..tensor.exchange import MeshExchange
 from ..tensor.pending_exchanges import Joins
-from .gradients import Gradients
-from .interleaving import Lanes
+from .gradients import GradientReducer
+from .interleaving import Interleaver
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,8 +54,11 @@ class Visit:
 
 
 class _Marker(Function):
-    """Passes tensors through, and calls `hook(*gradients)` when the backward comes by. That returns the gradients of
-    the tensors; or, where the `anchor` makes the backward come by, nothing."""
+    """Passes tensors through, and calls `hook(*gradients)` in the backward.
+
+    The hook returns the gradients to pass on, or None if it keeps them. Gathered weights require no gradient
+    themselves, so their marker also takes the `anchor`, which does and so draws the backward through it.
+    """
 
     @staticmethod
     def forward(ctx: Any, hook: Callable[..., Any], anchor: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -69,7 +72,7 @@ class _Marker(Function):
 
 
 @dataclass(eq=False)
-class _Lane:
+class _MicroBatch:
     """One micro-batch's way through the units."""
 
     visits: list[Visit] = field(default_factory=list)
@@ -79,22 +82,28 @@ class _Lane:
     inside_layer: bool = False
 
 
-class Step:
-    """One call of a sharded function. `route` holds the last call's visits, and tells what to prefetch after a scan."""
+class ShardedCall:
+    """One call of a sharded function.
+
+    `route` holds the last call's visits, which tell what to prefetch after a scan. This call replaces them by its own.
+    """
 
     def __init__(self, mesh: Mesh, params: Tree, schedule: Schedule, route: list[Visit]) -> None:
-        self.mesh, self.params, self.schedule, self.route = mesh, params, schedule, route
+        self.mesh = mesh
+        self.params = params
+        self.schedule = schedule
+        self.route = route
         self.units: dict[str, list[Sharded]] = defaultdict(list)
         for leaf in tree.leaves(params):
             self.units[leaf.unit].append(leaf)
         trainable = [leaf for leaves in self.units.values() for leaf in leaves if leaf.trainable]
-        self.gradients = Gradients(mesh, trainable, schedule.reduce_dtype)
+        self.gradients = GradientReducer(mesh, trainable, schedule.reduce_dtype)
         self.anchor = torch.zeros((), device=mesh.device, requires_grad=True)
-        self.lanes = Lanes(mesh.device)
+        self.interleaver = Interleaver(mesh.device)
         self.resident = [unit for unit in self.units if self._is_resident(unit)]
         self.last = False  # whether the running micro-batches end the step
         self.used = dict.fromkeys(self.resident)
-        self._running: list[_Lane] = []
+        self._running: list[_MicroBatch] = []
         self._copies: dict[tuple[str, bool], Gathered] = {}
         self._live: dict[str, Gathered] = {}
         self._open_uses: Counter[str] = Counter()
@@ -110,19 +119,22 @@ class Step:
         return self._copies[unit, fetched]
 
     def run(self, jobs: Sequence[Callable[[Tree, Run], Any]], run: Run, last: bool) -> list[Any]:
-        """Call each `job(params, run)` in a lane of its own."""
-        self.last, self._running = last, [_Lane() for _ in jobs]
+        """Call each `job(params, run)` as a micro-batch of its own."""
+        self.last = last
+        self._running = [_MicroBatch() for _ in jobs]
         self._open_uses.clear()
         for unit in self.resident:
             self._copy(unit).start()
 
-        def start(job: Callable[[Tree, Run], Any], lane: _Lane) -> Any:
-            exchange = MeshExchange(self.mesh, partial(self._fetch, lane), self.lanes.switch, lane.joins)
-            tensors = self._hand_out(lane, {unit: self._copy(unit) for unit in self.resident})
+        def start(job: Callable[[Tree, Run], Any], micro_batch: _MicroBatch) -> Any:
+            exchange = MeshExchange(
+                self.mesh, partial(self._fetch, micro_batch), self.interleaver.switch, micro_batch.joins
+            )
+            tensors = self._hand_out(micro_batch, {unit: self._copy(unit) for unit in self.resident})
             params = self._with_resident(self.params, exchange, tensors)
-            return job(params, dataclasses.replace(run, exchange=exchange, scan=partial(self._scan, lane)))
+            return job(params, dataclasses.replace(run, exchange=exchange, scan=partial(self._scan, micro_batch)))
 
-        results = self.lanes.run([partial(start, *pair) for pair in zip(jobs, self._running, strict=True)])
+        results = self.interleaver.run([partial(start, *pair) for pair in zip(jobs, self._running, strict=True)])
         self.route[:] = self._running[0].visits
         if self.schedule.lean and not last:
             for unit in self.resident:
@@ -146,24 +158,24 @@ class Step:
         self._copies.clear()
         self._live.clear()
 
-    def _hand_out(self, lane: _Lane, copies: dict[str, Gathered]) -> dict[str, Tensor]:
+    def _hand_out(self, micro_batch: _MicroBatch, copies: dict[str, Gathered]) -> dict[str, Tensor]:
         """The units' tensors by path, the trainable ones behind a marker that receives their gradients."""
         tensors: dict[str, Tensor] = {}
         for unit, copy in copies.items():
             tensors |= copy.wait()
             paths = [leaf.path for leaf in self.units[unit] if leaf.trainable]
             if paths and torch.is_grad_enabled():
-                receive = partial(self._receive, lane, unit, paths)
+                receive = partial(self._receive, micro_batch, unit, paths)
                 marked = _Marker.apply(receive, self.anchor, *map(tensors.get, paths))
                 tensors.update(zip(paths, marked, strict=True))
                 self._open_uses[unit] += 1
                 self.used[unit] = None
         return tensors
 
-    def _receive(self, lane: _Lane, unit: str, paths: list[str], *grads: Tensor | None) -> None:
+    def _receive(self, micro_batch: _MicroBatch, unit: str, paths: list[str], *grads: Tensor | None) -> None:
         for path, grad in zip(paths, grads, strict=True):
             if grad is not None:
-                lane.joins.check([path])  # outside layers, only a gradient shows that a weight was used
+                micro_batch.joins.check([path])  # outside layers, only a gradient shows that a weight was used
                 self.gradients.add(path, grad)
         self._open_uses[unit] -= 1
         # A loss may use a resident leaf on some ranks only, so those wait until all ranks have left the backward.
@@ -179,10 +191,10 @@ class Step:
             if not visit.fetched and unit not in self.resident:
                 self._live[unit] = copy
 
-    def _arrive(self, lane: _Lane, visit: Visit, upcoming: Visit | None) -> dict[str, Gathered]:
-        """Free what no lane needs any more, wait for `visit`, and start to gather what comes next."""
-        lane.needed = set(visit.units)
-        self.lanes.switch()
+    def _arrive(self, micro_batch: _MicroBatch, visit: Visit, upcoming: Visit | None) -> dict[str, Gathered]:
+        """Free what no micro-batch needs any more, wait for `visit`, and start to gather what comes next."""
+        micro_batch.needed = set(visit.units)
+        self.interleaver.switch()
         needed = set(upcoming.units if upcoming else ()).union(*(other.needed for other in self._running))
         for unit in [unit for unit in self._live if unit not in needed and not self._is_kept(unit)]:
             self._live.pop(unit).free()
@@ -196,51 +208,60 @@ class Step:
     def _is_kept(self, unit: str) -> bool:
         return unit.rpartition(".")[0] in self.schedule.keep
 
-    def _record(self, lane: _Lane, visit: Visit) -> Visit | None:
+    def _record(self, micro_batch: _MicroBatch, visit: Visit) -> Visit | None:
         """Note a visit. Returns the different one that came after it last time."""
-        if lane.inside_layer:
+        if micro_batch.inside_layer:
             raise InputError(f"a layer uses {visit.units[0]!r}, which it was not given. Pass it to F.scan in `shared`.")
-        lane.visits.append(visit)
-        count = len(lane.visits)
+        micro_batch.visits.append(visit)
+        count = len(micro_batch.visits)
         if self.route[count - 1 : count] != [visit]:
             return None
         return next((later for later in self.route[count:] if later != visit), None)
 
-    def _fetch(self, lane: _Lane, exchange: MeshExchange, params: Tree) -> Tree:
+    def _fetch(self, micro_batch: _MicroBatch, exchange: MeshExchange, params: Tree) -> Tree:
         if not (units := _units_of(params)):
             return params
-        upcoming = self._record(lane, Visit(units, fetched=True))
+        upcoming = self._record(micro_batch, Visit(units, fetched=True))
         # These copies are never emptied: they go when the caller and autograd have dropped them.
         copies = {unit: self._copy(unit, fetched=True) for unit in units}
         for unit in units:
             del self._copies[unit, True]
-        tensors = self._hand_out(lane, copies)
+        tensors = self._hand_out(micro_batch, copies)
         self._prefetch(upcoming)
         return exchange.equip(params, lambda leaf: tensors[leaf.path])
 
     def _scan(
-        self, lane: _Lane, block: Callable[..., Tree], carry: Tree, layers: Sequence[Tree], shared: Tree, run: Run
+        self,
+        micro_batch: _MicroBatch,
+        block: Callable[..., Tree],
+        carry: Tree,
+        layers: Sequence[Tree],
+        shared: Tree,
+        run: Run,
     ) -> Tree:
         assert isinstance(run.exchange, MeshExchange)
-        block, common = remat(block) if run.remat else block, _units_of(shared)
+        block = remat(block) if run.remat else block
+        common = _units_of(shared)
         visits = [Visit(tuple(dict.fromkeys(_units_of(layer) + common))) for layer in layers]
         for layer, visit, following in zip(layers, visits, [*visits[1:], None], strict=False):
             if not visit.units:
                 carry = block(layer, carry, shared)
                 continue
-            remembered = self._record(lane, visit)
-            copies = self._arrive(lane, visit, following or remembered)
-            equip = partial(run.exchange.equip, value=partial(_tensor_of, self._hand_out(lane, copies)))
-            lane.inside_layer = True
+            remembered = self._record(micro_batch, visit)
+            copies = self._arrive(micro_batch, visit, following or remembered)
+            equip = partial(run.exchange.equip, value=partial(_tensor_of, self._hand_out(micro_batch, copies)))
+            micro_batch.inside_layer = True
             try:
                 result = block(equip(layer), carry, equip(shared) if common else shared)
             finally:
-                lane.inside_layer = False
-            lane.joins.check(leaf.path for leaf in tree.leaves(layer) if isinstance(leaf, Sharded))
-            carry = self._leave(lane, visit, copies.values(), carry, result)
+                micro_batch.inside_layer = False
+            micro_batch.joins.check(leaf.path for leaf in tree.leaves(layer) if isinstance(leaf, Sharded))
+            carry = self._leave(micro_batch, visit, copies.values(), carry, result)
         return carry
 
-    def _leave(self, lane: _Lane, visit: Visit, copies: Collection[Gathered], carry: Tree, result: Tree) -> Tree:
+    def _leave(
+        self, micro_batch: _MicroBatch, visit: Visit, copies: Collection[Gathered], carry: Tree, result: Tree
+    ) -> Tree:
         """Mark a layer's results, so that the backward gathers its weights again before it reads them."""
         given = {id(leaf) for leaf in tree.leaves(carry)}
         leaves, structure = tree.flatten(result)
@@ -249,17 +270,16 @@ class Step:
             if any(copy.holds(leaves[number]) for copy in copies):
                 leaves[number] = leaves[number].clone()
         if tracked := [number for number in new if leaves[number].requires_grad]:
-            before = next((earlier for earlier in reversed(lane.taped) if earlier != visit), None)
-            lane.taped.append(visit)
+            before = next((earlier for earlier in reversed(micro_batch.taped) if earlier != visit), None)
+            micro_batch.taped.append(visit)
 
             def come_back(*grads: Tensor | None) -> tuple[Tensor | None, ...]:
-                self._arrive(lane, visit, before)
+                self._arrive(micro_batch, visit, before)
                 return grads
 
-            for number, marked in zip(
-                tracked, _Marker.apply(come_back, None, *(leaves[n] for n in tracked)), strict=True
-            ):
-                leaves[number] = marked
+            marked = _Marker.apply(come_back, None, *(leaves[number] for number in tracked))
+            for number, leaf in zip(tracked, marked, strict=True):
+                leaves[number] = leaf
         return tree.unflatten(structure, leaves)
 
 

@@ -164,3 +164,13 @@ def test_mistakes_in_a_script_are_named():
             with pytest.raises(F.InputError, match=message):
                 mistake()
         assert math.isfinite(grad_fn(params, parts)[0][0])
+
+
+@on_ranks(2)
+def test_a_rank_takes_consecutive_rows():
+    batch = F.pack([[number] for number in range(4)], 1)
+    with parallel.mesh("fsdp=2", "cpu") as mesh:
+        plan = parallel.plan(mesh, {})
+        for given in batch, F.split(batch, 4):
+            parts = parallel.split(plan, given, accumulate=2)
+            assert mesh.collect([int(part.document_ids) for part in parts]) == [[0, 1], [2, 3]]

@@ -176,7 +176,7 @@ def test_interleaving_hides_each_exchange_behind_the_other_micro_batch():
 
 
 @on_ranks(2)
-def test_an_error_in_one_lane_ends_both():
+def test_an_error_in_one_interleaved_micro_batch_ends_both():
     def loss(params, rows, run):
         value = toy_loss(lambda *_: None, params, rows, run)
         if len(rows) == 2:
