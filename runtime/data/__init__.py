@@ -3,6 +3,6 @@
 from .dataset import Dataset
 from .prefetching import prefetch
 from .preparation import batches, prepare
-from .records import Record, read_records
+from .records import GivenRecords, Record, read_records
 
-__all__ = ["Dataset", "Record", "batches", "prefetch", "prepare", "read_records"]
+__all__ = ["Dataset", "GivenRecords", "Record", "batches", "prefetch", "prepare", "read_records"]

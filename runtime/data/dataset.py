@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 import numpy as np
 
 from ...functional import Batch, pack_rows
 from ...functional.core.errors import InputError
+from ..settings import checked_number
 from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, TRUNCATED
+from .mixing import draws, shares_of
 from .packing import pack
 from .records import Record
 from .store import Store
+
+Row = list[tuple[np.ndarray, np.ndarray]]  # each document's tokens and labels
 
 
 @dataclass(frozen=True)
@@ -35,9 +40,19 @@ class Dataset:
     """Rows of `length` tokens, each holding whole documents. `len` is the number of rows."""
 
     def __init__(
-        self, store: Store, files: list[Path], length: int, members: np.ndarray | None = None, held_out: bool = False
+        self,
+        store: Store,
+        sources: list[list[Path]],
+        length: int,
+        members: np.ndarray | None = None,
+        held_out: bool = False,
     ) -> None:
-        self._store, self._files, self.length, self._held_out = store, files, length, held_out
+        """`sources` has the files of each name that was given. `members` are the store's documents that belong here."""
+        self.length = length
+        self._store = store
+        self._sources = sources
+        self._files = [path for source in sources for path in source]
+        self._held_out = held_out
         self._members = np.arange(len(store.documents)) if members is None else members
 
     def __len__(self) -> int:
@@ -78,25 +93,44 @@ class Dataset:
         )
 
     def steps_per_epoch(self, rows: int) -> int:
-        if rows < 1:
-            raise InputError(f"a batch needs at least one row, not {rows}")
-        return -(-len(self) // rows)
+        return _steps_for(len(self), rows)
 
     def batch(self, step: int, *, rows: int, seed: int) -> Batch:
         """The whole batch [rows, length] of a step, counted from 0. An epoch's last one is filled with empty rows."""
         epoch, index = divmod(step, self.steps_per_epoch(rows))
-        return self._batch(shuffled(len(self), seed, epoch)[index * rows : (index + 1) * rows], rows)
+        chosen = shuffled(len(self), seed, epoch)[index * rows : (index + 1) * rows]
+        return _batch(map(self.row, chosen), rows, self.length)
 
     def in_order(self, rows: int) -> Iterator[Batch]:
         """Every row once, unshuffled, for evaluation. The last batch is filled with empty rows."""
         for step in range(self.steps_per_epoch(rows)):
-            yield self._batch(np.arange(step * rows, min((step + 1) * rows, len(self))), rows)
+            yield _batch(map(self.row, range(len(self))[step * rows : (step + 1) * rows]), rows, self.length)
 
     def split(self, held_out: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and held-out data. `held_out` is a share of the documents if below 1, and else their number."""
         kept, held = hold_out(len(self._members), held_out, seed, "document")
-        part = partial(Dataset, self._store, self._files, self.length)
+        part = partial(Dataset, self._store, self._sources, self.length)
         return part(self._members[np.sort(kept)]), part(self._members[np.sort(held)], held_out=True)
+
+    def mix(self, weights: Sequence[float]) -> Mixture:
+        """The same documents, with each source's share of the rows in proportion to its weight."""
+        if len(weights) != len(self._sources):
+            raise InputError(
+                f"{plural(len(weights), 'data weight')} cannot be matched with {plural(len(self._sources), 'source')} "
+                "of data. Give one weight for each file, folder or pattern, in the same order"
+            )
+        weights = [checked_number("the data weight", weight, float, above=0) for weight in weights]
+        if len({path.resolve() for path in self._files}) < len(self._files):
+            raise InputError("with data weights, no file may be given twice. Give it once, with a larger weight")
+        source_of_file = np.repeat(np.arange(len(self._sources)), list(map(len, self._sources)))
+        source_of_member = source_of_file[self._column("file")]
+        parts = {}
+        for number, files in enumerate(self._sources):
+            name = f"{files[0]} and {plural(len(files) - 1, 'more file')}" if files[1:] else str(files[0])
+            if not len(members := self._members[source_of_member == number]):
+                raise InputError(f"{name} has a data weight, but all its records are skipped or held out")
+            parts[name] = Dataset(self._store, self._sources, self.length, members)
+        return Mixture(self, parts, weights)
 
     def records(self) -> Iterator[Record]:
         """Each record's (tokens, labels) in the files' order. A text that was cut into rows is whole again."""
@@ -113,12 +147,68 @@ class Dataset:
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
         return pack(self._column("size"), self.length)
 
-    def _batch(self, chosen: np.ndarray, rows: int) -> Batch:
+    def row(self, number: int) -> Row:
         order, starts = self._rows
-        read = [[self._store.read(index) for index in self._members[order[starts[r] : starts[r + 1]]]] for r in chosen]
-        read += [[] for _ in range(rows - len(chosen))]
-        tokens, labels = ([[document[part] for document in row] for row in read] for part in (0, 1))
-        return pack_rows(tokens, self.length, labels=labels)
+        return [self._store.read(index) for index in self._members[order[starts[number] : starts[number + 1]]]]
+
+
+class Mixture:
+    """Draws rows from several datasets in fixed shares. Each goes through its own epochs, at its own pace.
+
+    An epoch of the mixture has as many rows as the datasets have together.
+    """
+
+    def __init__(self, whole: Dataset, parts: dict[str, Dataset], weights: Sequence[float]) -> None:
+        self._whole = whole
+        self._names = list(parts)
+        self._parts = list(parts.values())
+        self._shares = shares_of(weights)
+        self._shuffled = lru_cache(2 * len(parts))(shuffled.__wrapped__)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._parts))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        described = [(part.fingerprint, str(share)) for part, share in zip(self._parts, self._shares, strict=True)]
+        return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    def describe(self) -> str:
+        lines = [self._whole.describe()]
+        for name, part, share in zip(self._names, self._parts, map(float, self._shares), strict=True):
+            lines.append(
+                f"  {share:.1%} of the rows from {name}: {plural(part.counts.records, 'record')} in "
+                f"{plural(len(part), 'row')}, each seen {share * len(self) / len(part):.3g} times an epoch"
+            )
+        return "\n".join(lines)
+
+    def steps_per_epoch(self, rows: int) -> int:
+        return _steps_for(len(self), rows)
+
+    def batch(self, step: int, *, rows: int, seed: int) -> Batch:
+        """The whole batch [rows, length] of a step, counted from 0. No row is empty."""
+        chosen = []
+        for source, drawn in islice(draws(self._shares, step * rows), rows):
+            part = self._parts[source]
+            epoch, index = divmod(drawn, len(part))
+            chosen.append(part.row(self._shuffled(len(part), seed, f"source {source} epoch {epoch}")[index]))
+        return _batch(chosen, rows, self._whole.length)
+
+    def in_order(self, rows: int) -> Iterator[Batch]:
+        return self._whole.in_order(rows)
+
+
+def _batch(chosen: Iterable[Row], rows: int, length: int) -> Batch:
+    filled = list(chosen)
+    filled += [[] for _ in range(rows - len(filled))]
+    tokens, labels = ([[document[part] for document in row] for row in filled] for part in (0, 1))
+    return pack_rows(tokens, length, labels=labels)
+
+
+def _steps_for(count: int, rows: int) -> int:
+    if rows < 1:
+        raise InputError(f"a batch needs at least one row, not {rows}")
+    return math.ceil(count / rows)
 
 
 def steps_in(epochs: float, steps_per_epoch: int) -> int:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,12 +14,14 @@ from ..text import Tokenizer
 from ..text.template import Rendered, reveal
 from ..text.tokenizer import check_unicode
 from .records import PlainText, Record, place
-from .shapes import Chat, Ids, Shapes
+from .shapes import Chat, ReadyIds, Shapes
 
 _BATCH = 1 << 18  # characters tokenised in one call: work for many cores, in some tens of MB
 _PASSAGE = 1 << 14  # characters of long text tokenised as one string
-# No tokenizer in use joins a word to the space or line break that follows it.
-_LAST_WORD_ENDS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\w(?=[^\w'])", re.DOTALL))
+_LONGEST_PASSAGE = 1 << 20
+_AROUND_CUT = 64  # characters on each side of a cut that are taken to decide its tokens
+_WORD_END = re.compile(r"\w(?= \w)|\w(?=[^\w'])")
+_MAX_EVENTS = 50
 
 TRUNCATED = "truncated"
 SKIPPED_BY_TRUNCATION = "skipped, as truncation leaves nothing to learn"
@@ -28,12 +29,11 @@ SKIPPED_AS_EMPTY = "skipped, as there is no answer or text to learn"
 CONTROL_TOKENS = "with control tokens spelled in a message, which stay text"
 EMPTY_PROMPT = "with an empty user message"
 NO_TEMPLATE = "joined as prompt + completion, as the model has no chat template"
+ENDLESS_TEXT = "that no stop token ends, as the model has none, so it will not learn to stop"
 
 
-class Source(NamedTuple):
-    """Which record."""
-
-    number: int
+class RecordPlace(NamedTuple):
+    number: int  # among all the records, from 0
     path: Path
     line: int
 
@@ -41,35 +41,51 @@ class Source(NamedTuple):
 class Document(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray | None  # None: the tokens themselves
-    source: Source
+    source: RecordPlace
 
 
 @dataclass(frozen=True)
 class _Passage:
     """Part of a plain text."""
 
-    text: str
-    source: Source
+    text: str  # with the end of the passage before it in front, so that it does not start a string
+    repeated: int  # the tokens of that end
     is_last: bool
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """A prompt and its completion, which get a text's start and end tokens."""
+
+    joined: Rendered
+
+
+_Item = _Passage | Rendered | _Pair | ReadyIds
 
 
 class Encoder:
     def __init__(self, tokenizer: Tokenizer | None, shapes: Shapes, length: int, vocab_size: int | None) -> None:
-        self._optional_tokenizer, self._shapes, self._length = tokenizer, shapes, length
+        self._optional_tokenizer = tokenizer
+        self._shapes = shapes
+        self._length = length
         self._vocab_size = vocab_size or (tokenizer.vocab_size if tokenizer else 1 << 31)
         self._text: np.ndarray | None = None  # the tokens of the current plain text that fill no row yet
         self._text_has_rows = False
         self._text_ends = tokenizer.text_ends if tokenizer else ([], [])
-        self.events: dict[str, tuple[int, Source]] = {}  # what happened: to how many records, and the first of them
+        self.events: dict[
+            str, tuple[int, RecordPlace]
+        ] = {}  # what happened: to how many records, and the first of them
 
     def documents(self, records: Iterable[Record]) -> Iterator[Document]:
-        waiting: list[_Passage | tuple[Rendered | Ids, Source]] = []
+        waiting: list[tuple[_Item, RecordPlace]] = []
         size = 0
-        for item, cost in chain.from_iterable(self._items(record, number) for number, record in enumerate(records)):
-            waiting.append(item)
-            if (size := size + cost + 64) > _BATCH:
-                yield from self._encode(waiting)
-                waiting, size = [], 0
+        for number, record in enumerate(records):
+            source = RecordPlace(number, record.path, record.line)
+            for item, cost in self._items(record, source):
+                waiting.append((item, source))
+                if (size := size + cost + 64) > _BATCH:
+                    yield from self._encode(waiting)
+                    waiting, size = [], 0
         yield from self._encode(waiting)
 
     @property
@@ -78,23 +94,26 @@ class Encoder:
             raise InputError("this is text, and the model has no tokenizer.json. Add one, or give 'input_ids' records")
         return self._optional_tokenizer
 
-    def _note(self, event: str, source: Source) -> None:
+    def _note(self, event: str, source: RecordPlace) -> None:
         count, first = self.events.get(event, (0, source))
         self.events[event] = count + 1, min(first, source)
 
-    def _items(self, record: Record, number: int) -> Iterator[tuple[_Passage | tuple[Rendered | Ids, Source], int]]:
+    def _items(self, record: Record, source: RecordPlace) -> Iterator[tuple[_Item, int]]:
         """What is to be tokenised for one record, with its size."""
-        source = Source(number, record.path, record.line)
+        findings: list[str] = []
         try:
-            example = self._shapes.example(record.value)
-            if isinstance(example, Ids):
+            example = self._shapes.example(record.value, findings.append)
+            for event in dict.fromkeys(findings):
+                is_room = event in self.events or len(self.events) < _MAX_EVENTS  # each unknown key is an event
+                self._note(event if is_room else "with further keys or marks that are not understood", source)
+            if isinstance(example, ReadyIds):
                 self._check_ids(example)
-                yield (example, source), len(example.tokens)
+                yield example, len(example.tokens)
                 return
             tokenizer = self._tokenizer
             if isinstance(example, Chat):
                 if rendered := self._render(tokenizer, example, source):
-                    yield (rendered, source), len(rendered.text)
+                    yield rendered if tokenizer.has_template else _Pair(rendered), len(rendered.text)
                 return
             if not isinstance(record.value, PlainText):  # JSON can spell what no text file can hold
                 check_unicode("".join(example.blocks))
@@ -102,12 +121,12 @@ class Encoder:
             raise InputError(f"{record.where}: {error}") from None
         except RecursionError:
             raise InputError(f"{record.where}: the JSON inside one of its strings is nested too deeply") from None
-        for text, is_last in _passages(example.blocks):
-            yield _Passage(text, source, is_last), len(text)
+        for passage in _passages(example.blocks, tokenizer):
+            yield passage, len(passage.text)
 
-    def _render(self, tokenizer: Tokenizer, chat: Chat, source: Source) -> Rendered | None:
+    def _render(self, tokenizer: Tokenizer, chat: Chat, source: RecordPlace) -> Rendered | None:
         answers = (message for message in chat.messages if message["role"] == "assistant")
-        if not any(a["content"].strip() or a.get("tool_calls") or a.get("reasoning_content") for a in answers):
+        if not any(a.get("tool_calls") or a.get("reasoning_content") or a["content"].strip() for a in answers):
             self._note(SKIPPED_AS_EMPTY, source)
             return None
         if any(message["role"] == "user" and not message["content"].strip() for message in chat.messages):
@@ -116,12 +135,12 @@ class Encoder:
             self._note(NO_TEMPLATE, source)
             rendered = self._join_pair(tokenizer, chat)
         else:
-            rendered = tokenizer.template.for_training(chat.messages, chat.tools, chat.variables)
+            rendered = tokenizer.template.for_training(chat.messages, chat.answers, chat.tools, chat.variables)
         check_unicode(rendered.text)
         if rendered.controls is not None:
             self._note(CONTROL_TOKENS, source)
-        for what in rendered.dropped:
-            self._note(f"with {what} that the chat template leaves out", source)
+        for event in rendered.findings:
+            self._note(event, source)
         # Tokenising takes some 200 bytes a token, so leave out what is far beyond the end of a row.
         if len(rendered.text) > (limit := max(1 << 20, 16 * self._length)):
             controls = rendered.controls and tuple(span for span in rendered.controls if span[1] <= limit)
@@ -129,13 +148,14 @@ class Encoder:
         return rendered
 
     def _join_pair(self, tokenizer: Tokenizer, chat: Chat) -> Rendered:
-        start, end = map(tokenizer.decode, self._text_ends)
-        (prompt, completion), originals = tokenizer.controls.disguise([turn["content"] for turn in chat.messages])
+        prompt, completion = (turn["content"] for turn in chat.messages)
         between = "" if not prompt or prompt[-1].isspace() or completion[0].isspace() else "\n"
-        text = start + prompt + between + completion + end
-        return reveal(Rendered(text, ((len(start + prompt + between), len(text)),)), originals, tokenizer.controls)
+        text, originals = tokenizer.controls.disguise(prompt + between + completion)
+        findings = () if self._text_ends[1] else (ENDLESS_TEXT,)
+        joined = Rendered(text, ((len(prompt + between), len(text)),), None, findings)
+        return reveal(joined, originals, tokenizer.controls)
 
-    def _check_ids(self, ids: Ids) -> None:
+    def _check_ids(self, ids: ReadyIds) -> None:
         targets = [label for label in ids.labels or () if label != IGNORE]
         for name, values in (("input_ids", ids.tokens), ("labels", targets)):
             for value in (min(values, default=0), max(values, default=0)):
@@ -149,31 +169,31 @@ class Encoder:
             if all(label in (IGNORE, following) for label, following in pairs):
                 raise InputError("its labels are shifted by one. Line them up with input_ids: the loss does the shift")
 
-    def _encode(self, items: list[_Passage | tuple[Rendered | Ids, Source]]) -> Iterator[Document]:
-        texts = [item.text for item in items if isinstance(item, _Passage)]
-        chats = [item[0] for item in items if isinstance(item, tuple) and isinstance(item[0], Rendered)]
+    def _encode(self, items: list[tuple[_Item, RecordPlace]]) -> Iterator[Document]:
+        texts = [item.text for item, _ in items if isinstance(item, _Passage)]
+        chats = [i.joined if isinstance(i, _Pair) else i for i, _ in items if isinstance(i, Rendered | _Pair)]
         text_ids = iter(self._tokenizer.encode_many(texts, add_special_tokens=False) if texts else ())
         chat_ids = iter(self._tokenizer.encode_rendered(chats) if chats else ())
-        for item in items:
+        for item, source in items:
             if isinstance(item, _Passage):
-                yield from self._cut(item, next(text_ids))
-                continue
-            example, source = item
-            if isinstance(example, Rendered):
+                yield from self._cut(item, next(text_ids)[item.repeated :], source)
+            elif not isinstance(item, ReadyIds):
                 ids, spans = next(chat_ids)
+                if isinstance(item, _Pair):
+                    before, after = self._text_ends
+                    ids = before + ids + after
+                    spans = [(len(before) + spans[0][0], len(ids))]
                 tokens = self._checked(ids, source)
                 labels = np.full_like(tokens, IGNORE)
                 for start, end in spans:
                     labels[start:end] = tokens[start:end]
                 yield from self._truncate(tokens, labels, source)
-            elif example.labels is None:
-                yield from self._rows(np.array(example.tokens, np.int32), source, is_last=True)
+            elif item.labels is None:
+                yield from self._rows(np.array(item.tokens, np.int32), source, is_last=True)
             else:
-                yield from self._truncate(
-                    np.array(example.tokens, np.int32), np.array(example.labels, np.int32), source
-                )
+                yield from self._truncate(np.array(item.tokens, np.int32), np.array(item.labels, np.int32), source)
 
-    def _checked(self, ids: list[int], source: Source) -> np.ndarray:
+    def _checked(self, ids: list[int], source: RecordPlace) -> np.ndarray:
         tokens = np.array(ids, np.int32)
         if ids and tokens.max() >= self._vocab_size:
             raise InputError(
@@ -182,7 +202,7 @@ class Encoder:
             )
         return tokens
 
-    def _truncate(self, tokens: np.ndarray, labels: np.ndarray, source: Source) -> Iterator[Document]:
+    def _truncate(self, tokens: np.ndarray, labels: np.ndarray, source: RecordPlace) -> Iterator[Document]:
         if is_long := len(tokens) > self._length:
             self._note(TRUNCATED, source)
         if (labels[1 : self._length] != IGNORE).any():  # nothing predicts a document's first token
@@ -190,17 +210,18 @@ class Encoder:
         else:
             self._note(SKIPPED_BY_TRUNCATION if is_long else SKIPPED_AS_EMPTY, source)
 
-    def _cut(self, passage: _Passage, ids: list[int]) -> Iterator[Document]:
+    def _cut(self, passage: _Passage, ids: list[int], source: RecordPlace) -> Iterator[Document]:
         start, end = self._text_ends
         if self._text is None and passage.is_last and not passage.text.strip():
             ids = []
         else:  # a text that was formatted beforehand may have them already
-            needs_start = self._text is None and ids[: len(start)] != start
-            needs_end = passage.is_last and ids[-len(end) :] != end
-            ids = start * needs_start + ids + end * needs_end
-        yield from self._rows(self._checked(ids, passage.source), passage.source, passage.is_last)
+            if self._text is None and ids[: len(start)] != start:
+                ids = start + ids
+            if passage.is_last and ids[-len(end) :] != end:
+                ids = ids + end
+        yield from self._rows(self._checked(ids, source), source, passage.is_last)
 
-    def _rows(self, tokens: np.ndarray, source: Source, is_last: bool) -> Iterator[Document]:
+    def _rows(self, tokens: np.ndarray, source: RecordPlace, is_last: bool) -> Iterator[Document]:
         """Full rows of a text in which every token is learned; what is left waits for the text's next passage."""
         if self._text is not None:
             tokens = np.concatenate([self._text, tokens])
@@ -214,15 +235,25 @@ class Encoder:
             self._text, self._text_has_rows = None, False
 
 
-def _passages(blocks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """The text, cut where that changes no token; each piece with whether it is the last."""
-    rest = ""
+def _passages(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Passage]:
+    """The text, cut where the tokenizer shows that this changes no token."""
+    text = ""
+    repeated = 0
+    tried = _PASSAGE  # where to look for the next cut
     for block in blocks:
-        text, start = rest + block, 0
-        while len(text) - start > _PASSAGE:
-            matches = (pattern.match(text, start, start + _PASSAGE) for pattern in _LAST_WORD_ENDS)
-            end = next((match.end() for match in matches if match), start + _PASSAGE)
-            yield text[start:end], False
-            start = end
-        rest = text[start:]
-    yield rest, True
+        text += block
+        start = 0
+        while len(text) - tried > 3 * _AROUND_CUT:
+            word = _WORD_END.search(text, tried, tried + 2 * _AROUND_CUT)
+            cut = word.end() if word else tried
+            lead = max(start, cut - _AROUND_CUT)
+            left, both = (tokenizer.encode(text[lead:end], False) for end in (cut, cut + _AROUND_CUT))
+            if ((word or tried - start > 4 * _PASSAGE) and both[: len(left)] == left) or cut - start > _LONGEST_PASSAGE:
+                yield _Passage(text[start:cut], repeated, is_last=False)
+                start, repeated = lead, len(left)
+                tried = cut + _PASSAGE
+            else:
+                tried = cut + _PASSAGE // 16
+        text = text[start:]
+        tried -= start
+    yield _Passage(text, repeated, is_last=True)

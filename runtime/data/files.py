@@ -7,11 +7,13 @@ import io
 import logging
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from ...functional.core.errors import InputError
+from ..settings import user_path
 
 logger = logging.getLogger("deltafold")
 
@@ -47,18 +49,33 @@ _FOREIGN = {
 
 def find_files(paths: Paths) -> list[Path]:
     """The files that `paths` name: a folder stands for the data files under it, a pattern for its matches."""
-    found = []
-    for name in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(name).expanduser()
-        matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
-        if not matches:
-            raise InputError(f"there is no data file or folder {path}")
-        for match in matches:
-            if not (match.is_dir() or match.is_file()):
-                raise InputError(f"{match} is not a regular file. Data is read more than once, so save it to one")
-            found += _data_files_in(match) if match.is_dir() else [match]
+    return [path for files in files_of_each(paths) for path in files]
+
+
+def files_of_each(paths: Paths) -> list[list[Path]]:
+    """`find_files` for each name by itself."""
+    found = [_files_named(name) for name in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if not found:
         raise InputError("no data file was given")
+    counts = Counter(path.resolve() for files in found for path in files)
+    if repeated := [path for path, count in counts.items() if count > 1]:
+        others = f", and {len(repeated) - 1:,} more files are repeated too" if repeated[1:] else ""
+        logger.warning(
+            "%s is given %d times, so its records count as often%s.", repeated[0], counts[repeated[0]], others
+        )
+    return found
+
+
+def _files_named(name: str | os.PathLike[str]) -> list[Path]:
+    path = Path(user_path(name, "the data file"))
+    matches = [path] if os.path.exists(path) else sorted(map(Path, glob.glob(str(path), recursive=True)))
+    if not matches:
+        raise InputError(f"there is no data file or folder {path}")
+    found = []
+    for match in matches:
+        if not (match.is_dir() or match.is_file()):
+            raise InputError(f"{match} is not a regular file. Data is read more than once, so save it to one")
+        found += _data_files_in(match) if match.is_dir() else [match]
     return found
 
 

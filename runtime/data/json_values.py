@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...functional.core.errors import InputError
+from ..system.files import nests_deeper
+from ..text.messages import role_of
 from .files import MAX_RECORD
 
 MAX_DEPTH = 64
 
 _SPACE = re.compile(r"[\s\ufeff]*")  # files joined with `cat` have byte-order marks in the middle
-_ONE_CHAT = re.compile(r'\[\s*\{\s*"(role|from)"\s*:')
 _WRAPPED_ARRAY = re.compile(r'\{\s*"(data|train|records|examples|rows)"\s*:\s*(?=\[\s*\{)')
 # What stands where parsing stopped, and what that usually means.
 _CAUSES = {
@@ -41,11 +42,30 @@ def json_values(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
             reader.advance(wrapper.end())
             yield from _elements(reader)
             reader.expect("}", f"expected the object to end after its {wrapper[1]!r} list. Keep the list alone")
-        elif first == "[" and not reader.match(_ONE_CHAT):
-            yield from _elements(reader)
+        elif first == "[":
+            yield from _records_or_chat(reader)
         else:
             yield reader.value()
         reader.accept(",")
+
+
+def _records_or_chat(reader: "_Reader") -> Iterator[tuple[int, Any]]:
+    """A list whose first element is a message is one chat."""
+    line, start = reader.line, reader.characters_read
+    elements = _elements(reader)
+    first = next(elements, None)
+    if first is None:
+        return
+    if not role_of(first[1]):
+        yield first
+        yield from elements
+        return
+    turns = [first[1]]
+    for _, turn in elements:
+        turns.append(turn)
+        if reader.characters_read - start > MAX_RECORD:
+            reader.fail(f"the chat of line {line} is longer than the limit of {MAX_RECORD:,} characters. Split it")
+    yield line, turns
 
 
 def _elements(reader: "_Reader") -> Iterator[tuple[int, Any]]:
@@ -59,13 +79,8 @@ def _elements(reader: "_Reader") -> Iterator[tuple[int, Any]]:
 
 
 def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list)]
-        if not level:
-            return
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep")
+    if nests_deeper(value, MAX_DEPTH):
+        raise InputError(f"the record is nested more than {MAX_DEPTH} levels deep")
 
 
 def _float(spelling: str) -> float:
@@ -87,8 +102,12 @@ class _Reader:
     """A cursor over a window of the text."""
 
     def __init__(self, path: Path, blocks: Iterator[str]) -> None:
-        self._path, self._blocks = path, blocks
-        self._text, self._position, self._line = "", 0, 1
+        self._path = path
+        self._blocks = blocks
+        self._text = ""
+        self._position = 0
+        self.line = 1
+        self.characters_read = 0
         self._decoder = json.JSONDecoder(parse_float=_float, object_pairs_hook=_object)
 
     def peek(self) -> str:
@@ -103,7 +122,8 @@ class _Reader:
         return pattern.match(self._text, self._position)
 
     def advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
+        self.line += self._text.count("\n", self._position, position)
+        self.characters_read += position - self._position
         self._position = position
 
     def accept(self, character: str) -> bool:
@@ -116,7 +136,7 @@ class _Reader:
             self.fail(problem)
 
     def fail(self, problem: str) -> NoReturn:
-        raise InputError(f"{self._path}, line {self._line}: {problem}") from None
+        raise InputError(f"{self._path}, line {self.line}: {problem}") from None
 
     def value(self) -> tuple[int, Any]:
         value, end = self._decode()
@@ -125,7 +145,7 @@ class _Reader:
                 check_depth(value)
             except InputError as error:
                 self.fail(str(error))
-        line = self._line
+        line = self.line
         self.advance(end)
         return line, value
 
@@ -152,13 +172,13 @@ class _Reader:
             self.fail(f"the record is longer than the limit of {MAX_RECORD:,} characters. Split it")
 
     def _describe(self, error: json.JSONDecodeError) -> str:
-        line = self._line + self._text.count("\n", self._position, error.pos)
+        line = self.line + self._text.count("\n", self._position, error.pos)
         near = self._text[max(self._position, error.pos - 30) : error.pos + 20]
         problem = error.msg.removesuffix(" at").removesuffix(" starting")
         problem = next(
             (cause for sign, cause in _CAUSES.items() if re.compile(sign).match(self._text, error.pos)), problem
         )
-        return f"the record is not valid JSON: {problem}, near {near!r}" + (f" on line {line}" * (line != self._line))
+        return f"the record is not valid JSON: {problem}, near {near!r}" + (f" on line {line}" * (line != self.line))
 
     def _read_more(self) -> bool:
         """Doubles what is unread, so that parsing a long record again and again stays linear."""

@@ -15,7 +15,8 @@ from .dataset import Dataset, plural
 
 def print_json(dataset: Dataset, tokenizer: Tokenizer | None, limit: int | None) -> None:
     for (tokens, labels), path, line in islice(dataset.records(), limit):
-        target = tokenizer.decode(labels[labels != IGNORE]) if tokenizer else None
+        learned = labels != IGNORE
+        target = tokenizer.decode(labels[learned], after=tokens[: learned.argmax()].tolist()) if tokenizer else None
         fields = {"tokens": tokens.tolist(), "labels": labels.tolist(), "target": target}
         print(json.dumps({**fields, "file": str(path), "line": line}))
 
@@ -43,6 +44,6 @@ def _lines(tokens: np.ndarray, labels: np.ndarray, tokenizer: Tokenizer | None) 
     learned = labels != IGNORE
     for start, end in pairwise([0, *(np.flatnonzero(np.diff(learned)) + 1), len(tokens)]):
         ids = (labels if learned[start] else tokens)[start:end]
-        text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+        text = tokenizer.decode(ids, after=tokens[:start].tolist()) if tokenizer else " ".join(map(str, ids))
         for line in filter(None, text.replace("\n", "\\n\n").split("\n")):
             yield line, bool(learned[start])

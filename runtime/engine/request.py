@@ -36,7 +36,7 @@ class Request:
     @property
     def text(self) -> str | None:
         """The new text without the stop token, or None if the model has no tokenizer."""
-        return None if self.tokenizer is None else self.tokenizer.decode(self.text_tokens)
+        return None if self.tokenizer is None else self.tokenizer.decode(self.text_tokens, after=self.prompt)
 
     @property
     def tokens_per_round(self) -> float:

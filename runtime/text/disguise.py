@@ -6,7 +6,7 @@ from typing import Any
 
 from ...functional.core.errors import InputError
 
-_PRIVATE_USE = range(0xF0000, 0x10FFFE)
+PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 
 class Markers:
@@ -29,7 +29,7 @@ class Markers:
         if not any(text.endswith(self._beginnings) or self.pattern.search(text) for text in strings):
             return value, {}
         used = set().union(*strings)
-        unused = (chr(code) for code in _PRIVATE_USE if chr(code) not in used)
+        unused = (chr(code) for code in PRIVATE_USE if chr(code) not in used)
         stand_ins: dict[str, str] = {}
 
         def swap(text: str) -> str:

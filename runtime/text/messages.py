@@ -3,7 +3,8 @@
 import json
 import re
 import reprlib
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 from ...functional.core.errors import InputError
 
@@ -20,31 +21,80 @@ ROLES = {
     "bot": "assistant",
     "tool": "tool",
     "function": "tool",
+    "ipython": "tool",
     "observation": "tool",
     "tool_response": "tool",
 }
+CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
+MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
+
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT and ms-swift give a call a turn of its own
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_CALL_PARTS = ("tool_call", "tool_use")  # LLaMA-Factory's and Anthropic's
+_REASONING_KEYS = (REASONING, "reasoning", "thinking")
+_CALL_KEYS = ("id", "type", "index", "function", "name", "arguments", "parameters", "input")
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
+
+
+class Part(NamedTuple):
+    """A stretch of a message, and what the record says about it."""
+
+    key: str  # CONTENT, REASONING or CALLS
+    start: int  # in characters, or in calls
+    end: int
+    extras: tuple[tuple[str, Any], ...]  # the keys of the part and of its turn that hold no text, such as `weight`
+
+
+@dataclass
+class Turn:
+    """A message, and the parts that it was joined from."""
+
+    message: Message
+    parts: list[Part]
+
+    def add(self, key: str, value: Any, extras: dict[str, Any]) -> None:
+        """Append text, or a list of calls."""
+        before = self.message.get(key) or value[:0]
+        self.parts.append(Part(key, len(before), len(before) + len(value), tuple(extras.items())))
+        if value or key == CONTENT:
+            self.message[key] = before + value
+
+    def absorb(self, later: "Turn") -> None:
+        """Become one message with the turn that follows."""
+        for key, start, end, extras in later.parts:
+            self.add(key, later.message.get(key, "")[start:end], dict(extras))
+        self.message = later.message | self.message
 
 
 def normalize_messages(messages: Any) -> list[Message]:
-    """OpenAI or ShareGPT turns as {role, content, reasoning_content?, tool_calls?}, with text and parsed arguments."""
+    """Turns as {role, content, reasoning_content?, tool_calls?}, with text and parsed arguments.
+
+    The content is None where a turn that calls tools has none.
+    """
+    return [turn.message for turn in read_turns(messages)]
+
+
+def read_turns(messages: Any) -> list[Turn]:
+    """The turns of a chat in OpenAI's, Anthropic's or ShareGPT's form."""
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"a chat must be a list of one or more messages, not {reprlib.repr(messages)}")
-    result: list[Message] = []
-    for number, turn in enumerate(messages, 1):
+    turns: list[Turn] = []
+    for number, message in enumerate(messages, 1):
         try:
-            message, is_call_turn = _message(turn)
+            _append(turns, message)
         except InputError as error:
             raise InputError(f"message {number}: {error}") from None
-        if is_call_turn and result and result[-1]["role"] == "assistant":
-            result[-1] = message | result[-1] | {"tool_calls": result[-1].get("tool_calls", []) + message["tool_calls"]}
-        else:
-            result.append(message)
-    return result
+    return turns
+
+
+def role_of(value: Any) -> str | None:
+    """The role that a message names, in lower case, or None if `value` is no message."""
+    if not isinstance(value, dict):
+        return None
+    fields = {str(key).lower(): entry for key, entry in value.items()}
+    role = fields.get("role") or fields.get("from")
+    name = role.strip().lower() if isinstance(role, str) else None
+    return name if name in (*ROLES, *_CALL_ROLES, "pretrain") else None
 
 
 def normalize_tools(tools: Any) -> list[dict[str, Any]] | None:
@@ -75,83 +125,137 @@ def refuse_media(fields: dict[str, Any]) -> None:
             raise InputError(f"it has {key!r}, and only text is supported. Remove the record or its {key!r}")
 
 
-def _message(turn: Any) -> tuple[Message, bool]:
-    if not isinstance(turn, dict):
-        raise InputError(f"expected an object with 'role' and 'content', not {reprlib.repr(turn)}")
-    # Parquet fills the keys that a message lacks with nulls.
-    fields = {str(key).lower(): value for key, value in turn.items() if value is not None}
+def _present(value: dict[Any, Any]) -> dict[str, Any]:
+    """Parquet fills the keys that an object lacks with nulls."""
+    fields = {str(key).lower(): entry for key, entry in value.items() if entry is not None}
     refuse_media(fields)
+    return fields
+
+
+def _append(turns: list[Turn], message: Any) -> None:
+    if not isinstance(message, dict):
+        raise InputError(f"expected an object with 'role' and 'content', not {reprlib.repr(message)}")
+    fields = _present(message)
     role = fields.pop("role" if "role" in fields else "from", None)
-    content = fields.pop("content" if "content" in fields else "value", None)
+    content = fields.pop(CONTENT if CONTENT in fields else "value", None)
     name = role.strip().lower() if isinstance(role, str) else None
     if name in _CALL_ROLES:
         if isinstance(content, str) and (thinking := _LEADING_THOUGHT.match(content)):  # as LLaMA-Factory allows
-            fields["reasoning_content"], content = thinking[1].strip(), content[thinking.end() :]
-        return {**fields, "role": "assistant", "content": "", "tool_calls": _calls(content)}, True
+            fields[REASONING] = thinking[1].strip()
+            content = content[thinking.end() :]
+        turn = _turn("assistant", None, {**fields, CALLS: content})
+        if turns and turns[-1].message["role"] == "assistant":
+            turns[-1].absorb(turn)
+        else:
+            turns.append(turn)
+        return
     if name not in ROLES:
         raise InputError(f"its role is {reprlib.repr(role)}; use system, user, assistant or tool")
-    role = ROLES[name]
-    calls = [fields.pop(key, None) for key in ("tool_calls", "function_call")]
-    thoughts = [fields.pop(key) for key in _REASONING_KEYS if key in fields]
+    if isinstance(content, list) and (results := [part for part in content if _kind(part) == "tool_result"]):
+        turns += map(_tool_result, results)  # Anthropic puts them into the user's turn
+        content = [part for part in content if _kind(part) != "tool_result"]
+        if not content:
+            turns[-1].add(CONTENT, "", fields)
+            return
+    turns.append(_turn(ROLES[name], content, fields))
+
+
+def _tool_result(part: dict[str, Any]) -> Turn:
+    fields = _present(part)
+    del fields["type"]
+    if "tool_use_id" in fields:
+        fields["tool_call_id"] = fields.pop("tool_use_id")
+    return _turn("tool", fields.pop(CONTENT, ""), fields)
+
+
+def _turn(role: str, content: Any, fields: dict[str, Any]) -> Turn:
+    """Templates also get the `fields` that are not read here, as they do in transformers."""
+    calls = _pop_first(fields, (CALLS, "function_call"))
+    thought = _pop_first(fields, _REASONING_KEYS)
+    if content is None and not (calls or thought):
+        raise InputError("it has no 'content'")
     if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=_not_json)
-    if content is None and not (any(calls) or any(thoughts)):
-        raise InputError("it has no 'content'")
-    text, thought = _text_and_reasoning("" if content is None else content)
-    message = {"role": role, "content": text, **fields}
-    if thought := next(filter(None, thoughts), thought):
+    turn = Turn({"role": role, CONTENT: None, **fields}, [])
+    if isinstance(content, list):
+        for part in content:
+            _add_part(turn, part, fields)
+    elif isinstance(content, str):
+        turn.add(CONTENT, content, fields)
+    elif content is not None:
+        raise InputError(f"its content must be text or a list of parts, not {reprlib.repr(content)}; put it in quotes")
+    if thought and thought != turn.message.get(REASONING):
         if not isinstance(thought, str):
             raise InputError(f"its reasoning must be text, not {reprlib.repr(thought)}")
-        message["reasoning_content"] = thought
-    if any(calls):
-        if role != "assistant":
-            raise InputError(f"only the assistant can call tools, and its role is {role!r}")
-        message["tool_calls"] = _calls(calls[0] or calls[1])
-    return message, False
+        turn.add(REASONING, thought, fields)
+    if calls:
+        _add_calls(turn, calls, fields)
+    if CALLS in turn.message and role != "assistant":
+        raise InputError(f"only the assistant can call tools, and its role is {role!r}")
+    if CALLS not in turn.message and turn.message[CONTENT] is None:
+        turn.add(CONTENT, "", fields)
+    return turn
+
+
+def _pop_first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    """The first value under any of several names. Another that differs from it stays in `fields`, to be reported."""
+    first = None
+    for name in names:
+        if name in fields and (not first or not fields[name] or fields[name] == first):
+            first = fields.pop(name) or first
+    return first
 
 
 def _not_json(value: Any) -> NoReturn:
     raise InputError(f"its content holds {reprlib.repr(value)}, which JSON cannot spell. Store it as text")
 
 
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
 def _is_parts(content: Any) -> bool:
     kinds = (*_TEXT_PARTS, *MEDIA_KEYS, "input_image", "input_audio")
-    return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+    return bool(content) and all(_kind(part) in kinds for part in content)
 
 
-def _text_and_reasoning(content: Any) -> tuple[str, str]:
-    if isinstance(content, str):
-        return content, ""
-    if not isinstance(content, list):
-        raise InputError(f"its content must be text or a list of parts, not {reprlib.repr(content)}; put it in quotes")
-    texts: list[str] = []
-    thoughts: list[str] = []
-    for part in content:
-        fields = {"text": part} if isinstance(part, str) else part
-        if not isinstance(fields, dict):
-            raise InputError(f"a content part must be an object, not {reprlib.repr(part)}")
-        refuse_media(fields)
-        kind = fields.get("type") or "text"
-        if kind not in (*_TEXT_PARTS, *_REASONING_KEYS):
-            raise InputError(f"it has a part of type {reprlib.repr(kind)}, and only text is supported")
-        text = fields.get(kind) if fields.get("text") is None else fields["text"]
+def _add_part(turn: Turn, part: Any, turn_fields: dict[str, Any]) -> None:
+    if not isinstance(part, dict | str):
+        raise InputError(f"a content part must be an object, not {reprlib.repr(part)}")
+    fields = {"text": part} if isinstance(part, str) else _present(part)
+    kind = fields.pop("type", None) or "text"
+    if kind in _CALL_PARTS:
+        if "value" in fields:
+            _add_calls(turn, fields.pop("value"), _overlaid(turn_fields, fields))
+        else:
+            _add_calls(turn, fields, turn_fields)
+    elif kind == "redacted_thinking":
+        turn.add(REASONING, "", {**turn_fields, kind: True})
+    elif kind in (*_TEXT_PARTS, *_REASONING_KEYS):
+        text = next((fields.pop(key) for key in ("text", kind, "value", CONTENT) if key in fields), None)
         if not isinstance(text, str):
             raise InputError(f"the part {reprlib.repr(part)} holds no text")
-        (texts if kind in _TEXT_PARTS else thoughts).append(text)
-    return "".join(texts), "".join(thoughts)
+        turn.add(CONTENT if kind in _TEXT_PARTS else REASONING, text, _overlaid(turn_fields, fields))
+    else:
+        raise InputError(f"it has a part of type {reprlib.repr(kind)}, and only text is supported")
 
 
-def _calls(value: Any) -> list[dict[str, Any]]:
+def _overlaid(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+    """A part's keys over its turn's, except that a part cannot undo its turn's 0 or false."""
+    return outer | {key: value for key, value in inner.items() if outer.get(key) != 0}
+
+
+def _add_calls(turn: Turn, value: Any, fields: dict[str, Any]) -> None:
     calls = parse_embedded(value, "a tool call")
-    result = []
     for call in calls if isinstance(calls, list) else [calls]:
         function = call.get("function") or call if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str) or not function["name"]:
             raise InputError(f"a tool call needs a function's 'name', and {reprlib.repr(call)} has none")
         what = f"the arguments of {reprlib.repr(function['name'])}"
-        arguments = parse_embedded(function.get("arguments") or function.get("parameters") or {}, what)
-        if not isinstance(arguments, dict):
+        spelled = function.get("arguments") or function.get("parameters") or function.get("input") or {}
+        if not isinstance(arguments := parse_embedded(spelled, what), dict):
             raise InputError(f"{what} must be a JSON object, not {reprlib.repr(arguments)}")
         identity = {"id": call["id"]} if call.get("id") else {}
-        result.append({**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}})
-    return result
+        normal = {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        extras = {key: entry for key, entry in (function | call).items() if key not in _CALL_KEYS and entry is not None}
+        turn.add(CALLS, [normal], _overlaid(fields, extras))

@@ -3,8 +3,10 @@
 import hashlib
 import json
 import logging
+import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,21 +14,14 @@ from typing import Any
 import tokenizers
 
 from ...functional.core.errors import InputError
+from . import tokenizer_files
 from .byte_level import byte_level_files
-from .disguise import Markers
+from .disguise import PRIVATE_USE, Markers
 from .messages import normalize_messages, normalize_tools
 from .template import ChatTemplate, Rendered, Span
+from .tokenizer_files import TEMPLATE, TOKEN_FLAGS, TOOL_TEMPLATE
 
 logger = logging.getLogger("deltafold")
-
-MAX_FILE_BYTES = 256 << 20
-TEMPLATE = "chat_template.jinja"
-_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
-_FILES = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", TEMPLATE, "chat_template.json", _TOOL_TEMPLATE),
-)
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
@@ -41,31 +36,38 @@ class Tokenizer:
             raise InputError(f"{folder / 'tokenizer.json'} is not a tokenizer ({error}). Download it again") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        settings = {}
-        for name in ("chat_template.json", "special_tokens_map.json", "tokenizer_config.json"):
-            settings.update(_json_object(files.get(name, b"{}"), folder / name))
-        try:
-            self._named_tokens = _register_tokens(self._backend, settings)
-            self._templates = _template_sources(files, settings)
-        except (TypeError, KeyError, AttributeError, ValueError) as error:
-            raise InputError(f"{folder / 'tokenizer_config.json'} has a malformed token or template: {error}") from None
-        added = self._backend.get_added_tokens_decoder().items()
-        self._control_ids = {token.content: number for number, token in added if token.special}
-        self.controls = Markers(self._control_ids)
+        settings = tokenizer_files.merged_settings(files, folder)
+        tokenizer_files.register_tokens(self._backend, settings, folder)
+        self._named_tokens = tokenizer_files.named_tokens(settings, folder)
+        self._templates = tokenizer_files.template_sources(files, settings, folder)
+        self._added = self._backend.get_added_tokens_decoder()
+        self.controls = Markers(token.content for token in self._added.values() if token.special)
         self.eos_token = self._backend.token_to_id(self._named_tokens.get("eos_token", ""))
-        ends = dict.fromkeys(token for token in (self.eos_token, *stop_tokens) if token is not None)
-        self.stop_tokens: tuple[int, ...] = tuple(ends)  # the tokenizer's own end token first
+        self._declared_stops = _distinct([self.eos_token, *stop_tokens])
 
     @classmethod
     def from_folder(cls, path: str | Path) -> "Tokenizer | None":
         """The folder's tokenizer, or None if it has no tokenizer.json."""
         folder = Path(path)
-        files = {name: _read(folder / name) for name in _FILES if (folder / name).is_file()}
+        files = tokenizer_files.read_files(folder)
         if "tokenizer.json" not in files:
             if files.keys() & {"vocab.json", "tokenizer.model"}:
                 logger.warning("%s has no tokenizer.json; saving its tokenizer with transformers writes one", folder)
             return None
-        return cls(files, _configured_ends(folder), folder)
+        chosen, inherited = tokenizer_files.configured_stop_tokens(folder)
+        tokenizer = cls(files, chosen, folder)
+        # config.json often keeps the default of its class, or the id from an earlier vocabulary.
+        stale = [token for token in inherited if tokenizer.eos_token is not None and tokenizer._is_text(token)]
+        if stale and not chosen:
+            logger.warning(
+                "%s: the eos_token_id %d of config.json is ordinary text (%r), so generation does not stop at it",
+                *(folder, stale[0], tokenizer.decode(stale[:1])),
+            )
+        tokenizer._declared_stops = _distinct([*tokenizer._declared_stops, *(t for t in inherited if t not in stale)])
+        return tokenizer
+
+    def _is_text(self, token: int) -> bool:
+        return token not in self._added and self._backend.id_to_token(token) is not None
 
     @classmethod
     def byte_level(cls) -> "Tokenizer":
@@ -74,20 +76,26 @@ class Tokenizer:
 
     def with_template(self, source: str) -> "Tokenizer":
         """The same tokenizer with another chat template, given as Jinja text."""
-        files = {name: content for name, content in self._files.items() if name != _TOOL_TEMPLATE}
-        changed = Tokenizer({**files, TEMPLATE: source.encode()}, self.stop_tokens)
+        files = {name: content for name, content in self._files.items() if name != TOOL_TEMPLATE}
+        changed = Tokenizer({**files, TEMPLATE: source.encode()}, self._declared_stops)
         changed.given_template = source
         return changed
 
     def save(self, folder: str | Path) -> None:
-        """Write the files that this was read from, unchanged, and the stop tokens if the folder does not name them."""
+        """Write the files that this was read from. The folder then holds no other template, and every stop token."""
         for name, content in self._files.items():
             path = Path(folder, name)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
-        generation = Path(folder, "generation_config.json")
-        if len(self.stop_tokens) > 1 and not generation.exists():
-            generation.write_text(json.dumps({"eos_token_id": self.stop_tokens}, indent=2) + "\n")
+        tokenizer_files.keep_one_template(Path(folder), self._templates)
+        tokenizer_files.write_stop_tokens(Path(folder), self.stop_tokens)
+
+    @cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The tokenizer's own end token, those of the model's configs, and the template's end of turn."""
+        with suppress(InputError):  # a template that is missing or broken is reported where one is needed
+            return _distinct([*self._declared_stops, *map(self._backend.token_to_id, self.template.stop_tokens)])
+        return self._declared_stops
 
     @cached_property
     def vocab_size(self) -> int:
@@ -97,7 +105,7 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything that changes the ids of a text or a chat."""
-        settings = json.dumps([self._named_tokens, self._templates, sorted(self.stop_tokens)], sort_keys=True)
+        settings = json.dumps([self._named_tokens, self._templates, sorted(self._declared_stops)], sort_keys=True)
         return hashlib.sha256((self._backend.to_str() + settings).encode()).hexdigest()
 
     @cached_property
@@ -105,7 +113,7 @@ class Tokenizer:
         """The ids that go before and after a plain text in training: the start token, if any, and the end token."""
         encoding = self._backend.encode("a")
         inner = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None] or [0]
-        return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :] or list(self.stop_tokens[:1])
+        return encoding.ids[: inner[0]], encoding.ids[inner[-1] + 1 :] or list(self._declared_stops[:1])
 
     @property
     def has_template(self) -> bool:
@@ -118,8 +126,9 @@ class Tokenizer:
                 "this model has no chat template. Use plain text, or put a chat_template.jinja in its folder "
                 "(train, eval and data also take --chat-template FILE)"
             )
-        ends = [token for token, number in self._control_ids.items() if number in self.stop_tokens]
-        return ChatTemplate(self._templates, self._named_tokens, self.controls, ends)
+        stops = [self._added[token].content for token in self._declared_stops if token in self._added]
+        added = {token.content for token in self._added.values()}
+        return ChatTemplate(self._templates, self._named_tokens, self.controls, stops, added)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Ids of `text`, control tokens included. `add_special_tokens` adds a start token if the model uses one."""
@@ -130,11 +139,27 @@ class Tokenizer:
         encodings = _encoded(self._backend.encode_batch_fast, texts, add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
-    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
-        return self._backend.decode([int(token) for token in ids], skip_special_tokens)
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = False, *, after: Sequence[int] = ()) -> str:
+        """The text of `ids`. If they continue the tokens `after`, it keeps a first space that a text's start loses."""
+        tokens = [int(token) for token in ids]
+        if lead := self._lead(after, skip_special_tokens):
+            before = self._backend.decode(lead, skip_special_tokens)
+            whole = self._backend.decode(lead + tokens, skip_special_tokens)
+            if whole.startswith(before):
+                return whole[len(before) :]
+        return self._backend.decode(tokens, skip_special_tokens)
 
-    def stream(self, skip_special_tokens: bool = False) -> "TextStream":
-        return TextStream(lambda ids: self.decode(ids, skip_special_tokens))
+    def stream(self, skip_special_tokens: bool = False, *, after: Sequence[int] = ()) -> "TextStream":
+        """`decode`, token by token."""
+        return TextStream(lambda ids: self.decode(ids, skip_special_tokens), self._lead(after, skip_special_tokens))
+
+    def _lead(self, tokens: Sequence[int], skip_special_tokens: bool) -> list[int]:
+        """The fewest last tokens that spell whole characters."""
+        for count in range(1, min(len(tokens), 8) + 1):
+            lead = [int(token) for token in tokens[-count:]]
+            if (text := self._backend.decode(lead, skip_special_tokens)) and "\ufffd" not in text:
+                return lead
+        return []
 
     def render(self, messages: Any, tools: Any = None, add_generation_prompt: bool = False, **variables: Any) -> str:
         """The chat as text. To get ids use `encode_chat`: text cannot tell true control tokens from spelled ones."""
@@ -163,36 +188,42 @@ class Tokenizer:
 
     def _encode_around(self, chat: Rendered) -> tuple[list[int], list[Span]]:
         """Ids and offsets, with nothing but `chat.controls` read as control tokens."""
-        ids: list[int] = []
-        offsets: list[Span] = []
-        position = 0
-        for start, end in (*(chat.controls or ()), (len(chat.text), len(chat.text))):
-            encoding = self._without_controls.encode(chat.text[position:start], add_special_tokens=False)
-            ids += encoding.ids
-            offsets += [(position + first, position + last) for first, last in encoding.offsets]
-            if end > start:
-                ids.append(self._control_ids[chat.text[start:end]])
-                offsets.append((start, end))
+        backend, aliases, true_ids = self._aliased
+        pieces, position = [], 0
+        for start, end in chat.controls or ():
+            pieces += [chat.text[position:start], aliases[chat.text[start:end]]]
             position = end
-        return ids, offsets
+        encoding = backend.encode("".join([*pieces, chat.text[position:]]), add_special_tokens=False)
+        return [true_ids.get(token, token) for token in encoding.ids], encoding.offsets
 
     @cached_property
-    def _without_controls(self) -> tokenizers.Tokenizer:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int | None, int]]:
+        """A tokenizer that knows each control token only by an alias that no text can guess; the aliases; the true ids.
+
+        With it a chat is still encoded in one piece, as it must be for tokenizers that mark the start of a string.
+        """
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
-        return backend
+        controls = {number: token for number, token in self._added.items() if token.special}
+        aliases, added = {}, []
+        for token in controls.values():
+            aliases[token.content] = "".join(chr(secrets.choice(PRIVATE_USE)) for _ in token.content)
+            flags = {flag: getattr(token, flag) for flag in TOKEN_FLAGS} | {"special": False}
+            added.append(tokenizers.AddedToken(aliases[token.content], **flags))
+        backend.add_tokens(added)
+        return backend, aliases, {backend.token_to_id(aliases[t.content]): number for number, t in controls.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._files, self.stop_tokens), {"given_template": self.given_template}
+        return Tokenizer, (self._files, self._declared_stops), {"given_template": self.given_template}
 
 
 class TextStream:
     """Decodes token by token. The pieces from `step`, then `flush`, join to the decoding of all the tokens."""
 
-    def __init__(self, decode: Callable[[list[int]], str]) -> None:
+    def __init__(self, decode: Callable[[list[int]], str], lead: Sequence[int] = ()) -> None:
         self._decode = decode
-        self._window: list[int] = []  # the last tokens shown, which give the next their spacing, then those held back
-        self._shown = 0
+        self._window = list(lead)  # the last tokens shown, which give the next their spacing, then those held back
+        self._shown = len(lead)
 
     def step(self, token: int) -> str:
         """The new text; empty while a character's bytes are incomplete."""
@@ -204,6 +235,12 @@ class TextStream:
         """What is still held back. The library's own DecodeStream has no way to ask for it."""
         return self._advance(self._decode(self._window))
 
+    def held_back(self) -> str:
+        """What `flush` would give, without giving it up."""
+        if self._shown == len(self._window):
+            return ""
+        return self._decode(self._window)[len(self._decode(self._window[: self._shown])) :]
+
     def _advance(self, text: str) -> str:
         piece = text[len(self._decode(self._window[: self._shown])) :]
         if piece:
@@ -213,14 +250,27 @@ class TextStream:
 
 
 def with_template_in(folder: Path, tokenizer: Tokenizer) -> Tokenizer:
-    """`tokenizer` with the template that `folder` holds, if that is another one."""
-    if not (folder / TEMPLATE).is_file():
+    """`tokenizer` with the template that an adapter's `folder` holds, if that is another one.
+
+    Its template for tools and its own `eos_token` are written into the one Jinja text, so that they travel with it.
+    """
+    files = tokenizer_files.read_files(folder)
+    settings = tokenizer_files.merged_settings(files, folder)
+    templates = tokenizer_files.template_sources(files, settings, folder) or tokenizer._templates
+    if "default" not in templates:
         return tokenizer
-    try:
-        source = _read(folder / TEMPLATE).decode("utf-8-sig")
-    except UnicodeError:
-        raise InputError(f"{folder / TEMPLATE} is not UTF-8 text. Save it as UTF-8") from None
-    return tokenizer if source == tokenizer._templates.get("default") else tokenizer.with_template(source)
+    source = templates["default"]
+    if "tool_use" in templates:
+        with_tools, without = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+        source = f"{{% if tools %}}\n{with_tools}{{% else %}}\n{without}{{% endif %}}"
+    eos = tokenizer_files.named_tokens(settings, folder).get("eos_token")
+    if eos and eos != tokenizer._named_tokens.get("eos_token") and "eos_token" in source:
+        return tokenizer.with_template(f"{{% set eos_token = {json.dumps(eos, ensure_ascii=False)} %}}\n{source}")
+    return tokenizer if templates == tokenizer._templates else tokenizer.with_template(source)
+
+
+def _distinct(tokens: Iterable[int | None]) -> tuple[int, ...]:
+    return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
 
 def _token_span(span: Span, count: int, characters_of: Callable[[int], Span]) -> Span:
@@ -241,68 +291,3 @@ def check_unicode(text: str) -> None:
     except UnicodeEncodeError as error:
         lone = ascii(text[error.start])
         raise InputError(f"the text holds {lone}, half of a surrogate pair, which is no character. Remove it") from None
-
-
-def _read(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a tokenizer's file")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-
-
-def _json_object(content: bytes, path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise InputError(f"{path} must hold a JSON object")
-    return value
-
-
-def _configured_ends(folder: Path) -> list[int]:
-    ends = []
-    for path in filter(Path.is_file, (folder / "generation_config.json", folder / "config.json")):
-        config = _json_object(_read(path), path)
-        for section in (config, config.get("text_config")):
-            value = section.get("eos_token_id") if isinstance(section, dict) else None
-            tokens = [] if value is None else value if isinstance(value, list) else [value]
-            if not all(type(token) is int and 0 <= token < 1 << 31 for token in tokens):
-                raise InputError(f"{path}: eos_token_id must be a token id or a list of them, not {value!r}")
-            ends += tokens
-    return ends
-
-
-def _register_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> dict[str, str]:
-    """Add the tokens that only tokenizer_config.json lists, as transformers does. Returns `eos_token` and its kin."""
-
-    def content(entry: Any) -> str:
-        return entry if isinstance(entry, str) else entry["content"]
-
-    known = {token.content for token in backend.get_added_tokens_decoder().values()}
-    for _, entry in sorted((settings.get("added_tokens_decoder") or {}).items(), key=lambda item: int(item[0])):
-        if entry["content"] not in known:
-            flags = {flag: entry[flag] for flag in _TOKEN_FLAGS if flag in entry}
-            backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
-            known.add(entry["content"])
-    named = {
-        name: content(entry)
-        for name, entry in settings.items()
-        if name.endswith("_token") and entry and isinstance(entry, str | dict)
-    }
-    extra = settings.get("extra_special_tokens") or settings.get("additional_special_tokens") or []
-    listed = [*named.values(), *map(content, extra.values() if isinstance(extra, dict) else extra)]
-    backend.add_special_tokens([token for token in listed if token not in known])
-    return named
-
-
-def _template_sources(files: Mapping[str, bytes], settings: dict[str, Any]) -> dict[str, str]:
-    if TEMPLATE in files:
-        names = {"default": TEMPLATE, "tool_use": _TOOL_TEMPLATE}
-        return {name: files[file].decode("utf-8-sig") for name, file in names.items() if file in files}
-    source = settings.get("chat_template") or []
-    if isinstance(source, str):
-        return {"default": source}
-    return {entry["name"]: "" + entry["template"] for entry in source if entry["name"] in ("default", "tool_use")}

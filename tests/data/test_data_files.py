@@ -86,6 +86,29 @@ def test_layouts_give_the_clean_files_dataset(tmp_path, name):
     assert clean.counts.records == 3
 
 
+def test_a_list_of_messages_is_one_chat_whatever_the_order_of_keys(tmp_path):
+    chat = [{"name": "x" * 300, "content": "Q", "Role": "User"}, assistant("A")]
+    assert values(jsonl(tmp_path, [chat, chat])) == [chat, chat]
+    letters = [{"from": "Ann", "text": "a"}, {"role": "engineer", "text": "b"}]
+    assert values(jsonl(tmp_path, [letters])) == letters
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("a.csv", 'text,id\n"a,1\nb,2\nc",3\n', "line 2: a quote joins 3 lines"),
+        ("a.tsv", 'text\tid\n"a"\t1\n', "line 2: quotes around a cell are not read"),
+        ("a.csv", "Title\ntext,id\na,1\n", "the header is on line 2"),
+    ],
+)
+def test_a_doubtful_reading_is_reported_also_from_the_cache(tmp_path, caplog, name, content, warning):
+    path = saved(tmp_path, name, content)
+    for _ in ("built", "cached"):
+        caplog.clear()
+        lessons(path)
+        assert warning in caplog.text
+
+
 def test_records_know_their_lines(tmp_path):
     for name, text, lines in [
         ("a.jsonl", "\n" + JSONL.replace("\n", "\n\n"), [2, 4, 6]),
@@ -132,6 +155,11 @@ BAD = [
     ("a.json", ARRAY.replace("},", "}"), "line 6: expected ','"),
     ("a.csv", "text\na\nb, c\n", "line 3: the header has 1 cells and this row has 2"),
     ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: not a valid table row"),
+    ("a.tsv", 'text\tid\n"a\t1\nb\t2\nc"\t3\n', "line 2: a quote joins 3 lines"),
+    ("a.csv", "Note,Kind\nslow,speed\ntypo,content\nbill,money\n", r"line 1, \['Note', 'Kind'\], or line 3"),
+    ("a.csv", "Note,Kind\n\ntypo,content\n\nbill,money\n", "the header could be line 1"),
+    ("a.csv", ",Note,Kind\n0,typo,content\n1,bill,money\n", "the header could be line 1"),
+    ("a.csv", "Word\nchair\ntext\ntable\n", "the header could be line 1"),
     ("a.csv", "text,text\na,b\n", "'text' twice"),
     ("a.csv", "text\na\ncafé\n".encode("cp1252"), "line 3: byte 0xe9 is not valid UTF-8"),
     ("a.csv", b"PK\x03\x04....", "Excel"),

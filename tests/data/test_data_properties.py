@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from deltafold.functional.core.errors import InputError
 from deltafold.runtime.data import files, read_records
+from deltafold.runtime.data.columns import NAMES
 from deltafold.runtime.data.documents import Encoder
-from deltafold.runtime.data.shapes import NAMES, Shapes
+from deltafold.runtime.data.shapes import Shapes
 from support.damage import ROUNDS
 from support.data_files import BYTES, assistant, call, jsonl, user
 
@@ -140,4 +141,8 @@ cells = st.text(' \n\t,;|"a0é\u2028', max_size=8)
 def test_any_table_is_read_back_unchanged(tmp_path, rows, delimiter):
     with (tmp_path / "a.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, delimiter=delimiter).writerows([("one", "two"), *rows])
-    assert [tuple(record.value.values()) for record in read_records(tmp_path / "a.csv")] == rows
+    try:
+        assert [tuple(record.value.values()) for record in read_records(tmp_path / "a.csv")] == rows
+    except InputError as error:  # between tabs, a quoted line break can have a second reading
+        assert delimiter == "\t"
+        assert "a quote joins" in str(error)

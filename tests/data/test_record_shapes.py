@@ -67,10 +67,10 @@ def test_a_call_in_a_turn_of_its_own_keeps_its_reasoning_and_its_weight(tmp_path
         ({"content": f"<think>\nR\n</think>\n\n{spelled}"}, {"reasoning_content": "R"}),
         ({"content": spelled, "loss": False}, {"weight": 0}),
     ]
-    for own, usual in pairs:
+    for apart, usual in pairs:
         chats = [
             [user("Q"), turn, *result]
-            for turn in ({"role": "tool_call", **own}, assistant("", tool_calls=calls, **usual))
+            for turn in ({"role": "tool_call", **apart}, assistant("", tool_calls=calls, **usual))
         ]
         first, second = lessons(jsonl(tmp_path, chats))
         assert first == second
@@ -79,7 +79,7 @@ def test_a_call_in_a_turn_of_its_own_keeps_its_reasoning_and_its_weight(tmp_path
 
 def test_trls_masks_say_what_is_learned(tmp_path):
     record = {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]}
-    dataset = prepare(jsonl(tmp_path, [record, record | {"assistant_masks": [0, 1, 1, 0]}]), BYTES, length=8)
+    dataset = prepare(jsonl(tmp_path, [record, record | {"assistant_masks": [False, True, 1.0, 0.0]}]), BYTES, length=8)
     assert [entry.value[1].tolist() for entry in dataset.records()] == [[-100, -100, 7, 8], [-100, -100, 7, -100]]
     with pytest.raises(InputError, match="line 1: its completion_mask can hold only"):
         prepare(jsonl(tmp_path, [record | {"completion_mask": [0, 0, 2, 1]}]), BYTES, length=8)
@@ -136,7 +136,7 @@ def test_a_tokenizer_larger_than_the_model_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("record", "cause"),
     [
-        ({"chosen": "a", "rejected": "b"}, r"\['chosen', 'rejected'\] are no known shape"),
+        ({"left": "a", "right": "b"}, r"\['left', 'right'\] are no known shape"),
         ({"query": "Q", "response": "A", "answer": "B"}, "both 'response' and 'answer'"),
         ({"text": "a", "Text": "b"}, "both 'text' and 'Text'"),
         ({"prompt": "Q", "completion": None}, "'completion' is null"),

@@ -1,0 +1,158 @@
+"""Decides from a record's column names which shape it has, and which column plays which part."""
+
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from ...functional.core.errors import InputError
+from ..text.messages import ROLES, parse_embedded, role_of
+
+Option = Callable[[str], str]  # spells a choice of columns as its user would write it
+
+# Each part that a column can play, and the names that play it without being told to.
+NAMES = {
+    "input_ids": ("input_ids",),
+    "labels": ("labels",),
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
+    "prompt": ("instruction", "prompt", "question", "query", "problem", "input", "inputs", "user", "human"),
+    "completion": (
+        *("output", "completion", "response", "answer", "solution"),
+        *("target", "targets", "outputs", "assistant"),
+    ),
+    "input": ("input", "context"),
+    "system": ("system", "system_prompt"),
+    "history": ("history",),
+    "reasoning": ("reasoning_content", "reasoning", "thinking"),
+    "tools": ("tools", "functions"),
+    "variables": ("chat_template_kwargs",),
+    "attention_mask": ("attention_mask",),
+    "completion_mask": ("completion_mask", "loss_mask"),
+    "assistant_masks": ("assistant_masks", "assistant_mask"),
+    "text": ("text", "content", "document"),
+}
+# The required and the optional parts of each shape. The first that fits wins: Alpaca sets often have a `text` too.
+_SHAPES = (
+    (("input_ids",), ("labels", "attention_mask", "completion_mask", "assistant_masks")),
+    (("messages",), ("system", "tools", "variables")),
+    (("prompt", "completion"), ("input", "system", "history", "reasoning", "tools", "variables")),
+    (("text",), ()),
+)
+REQUIRED = {part for required, _ in _SHAPES for part in required}
+# These settle it when several columns could be the prompt or the completion.
+_USUAL_PAIRS = (("instruction", "output"), ("prompt", "completion"), ("problem", "solution"), ("question", "answer"))
+
+# The columns of files that are made for other objectives, in TRL, LLaMA-Factory, ms-swift, verl, slime and OpenAI.
+_PREFERENCE = re.compile(r"(chosen|rejected)(_(response|messages|input_ids))?|(non_)?preferred_output")
+_REWARD = ("reward_model", "ground_truth", "reference_answer", "answer", "solution", "label")
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
+    """{part: column} from a mapping or from "prompt=Frage,completion=Antwort"."""
+    if isinstance(columns, str):
+        columns = {part: name for part, _, name in (pair.partition("=") for pair in columns.split(",") if pair.strip())}
+    result = {part.strip(): plain(name) for part, name in (columns or {}).items()}
+    for part, name in result.items():
+        if part not in NAMES or not name:
+            raise InputError(
+                f"columns are named by PART=COLUMN pairs, and {part!r} is not one. Parts: {', '.join(NAMES)}"
+            )
+    return result
+
+
+def layout_of(keys: Iterable[str], chosen: Mapping[str, str], option: Option) -> dict[str, str]:
+    """{part: key} for a record with these `keys`. `chosen` is what `parse_columns` gave."""
+    present: dict[str, str] = {}
+    for key in keys:
+        if present.setdefault(plain(key), key) != key:
+            raise InputError(f"it has both {present[plain(key)]!r} and {key!r}; keep one")
+    if present.keys() == {"response"} and not chosen:  # ms-swift's form of plain text
+        return {"text": present["response"]}
+    candidates = _candidates(present, chosen)
+    for required, optional in _SHAPES:
+        if chosen.keys() <= {*required, *optional} and all(candidates[part] for part in required):
+            for part in required:
+                if len(candidates[part]) > 1:
+                    first, second = (present[name] for name in candidates[part][:2])
+                    raise InputError(
+                        f"both {first!r} and {second!r} could be the {part}. Choose with {option(f'{part}={first}')}"
+                    )
+            return {part: present[candidates[part][0]] for part in (*required, *optional) if candidates[part]}
+    listing = reprlib.Repr()
+    listing.maxlist = 20
+    found = listing.repr(list(present.values()))
+    if chosen:
+        asked = ",".join(f"{part}={name}" for part, name in chosen.items())
+        raise InputError(f"{option(asked)} does not make text, a chat or a pair of its columns {found}")
+    raise InputError(
+        f"its columns {found} are no known shape. Expected 'text', 'messages', 'input_ids', or a pair such as 'prompt' "
+        f"and 'completion'; name others with {option('text=NAME')} or {option('prompt=NAME,completion=NAME')}"
+    )
+
+
+def _candidates(present: Mapping[str, str], chosen: Mapping[str, str]) -> dict[str, list[str]]:
+    """The names that could play each part."""
+    free = present.keys() - chosen.values()
+    candidates = {part: [name for name in names if name in free] for part, names in NAMES.items()}
+    for prompt, completion in _USUAL_PAIRS:
+        if prompt in free and completion in free:
+            candidates.update(prompt=[prompt], completion=[completion])
+            break
+    if "text" in free:
+        candidates["text"] = ["text"]
+    if candidates["prompt"][1:] == ["input"]:
+        candidates["prompt"].pop()
+    candidates.update({part: [name] if name in present else [] for part, name in chosen.items()})
+    candidates["input"] = [name for name in candidates["input"] if name not in candidates["prompt"]]
+    return candidates
+
+
+def refuse_other_objectives(record: Mapping[str, Any], chosen: Mapping[str, str], option: Option) -> None:
+    """Refuse preference, KTO and RL records, whose answers may be wrong on purpose, or only there to be checked.
+
+    `record` has plain names and no empty values. Naming the column to learn settles all but a label of true or false.
+    """
+    is_settled = not chosen.keys().isdisjoint(("messages", "completion", "text", "input_ids"))
+    chat = next((name for name in NAMES["messages"] if name in record), None)
+    prompt = chat or "prompt"
+    is_question = _ends_in_question(record.get(prompt))
+    answers = [name for name in NAMES["completion"] if name in record]
+
+    if answers or chosen.keys() & {"messages", "completion"} or (chat and not is_question):
+        label = str(record.get("label")).strip().lower()
+        is_kto = "kto_tag" in record or label in ("true", "false")
+        if is_kto or (label in ("0", "1", "0.0", "1.0") and not is_settled):
+            naming = option(f"messages={chat}" if chat else f"completion={''.join(answers[:1])}")
+            raise InputError(
+                f"its {'kto_tag' if 'kto_tag' in record else 'label'} marks the answer as good or bad, as in KTO data, "
+                "and training would learn both kinds. Keep the good records and remove that column"
+                + ("" if is_kto else f". If it means something else, say {naming}")
+            )
+    if is_settled:
+        return
+    if preference := next(filter(_PREFERENCE.fullmatch, record), None):
+        raise InputError(
+            f"its {preference!r} makes it a preference record, which is not text or a chat to learn. For the better "
+            f"answer alone, name it as in {option('prompt=prompt,completion=chosen')} or {option('messages=messages')}"
+        )
+    is_prompt_alone = "prompt" in record and not (chat or answers or record.keys() & NAMES["text"])
+    reward = next((name for name in _REWARD if name in record), None)
+    if reward and (is_question or is_prompt_alone) and set(answers) <= set(_REWARD):
+        raise InputError(
+            f"it is a prompt for reinforcement learning: its {reward!r} is there to check an answer, not to be "
+            f"learned. If it should be learned, say so with {option(f'prompt={prompt},completion={reward}')}"
+        )
+
+
+def _ends_in_question(turns: Any) -> bool:
+    if isinstance(turns, str) and turns.startswith("[") and turns.endswith("}]"):
+        with suppress(InputError):  # a table's cell holds a list as JSON, but a prompt may just look like one
+            turns = parse_embedded(turns, "the prompt")
+    return isinstance(turns, list) and bool(turns) and ROLES.get(role_of(turns[-1]) or "") == "user"
