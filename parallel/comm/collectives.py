@@ -28,14 +28,12 @@ class Group:
     size: int
     index: int
     on_host: bool
-    on_start: Callable[[], None] = lambda: None
 
     def _start(self, collective: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> Pending:
         staged = out
         if self.on_host and out.device.type != "cpu":
             staged = torch.empty_like(out, device="cpu") if inputs else out.cpu()
             inputs = tuple(tensor.cpu() for tensor in inputs)
-        self.on_start()
         work = collective(staged, *inputs, group=self.handle, async_op=True, **options)
 
         def wait() -> Tensor:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +18,7 @@ from ...functional import InputError, tree
 from ...functional.core.tree import Tree
 from .collectives import Group
 from .layout import Layout, Span
-from .stalls import StallWatch
+from .stalls import watching_for_stalls
 
 T = TypeVar("T")
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
@@ -36,16 +36,15 @@ class Mesh:
     rank: int
     device: torch.device
 
-    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta, watch: StallWatch) -> None:
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
         self.layout = layout
         self.device = device
         self.rank = dist.get_rank()
         self._timeout = timeout
-        self._watch = watch
         self._on_host = dist.get_backend() == "gloo"
         self._groups: dict[tuple[Span, bool], Group] = {}
         self._device_mesh: DeviceMesh | None = None
-        self.world = Group(dist.group.WORLD, layout.ranks, self.rank, self._on_host, partial(watch.count, "world"))
+        self.world = Group(dist.group.WORLD, layout.ranks, self.rank, self._on_host)
         self.tensor, self.sequence, self.batch, self.data, self.experts = (
             self.group(span) for span in (layout.tensor, layout.sequence, layout.batch, layout.data, layout.experts)
         )
@@ -71,13 +70,8 @@ class Mesh:
         if span.size == 1 and not (background and self.layout.ranks == 1):
             return Group(None, 1, 0, self._on_host)
         if (span, background) not in self._groups:
-            self._watch.count("host")
             handle, _ = dist.new_subgroups_by_enumeration(span.groups(self.layout.ranks), timeout=self._timeout)
-            index = span.index(self.rank)
-            name = f"{len(self._groups)} from {self.rank - index * span.stride}"  # the same on all its members
-            self._watch.started[name] = 0
-            on_start = partial(self._watch.count, name)
-            self._groups[span, background] = Group(handle, span.size, index, self._on_host, on_start)
+            self._groups[span, background] = Group(handle, span.size, span.index(self.rank), self._on_host)
         return self._groups[span, background]
 
     def sum(self, values: Tree) -> Tree:
@@ -102,21 +96,18 @@ class Mesh:
         if self.data.size == 1:
             return [value]
         values: list[Any] = [None] * self.data.size
-        self.data.on_start()
         dist.all_gather_object(values, value, group=self.data.handle)
         return values
 
     def from_all(self, value: T) -> list[T]:
         """Every rank's picklable `value`, in order, on every rank."""
         values: list[Any] = [None] * self.layout.ranks
-        self._watch.count("host")
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
     def broadcast(self, value: T) -> T:
         """Rank 0's picklable `value`, on every rank."""
         box = [value]
-        self._watch.count("host")
         dist.broadcast_object_list(box, 0, group=self.host_group)
         return box[0]
 
@@ -136,13 +127,11 @@ class Mesh:
     def largest(self, number: int) -> int:
         """The largest of all ranks' numbers, found without the device."""
         value = torch.tensor(number, device="cpu")
-        self._watch.count("host")
         dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
         return int(value)
 
     def barrier(self) -> None:
         if self._on_host:
-            self.world.on_start()
             dist.barrier()
         else:
             self.world.all_reduce(torch.zeros(1, device=self.device))().item()
@@ -171,14 +160,6 @@ def _store(timeout: timedelta) -> tuple[Any, int]:
         return store, int(os.environ["RANK"])
     store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
     return store, rank
-
-
-def _second_connection(store: Any) -> Any:
-    """A TCP store serves one call at a time, and the main thread may be waiting in one. Old torch cannot clone it."""
-    inner = store
-    while isinstance(inner, dist.PrefixStore):
-        inner = inner.underlying_store
-    return store.clone() if isinstance(inner, dist.TCPStore) and hasattr(store, "clone") else store
 
 
 def _rank_device(device: torch.device | str | None, backend: str | None) -> torch.device:
@@ -223,29 +204,23 @@ def mesh(
             torch.accelerator.set_device_index(device.index)
         if owned:
             store, rank = _store(timeout)
-        else:
-            store, rank = dist.group.WORLD.get_group_store(), dist.get_rank()  # type: ignore[union-attr]
-        prefix = f"deltafold-{next(_numbers)}"
-        watch = StallWatch(rank, layout.ranks)
-        if layout.ranks > 1:
-            stack.enter_context(watch.watching(dist.PrefixStore(f"{prefix}-stalls", _second_connection(store))))
-        if owned:
-            watch.count("host")
             dist.init_process_group(
                 backend or BACKENDS.get(device.type),
-                store=dist.PrefixStore(prefix, store),
+                store=dist.PrefixStore(f"deltafold-{next(_numbers)}", store),
                 rank=rank,
                 world_size=layout.ranks,
                 timeout=timeout,
             )
-        joined = Mesh(layout, device, timeout, watch)
+        joined = Mesh(layout, device, timeout)
         # Older gloo groups deadlock if they are freed while a worker thread still needs the GIL to drop its last
         # tensor. So a mesh's groups stay referenced until the next mesh has been made.
         _latest[:] = [joined]
         close = dist.destroy_process_group if owned else joined._close
         if layout.ranks == 1:
             stack.callback(close)
-        yield joined
-        if layout.ranks > 1:  # not after an error: the others may be inside a collective, and closing would wait
+            yield joined
+            return
+        with watching_for_stalls(joined.rank, layout.ranks):
+            yield joined
             joined.barrier()
-            close()
+        close()  # not after an error: the others may be inside a collective, and closing would wait

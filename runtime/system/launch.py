@@ -30,7 +30,6 @@ from ..settings import Settings
 from .devices import choose_device, device_count, device_module
 from .host import bound_to_device
 from .signals import deferred_signals, exit_for
-from .stalls import watching_for_stalls
 from .terminal import settle_streams
 
 P = ParamSpec("P")
@@ -102,9 +101,7 @@ def ranks(nproc: int = 1, mesh: str | None = None, device: str = "auto", affinit
         if rank_count(nproc) == 1:
             yield Rank(chosen)
             return
-        joined = stack.enter_context(parallel.mesh(mesh, chosen))
-        stack.enter_context(watching_for_stalls(joined.rank, joined.layout.ranks))
-        yield Rank(chosen, joined)
+        yield Rank(chosen, stack.enter_context(parallel.mesh(mesh, chosen)))
 
 
 def _local_count(nproc: int) -> int:

@@ -15,8 +15,9 @@ from pathlib import Path
 import pytest
 
 from deltafold import runtime
-from deltafold.runtime.system import launch, signals, stalls
-from deltafold.runtime.system.stalls import Answer, diagnosis
+from deltafold.parallel.comm import stalls
+from deltafold.parallel.comm.stalls import Answer, diagnosis
+from deltafold.runtime.system import launch, signals
 from support.model_folders import assert_same_bytes, read_tensors
 from support.ranks import run_on
 from support.runs import logged
