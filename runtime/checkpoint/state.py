@@ -54,12 +54,7 @@ def save_state(
         guarded = files.writing(folder)(action)
         return mesh.on_first(guarded) if mesh else guarded()
 
-    def add_files() -> None:
-        if beside is not None:
-            with files.writing(folder):
-                beside(staging)
-
-    def publish() -> None:
+    def publish(sizes: dict[str, int], checksums: dict[str, str]) -> None:
         manifest = {"format": _FORMAT, "version": _VERSION, "bytes": sizes, "checksums": checksums}
         files.write_json(staging / MANIFEST, with_checksum(manifest | {"outline": outline, "values": values}))
         files.publish(folder)
@@ -73,10 +68,12 @@ def save_state(
                 raise InputError(
                     f"rank 0 cannot see the other ranks' files in {folder.parent}. Save to a shared file system."
                 )
-        on_all_ranks(mesh, add_files)
+            if beside is not None:
+                beside(staging)
+        on_all_ranks(mesh, lambda: None)  # waits for the files of every rank's `beside`
         names = on_first(lambda: list(_sizes(staging)))
         checksums = dict(zip(names, file_checksums([staging / name for name in names], mesh), strict=True))
-        on_first(publish)
+        on_first(lambda: publish(sizes, checksums))
     finally:
         if mesh is None or mesh.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)

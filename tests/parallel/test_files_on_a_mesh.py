@@ -95,6 +95,8 @@ def test_a_sharded_state_is_saved_whole_or_refused_on_every_rank(tmp_path):
             with pytest.raises(F.InputError, match=message):
                 runtime.save_state(tmp_path / "state", state, plan)
         assert not list(tmp_path.iterdir())
+        with pytest.raises(F.InputError, match="Save to a shared file system"):
+            runtime.save_state(tmp_path / f"disk-{mesh.rank}/state", {"weight": shard}, plan)
 
         state = {"weight": shard, "same": torch.arange(6.0).view(2, 3).T, "none": torch.zeros(0)}
         state["nested"] = {"weight": {"moment": 2 * shard, "row_means": plan.whole("weight", shard).mean(1)}}

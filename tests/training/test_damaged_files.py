@@ -52,8 +52,9 @@ def test_random_damage_to_every_stored_file(settings, tmp_path, monkeypatch, cap
             run = [path] if path.name == "settings.yaml" else ["--out", result.out]
             status, _, messages = command(capsys, "train", *run, "--resume", "--device", "cpu")
             if status:
-                assert path.name in ("run.json", "settings.yaml") and path.parent == result.out, messages
-                assert status == 2 and path.name in messages
+                assert status == 2 and path.name in messages, messages
+                # A checkpoint is passed over, unless the damage makes it look like a later release's.
+                assert path.parent == result.out or "Upgrade deltafold" in messages, messages
                 continue
             assert_same_bytes(read_tensors(result.folder), weights)
             if path.name != "metrics.jsonl":
