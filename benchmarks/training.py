@@ -31,7 +31,7 @@ from workloads import (
 
 from deltafold import functional as F
 from deltafold import runtime
-from deltafold.functional.ops.delta_net import gated_delta_net
+from deltafold.functional.backends.cuda import delta_net
 from deltafold.functional.ops.experts import Dispatch, routed_experts
 from deltafold.runtime.training.train_step import Stepper
 
@@ -117,7 +117,7 @@ def mixer() -> None:
     """GatedDeltaNet between its projections: several documents, then one of growing length."""
     for tokens, documents in *((MIXER_TOKENS, count) for count in MIXER_DOCUMENTS), (4096, 1), (131072, 1):
         context, inputs = F.pack([[0] * (tokens // documents)] * documents, device="cuda").context, mixer_inputs(tokens)
-        function = partial(gated_delta_net, inputs["qkvz"], inputs["gates"], inputs, context, 128)
+        function = partial(delta_net.mixer, inputs["qkvz"], inputs["gates"], inputs, context, 128)
         times = time_both_ways(function, list(inputs.values()))
         report(f"mixer {documents}x{tokens // documents}", **times, busy_ns_a_token=1e6 * times["busy_ms"] / tokens)
 

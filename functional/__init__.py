@@ -12,13 +12,17 @@ from .core.errors import InputError
 from .core.params import Param, Part, constant, init, normal
 from .core.run import Run
 from .core.transforms import accumulate, remat, scan, value_and_grad
-from .ops.attention import attention, norm_rope
+from .module import as_module
+from .ops.attention import attention
+from .ops.cached_recurrence import cached_conv, cached_delta_rule
 from .ops.convolution import causal_conv
 from .ops.delta_rule import gated_delta_rule
 from .ops.linear import embed, linear
 from .ops.losses import linear_cross_entropy, linear_logprobs
-from .ops.mlp import swiglu
 from .ops.norms import add_rms_norm, gated_rms_norm, l2_norm, rms_norm
+from .ops.paged_attention import cached_attention
+from .ops.rope import norm_rope, rotary_angles
+from .ops.swiglu import swiglu
 from .optim.adamw import adamw
 from .optim.buffers import apply_updates
 from .optim.clipping import clip_by_global_norm
@@ -46,9 +50,13 @@ __all__ = [
     "adamw",
     "add_rms_norm",
     "apply_updates",
+    "as_module",
     "attention",
     "average_weights",
     "averaged",
+    "cached_attention",
+    "cached_conv",
+    "cached_delta_rule",
     "causal_conv",
     "chain",
     "clip_by_global_norm",
@@ -72,6 +80,7 @@ __all__ = [
     "partition",
     "remat",
     "rms_norm",
+    "rotary_angles",
     "scan",
     "schedule",
     "sgd",
@@ -83,4 +92,4 @@ __all__ = [
     "tree",
     "unpack",
     "value_and_grad",
-]  # fmt: skip
+]

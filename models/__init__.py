@@ -1,14 +1,14 @@
 """Configs, parameters and the model functions. No I/O, and no device names."""
 
-from . import fp8, lora
-from .config import Config, Layer
+from . import fp8, lora, testing
+from .config import Config, Layer, Paged, State
 from .families import preset
 from .inference.cache import decode, init_cache, prefill, rollback
 from .layers import ATTENTION, DELTA_NET, MLP, MOE
 from .losses.candidates import candidate_logits, candidate_loss
 from .losses.language_model import LossOptions, loss, token_logprobs
 from .mtp import add_mtp
-from .transformer import hidden, init, logits, spec
+from .transformer import embed, hidden, hidden_states, init, logits, spec
 
 __all__ = [
     "ATTENTION",
@@ -18,12 +18,16 @@ __all__ = [
     "Config",
     "Layer",
     "LossOptions",
+    "Paged",
+    "State",
     "add_mtp",
     "candidate_logits",
     "candidate_loss",
     "decode",
+    "embed",
     "fp8",
     "hidden",
+    "hidden_states",
     "init",
     "init_cache",
     "logits",
@@ -33,5 +37,6 @@ __all__ = [
     "preset",
     "rollback",
     "spec",
+    "testing",
     "token_logprobs",
 ]

@@ -24,24 +24,93 @@ class CacheSizes:
 
 
 @dataclass(frozen=True)
+class Paged:
+    """A leaf of a layer's cache with a value of this shape for each token, such as attention's keys.
+
+    It is allocated as [pages, page size, *shape], by default in the model's dtype.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+
+
+@dataclass(frozen=True)
+class State:
+    """A leaf of a layer's cache with one value of this shape for each sequence, such as a recurrent state.
+
+    A layer that declares one always gets `x` as [n, T, D], with a row for each sequence, and this leaf as [n, *shape].
+    It leaves the state after the last token there. deltafold fills the state with `initial` where a sequence starts,
+    and takes rejected drafts back.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+    initial: float = 0.0
+
+
+@dataclass(frozen=True)
+class Logged:
+    """A leaf [slots, *shape] whose operators reset it and roll it back themselves, from a log instead of copies."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype | None = None
+
+
+Setting = bool | int | float | str | None
+
+# What the layers of a model must agree on.
+_MODEL_WIDE = (
+    *("vocab_size", "hidden_size", "blocks", "mtp_blocks", "tied_head", "max_positions", "norm_eps", "norm_offset"),
+    *("bidirectional_prompt", "experts", "experts_per_token", "balance_weight"),
+)
+
+
+@dataclass(frozen=True)
 class Layer:
     """One residual branch of a block. The model norms its input, and adds its output to the stream.
 
-    `spec(config)` gives a dict of `F.Param`, stored under `name`. `apply(config, params, x, context, run)` maps
-    [B, T, D] to [B, T, D].
-
-    To decode, it needs `step(config, params, x, cache, place, run)`, the same map for tokens that follow those in
-    `cache`, which it overwrites. If it remembers anything, `cache(config, params, sizes, run)` gives the empty dict.
-
-    `per_token` promises that no token's output depends on another token, so that `sp` may split them.
+    Args:
+        name: The key of its parameters in a block.
+        spec: `spec(config)` gives a dict of `F.Param`.
+        apply: `apply(config, params, x, context, run)` maps [B, T, D] to [B, T, D]. It may return `(y, values)`, with a
+            dict of one value [B, T] for each token. Their means become metrics, and that of `loss` joins the loss.
+        step: To decode, `step(config, params, x, cache, place, run)` is the same map for tokens that follow those in
+            `cache`, which it overwrites.
+        cache: If it remembers anything, `cache(config, params, sizes, run)` gives a dict of `State` and `Paged`.
+        per_token: Promises that no token's output depends on another token, so that `sp` may split them.
+        settings: Numbers, strings or booleans by name, which its functions see as attributes of `config`. A name is
+            new, or is a field of `Config` whose value it replaces for this layer.
     """
 
     name: str
     spec: Callable[["Config"], Tree] = field(repr=False)
     apply: Callable[..., Any] = field(repr=False)
-    step: Callable[..., torch.Tensor] | None = field(default=None, repr=False)
+    step: Callable[..., Any] | None = field(default=None, repr=False)
     cache: Callable[..., Tree] | None = field(default=None, repr=False)
     per_token: bool = field(default=False, repr=False, kw_only=True)
+    settings: Any = field(default=(), kw_only=True)  # given as a dict, and kept as sorted pairs so that it hashes
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and self.name and callable(self.spec) and callable(self.apply)):
+            raise InputError(
+                "models.Layer takes a name, then the functions spec(config) and apply(config, params, ...)"
+            )
+        settings = dict(self.settings)
+        for name, value in settings.items():
+            is_field = name in Config.__dataclass_fields__
+            if name in _MODEL_WIDE or not str(name).isidentifier() or (hasattr(Config, name) and not is_field):
+                raise InputError(f"{name!r} cannot be a setting of the layer {self.name!r} alone")
+            if not isinstance(value, Setting):
+                raise InputError(f"the setting {name} must be a number, a string, a boolean or None, not {value!r}")
+        object.__setattr__(self, "settings", tuple(sorted(settings.items())))
+
+    def with_settings(self, **values: Setting) -> "Layer":
+        """This layer with other values for its own settings, or for fields of `Config` such as `attention_window`."""
+        settings = dict(self.settings)
+        known = [*settings, *(name for name in Config.__dataclass_fields__ if name not in _MODEL_WIDE)]
+        if unknown := [name for name in values if name not in known]:
+            raise InputError(f"the layer {self.name!r} has no setting {unknown[0]!r}. Choose from: {', '.join(known)}.")
+        return replace(self, settings=settings | values)
 
 
 Block = tuple[Layer, ...]
@@ -102,30 +171,56 @@ class Config:
         if self.experts and not self.experts_per_token:
             raise InputError(f"no token would reach the {self.experts} experts. Set experts_per_token.")
         for block in (*self.blocks, *self.mtp_blocks):
+            if not isinstance(block, tuple | list) or not all(isinstance(layer, Layer) for layer in block):
+                raise InputError(f"each of a Config's blocks must be a tuple of models.Layer, not {block!r}")
+        for block in (*self.blocks, *self.mtp_blocks):
             names = [layer.name for layer in block]
-            if len(set(names)) < len(names) or self.block_with(names) != block:
+            if len(set(names)) < len(names) or _without_settings(self.block_with(names)) != _without_settings(block):
                 raise InputError(f"the layer names {names} are ambiguous: give different layers different names")
+        views = {layer.settings: self._with(dict(layer.settings)) for layer in self._layers if layer.settings}
+        object.__setattr__(self, "_views", views)
+
+    @property
+    def _layers(self) -> set[Layer]:
+        return {layer for block in (*self.blocks, *self.mtp_blocks) for layer in block}
+
+    def _with(self, settings: dict[str, Any]) -> "Config":
+        changed = {name: value for name, value in settings.items() if name in self.__dataclass_fields__}
+        view = replace(self, blocks=(), mtp_blocks=(), **changed)  # checks them, with no layers to make views for
+        vars(view).update(settings, blocks=self.blocks, mtp_blocks=self.mtp_blocks)
+        return view
+
+    def for_layer(self, layer: Layer) -> "Config":
+        """The config that a layer's functions get: this one, with the layer's settings as attributes."""
+        if not layer.settings:
+            return self
+        return self._views.get(layer.settings) or self._with(dict(layer.settings))  # type: ignore[attr-defined]
 
     def with_mtp_heads(self, count: int) -> "Config":
-        """This model with `count` prediction heads. New ones are shaped like its last block that has attention."""
+        """This model with `count` MTP heads. New ones are shaped like its last block that has attention."""
         blocks = (*self.blocks, *self.mtp_blocks)
         like = [block for block in blocks if any(layer.name == "attention" for layer in block)][-1:]
         if count > len(self.mtp_blocks) and not like:
-            raise InputError("a prediction head needs attention, and no block of this model has any")
+            raise InputError("an MTP head needs attention, and no block of this model has any")
         return replace(self, mtp_blocks=(*self.mtp_blocks, *like * count)[:count])
 
     @cached_property
     def whole_batch_layers(self) -> frozenset[Layer]:
         """The layers that `sp` can split neither by tokens nor by heads."""
-        layers = {layer for block in (*self.blocks, *self.mtp_blocks) for layer in block if not layer.per_token}
-        return frozenset(own for own in layers if not any("heads" in param.axes for param in leaves(own.spec(self))))
+        mixers = (layer for layer in self._layers if not layer.per_token)
+        axes = {layer: [param.axes for param in leaves(layer.spec(self.for_layer(layer)))] for layer in mixers}
+        return frozenset(layer for layer in axes if not any("heads" in names for names in axes[layer]))
 
     @cached_property
     def _blocks_by_names(self) -> dict[frozenset[str], Block]:
         return {frozenset(layer.name for layer in block): block for block in (*self.blocks, *self.mtp_blocks)}
 
     def block_with(self, names: Collection[str]) -> Block:
-        """The block whose parameters have these keys."""
+        """The last block whose parameters have these keys."""
         if (block := self._blocks_by_names.get(frozenset(names))) is None:
             raise InputError(f"the parameters hold a block of {sorted(names)}, which this config does not have")
         return block
+
+
+def _without_settings(block: Block) -> list[Layer]:
+    return [replace(layer, settings=()) if layer.settings else layer for layer in block]

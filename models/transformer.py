@@ -1,6 +1,6 @@
-"""The decoder: embed, run the blocks, norm, and read out. Every architecture is this with other blocks."""
+"""The transformer: embed, run the blocks, norm, and read out. Every architecture is this with other blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from .. import functional as F
+from ..functional.core.autodiff import refuse_whole_graph
 from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
+from .auxiliary import Statistics, statistics_of
 from .config import Block, Config, Layer
-from .layers.dense import norm_weight, projection
-from .layers.moe import Routing
+from .layers.specs import norm_weight, projection
 
-Carry = tuple[Tensor, list[Routing]]
+# The residual stream, the layers' statistics so far, and the earlier streams that were asked for.
+_Carry = tuple[Tensor, list[Statistics], dict[int, Tensor]]
 
 
 class Sharding(Protocol):
@@ -24,27 +26,32 @@ class Sharding(Protocol):
     def init(self, spec: Tree, seed: int, dtype: torch.dtype) -> Tree: ...
 
 
+def _layer_spec(config: Config, layer: Layer) -> Params:
+    declared = layer.spec(config.for_layer(layer))
+    if not isinstance(declared, dict) or not all(isinstance(leaf, F.Param) for leaf in F.tree.leaves(declared)):
+        raise F.InputError(f"the spec of the layer {layer.name!r} must return a dict whose leaves are F.Param")
+    return {"input_norm": norm_weight(config, config.hidden_size), **declared}
+
+
 def _block_spec(config: Config, block: Block) -> Params:
-    return {
-        layer.name: {"input_norm": norm_weight(config, config.hidden_size), **layer.spec(config)} for layer in block
-    }
+    return {layer.name: _layer_spec(config, layer) for layer in block}
 
 
 def spec(config: Config) -> Params:
     """The abstract parameters: a tree of `F.Param` with every leaf's shape, logical axes and initializer."""
     hidden = config.hidden_size
     norm = norm_weight(config, hidden)
-    table = {"weight": F.Param((config.vocab_size, hidden), ("vocab", "embed"), F.normal(config.init_std))}
+    embedding = {"weight": F.Param((config.vocab_size, hidden), ("vocab", "embed"), F.normal(config.init_std))}
     join = projection(config, 2 * hidden, ("embed", None), F.Part("fc", hidden))
     mtp = [
         {"embed_norm": norm, "hidden_norm": norm, "join": join, "block": _block_spec(config, block), "norm": norm}
         for block in config.mtp_blocks
     ]
     return {
-        "embed": table,
+        "embed": embedding,
         "layers": [_block_spec(config, block) for block in config.blocks],
         "norm": norm,
-        **({} if config.tied_head else {"head": table}),
+        **({} if config.tied_head else {"head": embedding}),
         **({"mtp": mtp} if mtp else {}),
     }
 
@@ -56,7 +63,15 @@ def init(
     device: torch.device | str = "cpu",
     plan: Sharding | None = None,
 ) -> Params:
-    """Random parameters. With a `plan`, only this rank's shards of those same values, on the mesh's device."""
+    """Random parameters.
+
+    Args:
+        config: The model.
+        seed: With a leaf's path, it decides that leaf's values on every device and mesh.
+        dtype: Of every leaf whose `F.Param` does not pin its own.
+        device: Where they go. On `meta`, nothing is drawn.
+        plan: With one, only this rank's shards are made, on the mesh's device.
+    """
     return F.init(spec(config), seed, dtype, device) if plan is None else plan.init(spec(config), seed, dtype)
 
 
@@ -64,8 +79,37 @@ def norm(config: Config, weight: Tensor, x: Tensor, run: F.Run) -> Tensor:
     return F.rms_norm(x, weight, config.norm_eps, config.norm_offset, run=run)
 
 
+def embed_tokens(embedding: Params, tokens: Tensor, given: Tensor | None, run: F.Run) -> Tensor:
+    """The vectors of this rank's share of `tokens` [B, T], or of the vectors [B, T, D] that are `given` for them.
+
+    Every input of the model comes through here: in training, in the MTP heads and in decoding.
+    """
+    if given is not None:
+        return run.exchange.own_tokens(given)
+    return F.embed(embedding, run.exchange.own_tokens(tokens))
+
+
+def embed(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run()) -> Tensor:
+    """The tokens' vectors [B, T, D]. Change them, and pass them to any model function as `embeddings=`."""
+    run = run.at(batch.context)
+    x = embed_tokens(run.exchange.fetch(params["embed"]), batch.tokens, None, run)
+    return run.exchange.all_tokens(x, batch.context)
+
+
+def checked_blocks(config: Config, blocks: Sequence[Params]) -> tuple[Block, ...]:
+    """The config's blocks, once the parameters `blocks` are known to be theirs."""
+    if len(blocks) != len(config.blocks):
+        raise F.InputError(f"the parameters have {len(blocks)} blocks, but the config has {len(config.blocks)}")
+    for number, (params, block) in enumerate(zip(blocks, config.blocks, strict=True)):
+        names = [layer.name for layer in block]
+        if len(params) != len(names) or not all(name in params for name in names):
+            raise F.InputError(f"block {number} holds {sorted(params)} in the parameters, but {names} in the config")
+    return config.blocks
+
+
 def residual_layers(
     config: Config,
+    block: Block,
     params: Params,
     x: Tensor,
     update: Tensor | None,
@@ -76,23 +120,30 @@ def residual_layers(
 
     Each addition is fused with the next norm, so the stream comes and goes as `x` and an `update` still to be added.
     """
-    for layer in config.block_with(params):
+    for layer in block:
         weight = params[layer.name]["input_norm"]
         x, normed = F.add_rms_norm(x, update, weight, config.norm_eps, config.norm_offset, run=run)
         update = branch(layer, normed)
     return x, update
 
 
-def block(config: Config, run: F.Run, params: Params, carry: Carry, context: F.Context) -> Carry:
-    """One block over packed documents. The carry is the residual stream, and the statistics of the routers so far."""
-    x, routings, unsplit = carry[0], list(carry[1]), run.exchange.unsplit()
+def run_block(
+    config: Config, block: Block, params: Params, x: Tensor, context: F.Context, run: F.Run
+) -> tuple[Tensor, list[Statistics]]:
+    """One block over packed documents: the new residual stream, and the statistics that its layers report."""
+    statistics, unsplit = [], run.exchange.unsplit()
 
     def apply(layer: Layer, normed: Tensor, run: F.Run) -> Tensor:
-        result: Any = layer.apply(config, params[layer.name], normed, context, run)
-        if isinstance(result, tuple):
-            routings.append(result[1])
-            return result[0]
-        return result
+        y: Any = layer.apply(config.for_layer(layer), params[layer.name], normed, context, run)
+        if isinstance(y, tuple) and len(y) == 2:
+            statistics.append(statistics_of(layer.name, y[1], normed, context, run))
+            y = y[0]
+        if not isinstance(y, Tensor) or y.shape[-1:] != normed.shape[-1:]:
+            found = f"the shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise F.InputError(
+                f"the layer {layer.name!r} must return a tensor of shape {tuple(normed.shape)}, not {found}"
+            )
+        return y
 
     def branch(layer: Layer, normed: Tensor) -> Tensor:
         if unsplit is run.exchange or layer not in config.whole_batch_layers:
@@ -100,33 +151,93 @@ def block(config: Config, run: F.Run, params: Params, carry: Carry, context: F.C
         whole = replace(run, exchange=unsplit).at(context)
         return run.exchange.own_tokens(apply(layer, run.exchange.all_tokens(normed, context), whole))
 
-    x, update = residual_layers(config, params, x, None, branch, run)
-    return x if update is None else x + update, routings
+    x, update = residual_layers(config, block, params, x, None, branch, run)
+    return x if update is None else x + update, statistics
 
 
-def backbone(config: Config, params: Params, batch: F.Batch, run: F.Run) -> Carry:
-    """The residual stream of this rank's tokens before the final norm, and the routers' statistics."""
-    if len(params["layers"]) != len(config.blocks):
-        raise F.InputError(
-            f"the parameters have {len(params['layers'])} blocks, but the config has {len(config.blocks)}"
-        )
-    batch.context.check(batch.tokens)
-    x = F.embed(run.exchange.fetch(params["embed"]), run.exchange.own_tokens(batch.tokens))
-    return F.scan(partial(block, config, run), (x, []), params["layers"], batch.context, run=run)
+def _numbered_block(
+    config: Config, after: Sequence[int], run: F.Run, numbered: tuple[int, Params], carry: _Carry, context: F.Context
+) -> _Carry:
+    (number, params), (x, statistics, kept) = numbered, carry
+    kept = {**kept, number: x} if number in after else kept
+    x, reported = run_block(config, config.blocks[number], params, x, context, run)
+    return x, [*statistics, *reported], kept
+
+
+def backbone(
+    config: Config,
+    params: Params,
+    batch: F.Batch,
+    run: F.Run,
+    embeddings: Tensor | None = None,
+    after: Sequence[int] | None = None,
+) -> tuple[list[Tensor], list[Statistics]]:
+    """The residual stream of this rank's tokens after the last block, and the layers' statistics.
+
+    `after` asks instead for the stream after each of these numbers of blocks.
+    """
+    refuse_whole_graph(run)
+    blocks, context = checked_blocks(config, params["layers"]), batch.context
+    context.check(batch.tokens)
+    shape = (*batch.tokens.shape, config.hidden_size)
+    if embeddings is not None and embeddings.shape != shape:
+        raise F.InputError(f"embeddings must be {shape} for this batch, not {tuple(embeddings.shape)}")
+    after = [len(blocks)] if after is None else after
+    last = max(after)
+
+    embedding = run.exchange.fetch(params["embed"]) if embeddings is None else {}
+    x = embed_tokens(embedding, batch.tokens, embeddings, run)
+    step = partial(_numbered_block, config, after, run)
+    x, statistics, kept = F.scan(step, (x, [], {}), list(enumerate(params["layers"][:last])), context, run=run)
+    return [x if count == last else kept[count] for count in after], statistics
 
 
 def head(config: Config, params: Params) -> Params:
+    """The LM head."""
     return params["embed" if config.tied_head else "head"]
 
 
-def hidden(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run()) -> Tensor:
-    """The final, normed hidden states: [B, T, D]."""
+def hidden(
+    config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run(), embeddings: Tensor | None = None
+) -> Tensor:
+    """The final, normed hidden states: [B, T, D]. The arguments are those of `logits`."""
     run = run.at(batch.context)
-    x, _ = backbone(config, params, batch, run)
+    (x,), _ = backbone(config, params, batch, run, embeddings)
     return run.exchange.all_tokens(norm(config, params["norm"], x, run), batch.context)
 
 
-def logits(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run()) -> Tensor:
-    """[B, T, V]: row t scores the token after t."""
-    state = hidden(config, params, batch, run=run)
+def hidden_states(
+    config: Config,
+    params: Params,
+    batch: F.Batch,
+    blocks: Sequence[int],
+    *,
+    run: F.Run = F.Run(),
+    embeddings: Tensor | None = None,
+) -> list[Tensor]:
+    """The residual stream [B, T, D] after each of the chosen blocks, before any norm. Later blocks do not run.
+
+    `blocks` are indices into `config.blocks`, so -1 is the last. The other arguments are those of `logits`.
+    """
+    count = len(config.blocks)
+    if not len(blocks) or not all(isinstance(index, int) and -count <= index < count for index in blocks):
+        raise F.InputError(f"blocks must be indices from {-count} to {count - 1}, not {blocks!r}")
+    run = run.at(batch.context)
+    streams, _ = backbone(config, params, batch, run, embeddings, [index % count + 1 for index in blocks])
+    return [run.exchange.all_tokens(x, batch.context) for x in streams]
+
+
+def logits(
+    config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run(), embeddings: Tensor | None = None
+) -> Tensor:
+    """[B, T, V]: row t scores the token after t.
+
+    Args:
+        config: The model.
+        params: Its parameters.
+        batch: Packed documents, from `F.pack`.
+        run: The back end, recomputation, dropout's key and the mesh's exchanges.
+        embeddings: Vectors [B, T, D] to start from, in place of those of the batch's tokens.
+    """
+    state = hidden(config, params, batch, run=run, embeddings=embeddings)
     return F.linear(run.exchange.fetch(head(config, params)), state, run=run)

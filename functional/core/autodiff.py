@@ -1,12 +1,12 @@
-"""Make a function one autograd node whose inside sees plain tensors, under any `torch.func` transform.
+"""Hand-written kernels and recomputation, as autograd nodes that every `torch.func` transform accepts.
 
-`scan`, `remat` and every hand-written kernel rest on this. A transform unwraps the arguments of a custom Function, so
-the inside can hand pointers to Triton, call collectives, and run on ordinary autograd, which is many times cheaper a
-call and frees activations as the backward goes.
+`scan`, `remat` and `Kernel` all rest on `as_node`, which makes a function one node whose inside sees plain tensors. A
+transform unwraps the arguments of a custom Function, so the inside can hand pointers to Triton, call collectives, and
+run on ordinary autograd, which is many times cheaper a call and frees activations as the backward goes.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,12 +15,17 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
 from . import tree
-from .compat import is_batched, is_wrapped, leaf_of, transforming, wrappers
+from .compat import break_graph, is_batched, is_wrapped, leaf_of, transforming, wrappers
 from .errors import InputError
+from .run import Run
 
-NO_SECOND_DERIVATIVE = "deltafold's scan, remat and kernels have no second derivative"
+_CURE = 'Run the model with run=F.Run("reference") and without remat, where it is plain torch.'
+NO_SECOND_DERIVATIVE = f"deltafold's scan, remat and kernels have no second derivative. {_CURE}"
+NO_FORWARD_MODE = f"deltafold's scan, remat and kernels have no forward-mode derivative. {_CURE}"
+NO_WHOLE_GRAPH = f"deltafold's kernels cannot be traced into one graph. {_CURE}"
 
 
 def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
@@ -34,7 +39,7 @@ def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
     tensors, template = _take_tensors(args)
     keep = torch.is_grad_enabled() and not recompute
     taped = [keep and _tracked(tensor) for tensor in tensors]
-    call = _Call(f, template, taped, torch.is_grad_enabled(), transforming())
+    call = _Call(f, template, taped, torch.is_grad_enabled(), transforming(), _autocast_state(tensors))
     *outputs, _ = _Forward.apply(call, *tensors)
     assert call.result is not None
     return call.result.fill(outputs)
@@ -43,6 +48,34 @@ def as_node(f: Callable[..., Any], *args: Any, recompute: bool = False) -> Any:
 def on_plain_tensors(f: Callable[..., Any], *args: Any) -> Any:
     """`f(*args)` for an `f` that autograd can follow but a transform cannot, such as one that reads values."""
     return as_node(f, *args) if transforming() else f(*args)
+
+
+def refuse_whole_graph(run: Run) -> None:
+    """Where a tuned back end is about to be traced whole, which it cannot be, say what can."""
+    if run.backend != "reference" and torch.compiler.is_compiling():
+        if torch.compiler.is_exporting():
+            raise InputError(NO_WHOLE_GRAPH)
+        break_graph(NO_WHOLE_GRAPH)
+
+
+def recomputed(f: Callable[..., Tensor], run: Run) -> Callable[..., Tensor]:
+    """`f`, run again in the backward to save memory inside an operator's reference.
+
+    Under `F.Run("reference")` every derivative has to work, so torch's checkpoint serves, or under a transform nothing.
+    """
+    if run.backend != "reference":
+        return partial(as_node, f, recompute=True)
+    return f if transforming() else partial(checkpoint, f, use_reentrant=False, preserve_rng_state=False)
+
+
+def _autocast_state(tensors: Sequence[Tensor]) -> dict[str, torch.dtype | None]:
+    """What autocast casts to on each kind of device in use, or None where it is off."""
+    kinds = ("cpu", *(tensor.device.type for tensor in (*tensors[:1], *tensors[-1:])))
+    return {
+        kind: torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        for kind in kinds
+        if torch.amp.is_autocast_available(kind)
+    }
 
 
 _TENSOR = object()
@@ -81,12 +114,16 @@ class _Call:
     taped: list[bool]
     differentiable: bool
     transformed: bool
+    autocast: dict[str, torch.dtype | None]  # the forward's, which a recomputation has to repeat
     result: _Template | None = None
     tapes: list[_Tape | None] = field(default_factory=list)
 
     def run(self, tensors: Sequence[Tensor], tracked: Sequence[bool]) -> _Tape:
         inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(tensors, tracked, strict=True)]
-        with torch.set_grad_enabled(self.differentiable):
+        with torch.set_grad_enabled(self.differentiable), ExitStack() as modes:
+            for kind, dtype in self.autocast.items():
+                if dtype is not None or torch.is_autocast_enabled(kind):
+                    modes.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None))
             outputs, self.result = _take_tensors(self.f(*self.arguments.fill(inputs)))
         return _Tape(inputs, outputs)
 
@@ -139,7 +176,13 @@ def _is_followed(tensor: Tensor) -> bool:
     return any(layer.requires_grad or is_batched(layer) for layer in wrappers(tensor))
 
 
-class _LoopedFunction(Function):
+class _BackwardOnly(Function):
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
+        raise NotImplementedError(NO_FORWARD_MODE)
+
+
+class _LoopedFunction(_BackwardOnly):
     @classmethod
     def vmap(cls, info: Any, in_dims: Sequence[Any], *args: Any) -> tuple[tuple[Tensor, ...], int]:
         def element(index: int) -> list[Any]:
@@ -232,7 +275,7 @@ class Kernel:
         return _Apply.apply(self, *args) if torch.is_grad_enabled() else self.forward(*args)[0]
 
 
-class _Apply(Function):
+class _Apply(_BackwardOnly):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, *args: Any) -> Any:
         result, saved = kernel.forward(*args)

@@ -65,6 +65,14 @@ def leaf_of(node: Any) -> Tensor | None:
     return getattr(node, "variable", None)
 
 
+def break_graph(reason: str) -> None:
+    """End the graph that `torch.compile` is tracing. With `fullgraph=True` that is an error, which quotes `reason`.
+
+    The public `torch.compiler.disable` would load the compiler, which takes a second, whenever deltafold is imported.
+    """
+    torch._dynamo.graph_break(msg=reason)
+
+
 def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     """Each tensor's L2 norm as `dtype`, in one launch. The public `get_total_norm` would round them to bfloat16."""
     return torch._foreach_norm(tensors, 2, dtype=dtype)

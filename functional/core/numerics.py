@@ -19,6 +19,11 @@ def autocasting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    """The dtype of a projection of `x`."""
+    return torch.get_autocast_dtype(x.device.type) if autocasting(x.device) else x.dtype
+
+
 def full_precision(device: torch.device) -> AbstractContextManager[object]:
     """Suspend the caller's autocast, if there is one."""
     return torch.autocast(device.type, enabled=False) if autocasting(device) else nullcontext()

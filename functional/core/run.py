@@ -58,11 +58,11 @@ class Exchange:
         return index
 
     def sum_rows(self, x: Tensor) -> Tensor:
-        """Sum `x` over the ranks that `own_rows` deals to."""
+        """Sum `x` over the ranks among which `own_rows` divides the rows."""
         return x
 
     def sum_tokens(self, x: Tensor) -> Tensor:
-        """Sum `x` over the ranks that `own_tokens` deals to."""
+        """Sum `x` over the ranks among which `own_tokens` divides the tokens."""
         return x
 
     def sum_features(self, x: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ class Run:
     remat: bool = False
     key: int | None = None
     first_token: int = field(default=0, kw_only=True)
-    decoding: bool = field(default=False, kw_only=True)  # no gradients, and mostly few rows
+    decoding: bool = field(default=False, kw_only=True)  # a hint to back ends: no gradients, and mostly few rows
     exchange: Exchange = field(default=Exchange(), kw_only=True)
     scan: Callable[..., Any] | None = field(default=None, kw_only=True)
 

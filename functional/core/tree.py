@@ -1,11 +1,15 @@
 """Nested dicts and lists of tensors."""
 
 import dataclasses
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import wraps
 from itertools import count
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .compat import TREE_NODES, register_tree_node
@@ -228,10 +232,31 @@ def _sequence_like(node: Tree, items: list[Tree]) -> Tree:
     return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
 
 
+def _register(cls: Any, split: Callable[..., Any], join: Callable[..., Any], child_names: Callable[..., Any]) -> None:
+    """Make a class a node of torch's trees, and of JAX's, by which chex's assertions walk them.
+
+    deltafold never imports JAX. It is told of the class when the first instance is made after someone else has.
+    """
+    register_tree_node(cls, split, join, child_names)
+    initialize, known_to_jax = cls.__init__, False
+
+    @wraps(initialize)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        nonlocal known_to_jax
+        if not known_to_jax and not torch.compiler.is_compiling() and "jax.tree_util" in sys.modules:
+            known_to_jax = True
+            with suppress(ValueError):  # its author may have registered it already
+                sys.modules["jax.tree_util"].register_pytree_node(cls, split, lambda fixed, items: join(items, fixed))
+        initialize(self, *args, **kwargs)
+
+    if dataclasses.is_dataclass(cls):
+        cls.__init__ = __init__  # type: ignore[method-assign, misc]
+
+
 def static(cls: type[T]) -> type[T]:
     """Class decorator: instances ride along in a tree as structure, with no leaves to map or differentiate."""
     _STATIC.add(cls)
-    register_tree_node(cls, lambda value: ([], value), lambda _, value: value, lambda _: ())
+    _register(cls, lambda value: ([], value), lambda _, value: value, lambda _: ())
     return cls
 
 
@@ -256,7 +281,7 @@ def record(*tensor_fields: str) -> Callable[[type[T]], type[T]]:
             vars(value).update([*zip(present, children, strict=True), *fixed])
             return value
 
-        register_tree_node(cls, split, join, lambda structure: structure[0])
+        _register(cls, split, join, lambda structure: structure[0])
         return cls
 
     return register

@@ -1,112 +1,76 @@
-"""Softmax attention over packed documents, with its norms, rotary positions and output gate."""
+"""Softmax attention over packed documents."""
 
-from collections import defaultdict
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ..core.autodiff import on_plain_tensors
+from ..core.autodiff import on_plain_tensors, recomputed
 from ..core.context import Context
 from ..core.dispatch import operator
+from ..core.errors import InputError
 from ..core.numerics import widen
 from ..core.run import Run
-from .linear import Params, then_linear
-from .norms import rms_norm
+
+QUERY_BLOCK = 1024  # the queries whose scores are held at once
 
 
-@dataclass(frozen=True)
-class AttentionHeads:
-    """The layout of a joined `[q | k | v]` projection. With `gated`, each query head is followed by its gate."""
-
-    heads: int
-    kv_heads: int
-    dim: int
-    rotary_dim: int
-    theta: float
-    gated: bool = True
-    eps: float = 1e-6
-    norm_offset: float = 1.0
-
-    def split(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Views of q, k, v and the gate, each [..., heads, dim]."""
-        by_head = projected.unflatten(-1, (-1, self.dim))
-        q, k, v = by_head.split([self.heads * (1 + self.gated), self.kv_heads, self.kv_heads], -2)
-        return (q[..., ::2, :], k, v, q[..., 1::2, :]) if self.gated else (q, k, v, None)
-
-    def rotation(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
-        """Cosines and sines [..., rotary_dim / 2] for `positions`."""
-        exponents = torch.arange(0, self.rotary_dim, 2, dtype=dtype, device=positions.device) / self.rotary_dim
-        angles = positions[..., None] * (1.0 / self.theta**exponents)
-        return angles.cos(), angles.sin()
+def check_window(*_: Any, window: int | None = None, **__: Any) -> None:
+    if window is not None and (type(window) is not int or window < 1):
+        raise InputError(
+            f"window counts the tokens that a token sees, so it must be at least 1 or None, not {window!r}"
+        )
 
 
-@operator()
-def norm_rope(
-    x: Tensor,
-    weight: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float = 1e-6,
-    offset: float = 0.0,
-    *,
-    run: Run = Run(),
+@operator(check_window)
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run(), window: int | None = None
 ) -> Tensor:
-    """Norm each head of `x` [B, T, H, D] unless `weight` is None, then turn channel j with j + R/2 for j < R/2.
+    """Causal `softmax(q k / sqrt(D)) v` inside each document: -> [B, T, H, D].
 
-    `cos` and `sin` are [B, T, R/2].
+    Args:
+        q: [B, T, H, D].
+        k: [B, T, Hkv, D], where Hkv divides H.
+        v: [B, T, Hkv, D].
+        context: Where the documents lie. If it is bidirectional, tokens see later ones too.
+        run: Chooses the back end.
+        window: With a sliding window, a token sees only itself and the `window - 1` tokens before it.
     """
-    wide = widen(x) if weight is None else rms_norm(widen(x), weight, eps, offset, run=run)
-    half, cos, sin = cos.shape[-1], cos[..., None, :], sin[..., None, :]
-    first, second, rest = wide.split([half, half, x.shape[-1] - 2 * half], -1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1).to(x.dtype)
-
-
-@operator()
-def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run()) -> Tensor:
-    """Causal `softmax(q k / sqrt(D)) v` inside each document: `q` is [B, T, H, D], `k` and `v` are [B, T, Hkv, D]."""
     lengths, group = context.lengths, q.shape[2] // k.shape[2]
     k, v = (x.repeat_interleave(group, 2) for x in (k, v))
     pieces = [x.flatten(0, 1).split(lengths) for x in (q, k, v)]
-    by_length = defaultdict(list)
+    by_length: dict[int, list[int]] = {}
     for segment, length in enumerate(lengths):
-        by_length[length].append(segment)
+        by_length.setdefault(length, []).append(segment)
     outputs: dict[int, Tensor] = {}
-    attend = partial(scaled_dot_product_attention, is_causal=not context.bidirectional)
     for segments in by_length.values():
         queries, keys, values = (torch.stack([piece[s] for s in segments]).transpose(1, 2) for piece in pieces)
-        out = on_plain_tensors(attend, queries, keys, values)  # torch's fused kernels have no rule for vmap
+        out = _attend(queries, keys, values, not context.bidirectional, window, run)
         outputs.update(zip(segments, out.transpose(1, 2).unbind(), strict=True))
     return torch.cat([outputs[segment] for segment in range(len(lengths))]).unflatten(0, q.shape[:2])
 
 
-def positioned_heads(
-    projected: Tensor, params: Params, positions: Tensor, heads: AttentionHeads, run: Run
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """q and k after their norms and rotation, v, and the gate, each [B, T, heads, dim]."""
-    q, k, v, gate = heads.split(projected)
-    cos, sin = heads.rotation(positions, torch.promote_types(projected.dtype, torch.float32))
-    q = norm_rope(q, params.get("q_norm"), cos, sin, heads.eps, heads.norm_offset, run=run)
-    k = norm_rope(k, params.get("k_norm"), cos, sin, heads.eps, heads.norm_offset, run=run)
-    return q, k, v, gate
+def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None, run: Run) -> Tensor:
+    """Attention inside whole sequences [S, H, T, D]."""
+    if window is None and run.backend != "reference":
+        # torch's fused kernels are faster, but have no rule for vmap, no forward mode and no second derivative.
+        return on_plain_tensors(partial(scaled_dot_product_attention, is_causal=causal), q, k, v)
+    length = q.shape[2]
+    before = length if window is None else window - 1
+    after = 0 if causal else before
+    attend = _attend_block if length <= QUERY_BLOCK else recomputed(_attend_block, run)
+    blocks = []
+    for start in range(0, length, QUERY_BLOCK):
+        stop = start + QUERY_BLOCK
+        seen = slice(max(start - before, 0), stop + after)
+        blocks.append(attend(q[:, :, start:stop], k[:, :, seen], v[:, :, seen], start - seen.start, before, after))
+    return torch.cat(blocks, 2)
 
 
-@operator()
-def gated_attention(
-    projected: Tensor,
-    params: Params,
-    context: Context,
-    heads: AttentionHeads,
-    *,
-    then: Params | None = None,
-    run: Run = Run(),
-) -> Tensor:
-    """Attention between its projections: `[q | k | v]` [B, T, ...] -> [B, T, H * D], through `then`.
-
-    `params` holds `q_norm` and `k_norm` [D], if the model has them.
-    """
-    q, k, v, gate = positioned_heads(projected, params, context.positions, heads, run)
-    out = attention(q, k, v, context, run=run)
-    return then_linear((out if gate is None else out * gate.sigmoid()).flatten(2), then, run)
+def _attend_block(q: Tensor, k: Tensor, v: Tensor, first: int, before: int, after: int) -> Tensor:
+    """The first query belongs to key number `first`. Each sees `before` earlier keys, and `after` later ones."""
+    lag = first + torch.arange(q.shape[2], device=q.device)[:, None] - torch.arange(k.shape[2], device=q.device)
+    scores = widen(q) @ widen(k).mT * q.shape[-1] ** -0.5
+    return (scores.masked_fill((lag > before) | (lag < -after), -torch.inf).softmax(-1) @ widen(v)).to(q.dtype)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,19 +24,25 @@ class ChunkOrder:
     """
 
     def __init__(self, context: Context, key_dim: int) -> None:
-        starts, lengths = np.asarray(context.boundaries[:-1]), np.asarray(context.lengths)
+        lengths, device = context.lengths, context.positions.device
         # Work inside a chunk grows with its size squared, so narrow heads are quicker in short chunks.
-        size = min(max(key_dim // 2, SHORTEST_CHUNK), CHUNK, int(lengths.max()))
-        tokens, by_length = context.rows * context.length, np.argsort(-lengths, kind="stable")
-        self.active = [int((lengths > offset).sum()) for offset in range(0, lengths.max(), size)]
-        segments = np.concatenate([by_length[:count] for count in self.active])[:, None]
-        offsets = np.repeat(np.arange(len(self.active)) * size, self.active)[:, None] + np.arange(size)
-        source = np.where(offsets < lengths[segments], starts[segments] + offsets, tokens).reshape(-1)
-        device = context.positions.device
-        self.shape, self.size = (context.rows, context.length), size
-        self.source = torch.as_tensor(source, device=device)
-        self.places = torch.as_tensor(np.argsort(source, kind="stable")[:tokens], device=device)
-        self.documents = torch.as_tensor(np.argsort(by_length)[list(context.documents)], device=device)
+        self.size = min(max(key_dim // 2, SHORTEST_CHUNK), CHUNK, max(lengths))
+        self.shape = (context.rows, context.length)
+        # In plain Python, which `torch.compile` can fold into constants.
+        running = longest_first = sorted(range(len(lengths)), key=lambda segment: -lengths[segment])
+        self.active, spans = [], []
+        for offset in range(0, max(lengths), self.size):
+            running = [segment for segment in running if lengths[segment] > offset]
+            self.active.append(len(running))
+            spans += [(context.boundaries[segment] + offset, context.boundaries[segment + 1]) for segment in running]
+        firsts, ends = torch.tensor(spans, device="cpu").split(1, 1)
+        tokens, index = context.boundaries[-1], firsts + torch.arange(self.size, device="cpu")
+        source = torch.where(index < ends, index, tokens).flatten()
+        self.source, self.places = source.to(device), source.argsort(stable=True)[:tokens].to(device)
+        rank = {segment: place for place, segment in enumerate(longest_first)}
+        self.documents = torch.tensor(
+            [rank[segment] for segment in context.documents], dtype=torch.int64, device=device
+        )
 
     def gather(self, x: Tensor) -> Tensor:
         """[B, T, H, D] -> [chunks, H, C, D]. Rows past a segment's end are zeros, which leave the state alone."""
@@ -124,8 +129,18 @@ def gated_delta_rule(
 
         S = exp(g) * S;  S = S + outer(k, beta * (v - k @ S));  out = q @ S / sqrt(Dk)
 
-    `q` and `k` [B, T, Hk, Dk] are already normalised; `v` is [B, T, Hv, Dv]; the log decay `g` and `beta` are
-    [B, T, Hv]. Returns `out` [B, T, Hv, Dv] and the final states [documents, Hv, Dk, Dv] in float32.
+    Args:
+        q: Queries [B, T, Hk, Dk], already normalised.
+        k: Keys [B, T, Hk, Dk], already normalised.
+        v: Values [B, T, Hv, Dv], where Hk divides Hv.
+        g: Log decays [B, T, Hv].
+        beta: Write strengths [B, T, Hv].
+        context: Where the documents lie.
+        initial_state: Each document's first S, [documents, Hv, Dk, Dv]. By default zeros.
+        run: Chooses the back end.
+
+    Returns:
+        `out` [B, T, Hv, Dv], and the final states [documents, Hv, Dk, Dv] in float32.
     """
     (key_heads, key_dim), (heads, value_dim), dtype = k.shape[2:], v.shape[2:], v.dtype
     order, g = ChunkOrder(context, key_dim), bounded(g)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from ..core.autodiff import on_plain_tensors
+from ..core.compat import transforming, vmapping
 from ..core.dispatch import operator
 from ..core.numerics import widen
 from ..core.run import Run
 from .linear import Params
 from .lora import low_rank_updates
-from .mlp import swiglu
+from .swiglu import swiglu
 from .weight_formats import dense_weight
 
 
@@ -27,21 +28,28 @@ class Dispatch(NamedTuple):
     def of(cls, picks: Tensor, experts: int) -> "Dispatch":
         ids, order = picks.flatten().int().sort(stable=True)
         slots = torch.scatter(order, 0, order, torch.arange(len(order), device=order.device))
-        edges = on_plain_tensors(torch.searchsorted, ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
+        search = partial(on_plain_tensors, torch.searchsorted) if _mapped() else torch.searchsorted
+        edges = search(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
         return cls(order, slots.view(picks.shape), edges.diff())
 
 
-def top_experts(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each token's experts and their weights [n, k]: the softmax of `logits` [n, E], renormalised over the best."""
-    best, picks = widen(logits).topk(count)
-    return picks, best.softmax(-1)
+class Routes(NamedTuple):
+    picks: Tensor  # [n, k] int64: each token's experts
+    weights: Tensor  # [n, k] float32
+    dispatch: Dispatch
+
+
+def _mapped() -> bool:
+    return transforming() and vmapping()
 
 
 @operator()
-def decoding_dispatch(logits: Tensor, count: int, *, run: Run = Run()) -> tuple[Tensor, Dispatch]:
-    """The weights of `top_experts`, and the dispatch of its picks, without a gradient."""
-    picks, weights = top_experts(logits, count)
-    return weights, Dispatch.of(picks, logits.shape[1])
+def route(logits: Tensor, count: int, normalize: bool = True, *, run: Run = Run()) -> Routes:
+    """Each token's `count` best experts, weighted by the softmax of `logits` [n, E]: over those alone, or over all."""
+    logits = widen(logits)
+    best, picks = logits.topk(count)
+    weights = best.softmax(-1) if normalize else (best - logits.logsumexp(-1, keepdim=True)).exp()
+    return Routes(picks, weights, Dispatch.of(picks, logits.shape[1]))
 
 
 @operator()
@@ -61,33 +69,32 @@ def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = R
     """`rows @ weight[e].T` for each expert's run of `counts[e]` rows: [m, in] and [E, out, in] -> [m, out]."""
 
     def by_expert(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        return torch.cat([part @ matrix.T for part, matrix in zip(rows.split(counts.tolist()), weight, strict=True)])
+        sizes = [int(count) for count in counts] if transforming() else counts.tolist()
+        return torch.cat([part @ matrix.T for part, matrix in zip(rows.split(sizes), weight, strict=True)])
 
+    if run.backend == "reference" and not _mapped():
+        return by_expert(rows, weight, counts)
     return on_plain_tensors(by_expert, rows, weight, counts)
 
 
 @operator()
-def decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
-    """`grouped_matmul` with a plain or FP8 weight and no gradient. With few rows, most experts need not be read."""
-    return grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
-
-
-def grouped_linear(params: Params, rows: Tensor, counts: Tensor, run: Run) -> Tensor:
+def grouped_linear(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
     """`F.linear` for stacked experts: every tensor in `params` has the experts as its first axis."""
-    if run.decoding:
-        y = decoding_grouped_matmul(rows, params, counts, run=run)
-    else:
-        y = grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
-    for pair in low_rank_updates(params):
-        thin = grouped_matmul(rows, pair["a"].to(rows.dtype), counts, run=run) * pair["spec"].scale
-        y = y + grouped_matmul(thin, pair["b"].to(rows.dtype), counts, run=run)
+    y = grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
+    return add_grouped_low_rank(y, rows, params, counts, run)
+
+
+def add_grouped_low_rank(y: Tensor, rows: Tensor, params: Params, counts: Tensor, run: Run) -> Tensor:
+    for update in low_rank_updates(params):
+        thin = grouped_matmul(rows, update["a"].to(rows.dtype), counts, run=run) * update["spec"].scale
+        y = y + grouped_matmul(thin, update["b"].to(rows.dtype), counts, run=run)
     return y
 
 
 def _feed_forward(params: Params, run: Run, rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     # The routing weight goes in where rows are narrowest, and so the experts' outputs need not be kept for it.
-    hidden = swiglu(grouped_linear(params["gate_up"], rows, counts, run), weights, run=run)
-    return grouped_linear(params["down"], hidden, counts, run)
+    hidden = swiglu(grouped_linear(rows, params["gate_up"], counts, run=run), weights, run=run)
+    return grouped_linear(hidden, params["down"], counts, run=run)
 
 
 @operator()

@@ -10,17 +10,19 @@ Its parameters are a dict:
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from ..core import tree
 from ..core.compat import transforming
-from ..core.dispatch import operator
+from ..core.dispatch import log, operator
 from ..core.errors import InputError
 from ..core.run import Run
-from .lora import LowRank, add_low_rank, is_adapted
-from .weight_formats import Params, dense_weight, format_of
+from .lora import LowRank, add_low_rank
+from .weight_formats import Params, dense_weight
 
 __all__ = [
     "Around",
@@ -40,52 +42,40 @@ class Around:
 
     before: Callable[[Tensor], Tensor] | None = None
     after: Callable[[Tensor], Tensor] | None = None
-    lookup: Callable[[Tensor, Tensor], Tensor] | None = None  # `embed`, for a table whose rows are split
+    lookup: Callable[[Tensor, Tensor], Tensor] | None = None  # `embed`, for an embedding whose rows are split
+
+
+_NOWHERE = Around()
+_KEYS = {"weight", "scale", "format", "bias", "lora", "exchange"}
 
 
 def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     """`x @ weight.T`, with whatever else `params` holds: [..., in] -> [..., out]."""
+    if len(params) == 1 and not run.decoding:  # no back end beats torch here, and compilers can follow it
+        return torch.nn.functional.linear(x, params["weight"])
+    if not params.keys() <= _KEYS:
+        _warn_of_misspelt(tuple(params))
     around = params.get("exchange", _NOWHERE)
     if around.before is not None:
         x = around.before(x)
-    y = (decoding_matmul if run.decoding else product)(x, params, run=run)
+    y = matmul(x, params, run=run)
     if around.after is not None:
         y = around.after(y)
     return y + params["bias"] if "bias" in params else y
 
 
-@operator()
-def linear_pair(x: Tensor, wide: Params, narrow: Params, *, run: Run = Run()) -> tuple[Tensor, Tensor]:
-    """Two projections of `x`, of which the second has few outputs."""
-    return linear(wide, x, run=run), linear(narrow, x, run=run)
-
-
-def then_linear(x: Tensor, then: Params | None, run: Run) -> Tensor:
-    """The end of an operator that takes the next projection as `then`, so that its own result need not be kept."""
-    return x if then is None else linear(then, x, run=run)
-
-
-_NOWHERE = Around()
-_plain = torch.nn.functional.linear
+@cache
+def _warn_of_misspelt(keys: tuple[str, ...]) -> None:
+    """A layer may keep other leaves beside a weight, so only a near miss is taken for a mistake."""
+    for key in set(keys) - _KEYS:
+        if close := get_close_matches(str(key), _KEYS - set(keys), 1, 0.75):
+            log.warning("F.linear ignores the key %r of a projection. Did you mean %r?", key, close[0])
 
 
 @operator()
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     """`x @ weight.T + sum(scale * dropout(x) @ a.T @ b.T)`, each update in its own output columns."""
-    return add_low_rank(_plain(x, dense_weight(params, x.dtype, run)), x, params, run)
-
-
-def product(x: Tensor, params: Params, *, run: Run) -> Tensor:
-    """`matmul`, with no dispatch for a plain weight, where no back end beats torch."""
-    if is_adapted(params) or format_of(params).quantized:
-        return matmul(x, params, run=run)
-    return _plain(x, params["weight"])
-
-
-@operator()
-def decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
-    """`matmul` without a gradient. With few rows, its time is that of reading the weight."""
-    return product(x, params, run=run)
+    return add_low_rank(torch.nn.functional.linear(x, dense_weight(params, x.dtype, run)), x, params, run)
 
 
 def embed(params: Params, tokens: Tensor) -> Tensor:
@@ -98,5 +88,6 @@ def embed(params: Params, tokens: Tensor) -> Tensor:
 
 def check_ids(ids: Tensor, vocabulary: int, what: str) -> None:
     """Name an id outside the vocabulary. Only on the CPU: elsewhere, reading the ids would stall the device."""
-    if ids.device.type == "cpu" and ids.numel() and not transforming() and (largest := int(ids.max())) >= vocabulary:
+    readable = ids.device.type == "cpu" and ids.numel() and not (transforming() or torch.compiler.is_compiling())
+    if readable and (largest := int(ids.max())) >= vocabulary:
         raise InputError(f"{what} {largest} is outside the model's vocabulary of {vocabulary}")

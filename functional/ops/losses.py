@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..core.autodiff import recomputed
 from ..core.dispatch import operator
 from ..core.numerics import widen
 from ..core.run import Run
-from ..core.transforms import remat
 
 CHUNK_LOGITS = 1 << 25
 
@@ -17,12 +17,12 @@ def _logits(x: Tensor, head: Tensor) -> Tensor:
     return widen(torch.nn.functional.linear(x, head))
 
 
-def _in_chunks(per_row: Callable[..., Tensor], head: Tensor, *rows: Tensor) -> Tensor:
+def _in_chunks(per_row: Callable[..., Tensor], run: Run, head: Tensor, *rows: Tensor) -> Tensor:
     size = max(1, CHUNK_LOGITS // len(head))
     if len(rows[0]) <= size:
         return per_row(head, *rows)
     chunks = zip(*(x.split(size) for x in rows), strict=True)
-    return torch.cat([remat(per_row)(head, *chunk) for chunk in chunks])
+    return torch.cat([recomputed(per_row, run)(head, *chunk) for chunk in chunks])
 
 
 @operator()
@@ -32,7 +32,7 @@ def linear_logprobs(x: Tensor, head: Tensor, labels: Tensor, *, run: Run = Run()
     def per_row(head: Tensor, x: Tensor, labels: Tensor) -> Tensor:
         return _logits(x, head).log_softmax(-1).gather(-1, labels[:, None])[:, 0]
 
-    return _in_chunks(per_row, head, x, labels)
+    return _in_chunks(per_row, run, head, x, labels)
 
 
 @operator()
@@ -52,4 +52,4 @@ def linear_overlap(x: Tensor, teacher: Tensor, head: Tensor, *, run: Run = Run()
         q, p = _logits(x, head).softmax(-1), _logits(teacher, head).softmax(-1).detach()
         return torch.where(q < p, q, p).sum(-1)
 
-    return _in_chunks(per_row, head, x, teacher.detach())
+    return _in_chunks(per_row, run, head, x, teacher.detach())

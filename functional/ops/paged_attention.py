@@ -8,55 +8,54 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..core.dispatch import operator
 from ..core.run import Run
-from .attention import AttentionHeads, norm_rope
+from .attention import check_window
 from .cache_place import CachePlace
 from .linear import Params
 
 
-@operator()
-def store_heads(
-    projected: Tensor,
-    params: Params,
-    keys: Tensor,
-    values: Tensor,
-    place: CachePlace,
-    heads: AttentionHeads,
-    *,
-    run: Run = Run(),
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: Params, place: CachePlace, *, run: Run = Run(), window: int | None = None
 ) -> Tensor:
-    """Norm and rotate the q and k of `projected` [B, T, ...], write k and v into their pages, and return q."""
-    q, k, v, _ = heads.split(projected)
-    turn = (place.cos, place.sin, heads.eps, heads.norm_offset)
+    """`F.attention` for tokens that follow those in a cache: -> [B, T, H, D].
+
+    Args:
+        q: The new tokens' queries, [B, T, H, D].
+        k: Their keys, [B, T, Hkv, D].
+        v: Their values, [B, T, Hkv, D].
+        cache: Holds `keys` and `values`, each declared as `models.Paged((Hkv, D))`. `k` and `v` are written there.
+        place: What the layer's `step` was given.
+        run: Chooses the back end.
+        window: As in `F.attention`.
+    """
+    keys, values = cache["keys"], cache["values"]
     size = keys.shape[1]
     cells = place.table[place.token_slots, place.positions // size].long(), place.positions % size
-    keys[cells], values[cells] = norm_rope(k, params.get("k_norm"), *turn, run=run), v
-    return norm_rope(q, params.get("q_norm"), *turn, run=run)
+    keys[cells], values[cells] = k, v
+    return paged_attention(q, keys, values, place, run=run, window=window)
 
 
-@operator()
+@operator(check_window)
 def paged_attention(
-    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace, *, run: Run = Run()
+    q: Tensor, keys: Tensor, values: Tensor, place: CachePlace, *, run: Run = Run(), window: int | None = None
 ) -> Tensor:
-    """`softmax(q k / sqrt(D)) v * sigmoid(gate)` over each token's own and earlier positions, which are in the pages.
+    """`softmax(q k / sqrt(D)) v` over each token's own and earlier positions, which are in the pages.
 
-    `q`, `gate` and the result are [B, T, H, D]. Cells beyond a sequence's end may hold anything.
+    `q` and the result are [B, T, H, D]. Cells beyond a sequence's end may hold anything.
     """
     table = place.table[place.slots]
     if place.context is None:
-        out = _attend(q, keys, values, table, place.positions)
-    else:
-        spans = enumerate(pairwise(place.context.boundaries))
-        out = torch.cat(
-            [_attend(q[:, a:b], keys, values, table[i, None], place.positions[:, a:b]) for i, (a, b) in spans], 1
-        )
-    return out if gate is None else out * gate.sigmoid()
+        return _attend(q, keys, values, table, place.positions, window)
+    spans = enumerate(pairwise(place.context.boundaries))
+    prompts = [_attend(q[:, a:b], keys, values, table[i, None], place.positions[:, a:b], window) for i, (a, b) in spans]
+    return torch.cat(prompts, 1)
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+def _attend(q: Tensor, keys: Tensor, values: Tensor, table: Tensor, positions: Tensor, window: int | None) -> Tensor:
     size, last = keys.shape[1], positions[:, -1:]
     earlier = torch.arange(int(last.max()) + 1, device=q.device)
     written = earlier.minimum(last)  # shorter sequences repeat their last cell, which the mask then hides
     cells = table.gather(1, written // size).long(), written % size
     k, v = keys[cells].transpose(1, 2), values[cells].transpose(1, 2)
-    visible = earlier <= positions[:, None, :, None]
+    lag = positions[:, None, :, None] - earlier
+    visible = lag >= 0 if window is None else (lag >= 0) & (lag < window)
     return scaled_dot_product_attention(q.transpose(1, 2), k, v, visible, enable_gqa=True).transpose(1, 2)

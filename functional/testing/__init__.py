@@ -11,7 +11,7 @@ from ..batches.packing import Ids, pack, unpack
 from ..core import tree
 from ..core.tree import Tree
 
-__all__ = ["assert_close", "assert_packing_invariant", "assert_pure", "check_grads"]
+__all__ = ["assert_causal", "assert_close", "assert_packing_invariant", "assert_pure", "check_grads"]
 
 
 def _tensors(values: Tree) -> dict[str, Tensor]:
@@ -111,3 +111,28 @@ def assert_packing_invariant(
     for length in None, max(len(document) for document in documents) + 3:
         batch = pack(documents, length, device=device)
         assert_close({"document": unpack(batch, f(batch))}, {"document": alone}, tolerance)
+
+
+def assert_causal(
+    f: Callable[[Batch], Tensor], document: Ids, tolerance: float = 1e-5, device: torch.device | str | None = None
+) -> None:
+    """No token's result depends on a later token.
+
+    Args:
+        f: From a batch to a tensor [B, T, ...], such as `partial(models.logits, config, params)`.
+        document: Token ids, not all the same. Each of its tails in turn is replaced by other ids from it.
+        tolerance: The relative L2 error by which the results before that tail may change.
+        device: Where the batches go.
+    """
+    ids = [int(token) for token in document]
+    known = sorted(set(ids))
+    if len(known) < 2:
+        raise AssertionError("the document needs at least two different token ids")
+    other = dict(zip(known, [*known[1:], known[0]], strict=True))
+    expected = f(pack([ids], device=device))[0]
+    for first in range(1, len(ids)):
+        changed = f(pack([ids[:first] + [other[token] for token in ids[first:]]], device=device))[0]
+        if not (error := relative_error(changed[:first], expected[:first])) <= tolerance:
+            raise AssertionError(
+                f"changing the tokens from position {first} on changed the results before it, by a relative {error:.2e}"
+            )

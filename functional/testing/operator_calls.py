@@ -15,12 +15,12 @@ from ..core.tree import Tree
 from ..ops import attention, experts, fp8, losses, norms
 from ..ops.adamw import AdamLeaf, AdamStep, adamw_update, adamw_update_all
 from ..ops.convolution import causal_conv
-from ..ops.delta_net import gated_delta_net
 from ..ops.delta_rule import gated_delta_rule
 from ..ops.dropout import dropout
-from ..ops.linear import linear_pair, matmul
+from ..ops.linear import matmul
 from ..ops.lora import LowRank
-from ..ops.mlp import feed_forward, swiglu
+from ..ops.rope import norm_rope, rotary_angles
+from ..ops.swiglu import silu_gate, swiglu_linear
 from . import relative_error
 
 # Relative L2 errors against a reference of higher precision: a few roundings of the dtype.
@@ -54,17 +54,11 @@ def samples(
         }
         return {**weight(outputs, inputs), "lora": pairs}
 
-    def projected(operator: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return lambda then, *args, run: operator(*args, then=then, run=run)
-
     stream, scales, single = random(*tokens, width), random(width, scale=0.3), torch.float32
-    heads = attention.AttentionHeads(4, 2, 2 * dim, dim // 2, 1e7)
-    head_norms = {name: random(2 * dim, scale=0.3) for name in ("q_norm", "k_norm")}
+    head_norm = random(2 * dim, scale=0.3)
     q, k = (norms.l2_norm(random(*tokens, 2, dim)) for _ in "qk")
     g, beta = -random(*tokens, 4, scale=0.1, kind=single).abs(), random(*tokens, 4, kind=single).sigmoid()
     states = random(len(lengths), 4, dim, dim, kind=single)
-    mixer = {"conv": random(8 * dim, 4, scale=0.5), "a_log": random(4, kind=single) - 2}
-    mixer |= {"dt_bias": random(4), "norm": random(dim, kind=single)}
     rows, head, labels = random(count, width), weight(vocabulary, width)["weight"], integers(vocabulary, count)
     dispatch = experts.Dispatch.of(integers(3, count, 1) * 2 + torch.arange(2, device=device) * 2, 8)  # odd ones idle
     stacked = {"gate_up": weight(8, 2 * dim, width), "down": weight(8, width, dim)}
@@ -84,38 +78,31 @@ def samples(
     def all_stepped(*tensors: Tensor, run: Run) -> list[Tensor]:
         param, grad, mu, nu = (tensor.detach().clone() for tensor in tensors)
         parts = zip((slice(0, 1), slice(1, None)), (0.0, 2.0), strict=True)
-        leaves = [AdamLeaf(param[own], grad[own], mu[own], nu[own], None, decay, 7) for own, decay in parts]
+        leaves = [AdamLeaf(param[part], grad[part], mu[part], nu[part], None, decay, 7) for part, decay in parts]
         adamw_update_all(scalars, leaves, adam, run=run)
         return [param, mu, nu]
 
     return {
         "rms_norm": (norms.rms_norm, (stream, scales, 1e-6, 1.0)),
         "add_rms_norm": (norms.add_rms_norm, (stream, random(*tokens, width), scales, 1e-6, 1.0)),
-        "gated_rms_norm": (norms.gated_rms_norm, (random(*tokens, 3, dim), random(*tokens, 3, dim), mixer["norm"])),
-        "swiglu": (
-            projected(swiglu),
-            (adapted(dim, width, dim // 4), random(*tokens, 2 * width), random(*tokens, kind=single)),
+        "gated_rms_norm": (
+            norms.gated_rms_norm,
+            (random(*tokens, 3, dim), random(*tokens, 3, dim), random(dim, kind=single)),
         ),
-        "feed_forward": (feed_forward, (stream, adapted(16 * dim, width, 8 * dim), adapted(width, 8 * dim, width))),
+        "silu_gate": (silu_gate, (random(*tokens, 2 * width), random(*tokens, kind=single))),
+        "swiglu_linear": (swiglu_linear, (random(*tokens, 2 * width), None, adapted(dim, width, dim // 4))),
         "dropout": (dropout, (stream, 0.25, 12345, 77)),
         "matmul": (matmul, (stream, adapted(2 * dim, width, dim // 2))),
-        "linear_pair": (linear_pair, (stream, adapted(4 * dim, width, 2 * dim), adapted(16, width, 8))),
         "dequantize": (dequantized, ()),
         "causal_conv": (causal_conv, (stream, random(width, 4, scale=0.5), context)),
         "gated_delta_rule": (gated_delta_rule, (q, k, random(*tokens, 4, dim), g, beta, context, states)),
-        "gated_delta_net": (
-            projected(gated_delta_net),
-            (weight(dim, 4 * dim), random(*tokens, 12 * dim), random(*tokens, 8), mixer, context, dim),
-        ),
         "norm_rope": (
-            lambda x, norm, run: attention.norm_rope(x, norm, *heads.rotation(context.positions), 1e-6, 1.0, run=run),
-            (random(*tokens, 3, 2 * dim), head_norms["q_norm"]),
+            lambda x, norm, run: norm_rope(
+                x, norm, *rotary_angles(context.positions, dim // 2, 1e7), 1e-6, 1.0, run=run
+            ),
+            (random(*tokens, 3, 2 * dim), head_norm),
         ),
         "attention": (attention.attention, (*(random(*tokens, number, 2 * dim) for number in (4, 2, 2)), context)),
-        "gated_attention": (
-            projected(attention.gated_attention),
-            (weight(dim, 8 * dim), random(*tokens, 24 * dim), head_norms, context, heads),
-        ),
         "linear_logprobs": (losses.linear_logprobs, (rows, head, labels)),
         "linear_cross_entropy": (losses.linear_cross_entropy, (rows, head, labels, random(count, kind=single).abs())),
         # The gradient jumps where the two probabilities cross, so the teacher is kept well apart from the student.

@@ -10,7 +10,10 @@ A cache is a tree with a slot for each sequence:
 """
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,9 +25,9 @@ from ...functional.core.context import send
 from ...functional.core.numerics import full_precision
 from ...functional.ops.cache_place import CachePlace
 from ...functional.ops.linear import Params, check_ids
-from ..config import CacheSizes, Config, Layer
-from ..layers.dense import attention_heads
-from ..transformer import head, residual_layers
+from ..config import Block, CacheSizes, Config, Layer
+from ..transformer import checked_blocks, embed_tokens, head, residual_layers
+from .layer_caches import allocate, step_layer
 
 PAGE_MULTIPLE = 16  # the fewest keys that a matrix unit takes at once
 
@@ -40,16 +43,26 @@ def init_cache(
     pages: int | None = None,
     run: F.Run = F.Run(),
 ) -> Params:
-    """An empty cache for `sequences` of up to `length` tokens, which `decode` extends by up to `drafts + 1` at once.
+    """An empty cache.
 
-    Each sequence gets pages of its own. With `pages`, they share that many, and the caller fills `cache["table"]`.
+    Args:
+        config: The model.
+        params: Its parameters, whose device and dtype the cache takes.
+        sequences: The number of slots.
+        length: The most tokens of one sequence.
+        drafts: `decode` takes up to `drafts + 1` tokens at once, and `rollback` takes back up to `drafts`.
+        page_size: The tokens in a page of keys and values, a multiple of 16.
+        pages: By default each sequence gets pages of its own. With a number, they share that many, and the caller
+            fills `cache["table"]`.
+        run: On a mesh, the one from `plan.local`.
     """
     if min(sequences, length, page_size) < 1 or drafts < 0 or page_size % PAGE_MULTIPLE:
         raise F.InputError(
             f"a cache needs at least one sequence and one token, no negative drafts, and a page size that is a "
             f"multiple of {PAGE_MULTIPLE}; got {sequences=}, {length=}, {drafts=} and {page_size=}"
         )
-    embedding, width = params["embed"]["weight"], -(-length // page_size)
+    blocks, embedding = checked_blocks(config, params["layers"]), params["embed"]["weight"]
+    width = math.ceil(length / page_size)
     sizes = CacheSizes(sequences, sequences * width if pages is None else pages, page_size, drafts, embedding.dtype)
     table = torch.arange(sequences * width, dtype=torch.int32, device=embedding.device).view(sequences, width)
     return {
@@ -57,30 +70,33 @@ def init_cache(
         "table": table if pages is None else torch.zeros_like(table),
         "lengths": embedding.new_zeros(sequences, dtype=torch.int64),
         "unapplied": embedding.new_zeros(sequences, dtype=torch.int64),
-        "layers": [block_cache(config, block, sizes, run) for block in params["layers"]],
+        "layers": [
+            block_cache(config, block, held, sizes, run) for block, held in zip(blocks, params["layers"], strict=True)
+        ],
     }
 
 
-def block_cache(config: Config, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
-    layers = config.block_with(params)
-    if missing := [layer.name for layer in layers if layer.step is None]:
-        raise F.InputError(f"the layer {missing[0]!r} cannot decode. Give its models.Layer a `step` function.")
-    return {
-        layer.name: {} if layer.cache is None else layer.cache(config, params[layer.name], sizes, run)
-        for layer in layers
-    }
+def block_cache(config: Config, block: Block, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
+    return {layer.name: allocate(config, layer, params[layer.name], sizes, run) for layer in block}
 
 
-def _rotation(config: Config, cache: Params, positions: Tensor, run: F.Run) -> tuple[Tensor, Tensor]:
-    return attention_heads(config, run).rotation(positions, torch.promote_types(cache["sizes"].dtype, torch.float32))
+def _place(config: Config, cache: Params, positions: Tensor, **fields: Any) -> CachePlace:
+    return CachePlace(
+        positions=positions,
+        rotary_positions=positions,
+        rotation=(config.rotary_dim, config.rope_theta, cache["sizes"].dtype),
+        table=cache["table"],
+        unapplied=cache["unapplied"],
+        **fields,
+    )
 
 
 def place_step(config: Config, cache: Params, slots: Tensor, starts: Tensor, count: int, run: F.Run) -> CachePlace:
     """`count` more tokens for each of `slots`, from the positions `starts`. The host reads nothing."""
     positions = starts[:, None] if count == 1 else starts[:, None] + torch.arange(count, device=slots.device)
     bounds = torch.arange(0, positions.numel() + 1, count, dtype=torch.int32, device=slots.device)
-    token_slots, rotation = slots[:, None].expand(-1, count).contiguous(), _rotation(config, cache, positions, run)
-    return CachePlace(slots, starts, bounds, token_slots, positions, *rotation, cache["table"], cache["unapplied"])
+    token_slots = slots[:, None].expand(-1, count).contiguous()
+    return _place(config, cache, positions, slots=slots, starts=starts, bounds=bounds, token_slots=token_slots)
 
 
 def place_prefill(
@@ -96,39 +112,43 @@ def place_prefill(
         return send(torch.as_tensor(values, dtype=torch.int64), device)
 
     context, positions = batch.context.to(device), sent(np.repeat(starts, lengths) + offsets)[None]
-    return send(batch.tokens, device), CachePlace(
-        sent(slots),
-        sent(starts),
-        context.cu_seqlens,
-        sent(np.repeat(slots, lengths))[None],
+    place = _place(
+        config,
+        cache,
         positions,
-        *_rotation(config, cache, positions, run),
-        cache["table"],
-        cache["unapplied"],
-        context,
-        sent(np.flatnonzero(offsets < config.conv_width - 1)) if any(starts) else None,
+        slots=sent(slots),
+        starts=sent(starts),
+        bounds=context.cu_seqlens,
+        token_slots=sent(np.repeat(slots, lengths))[None],
+        context=context,
+        continues=any(starts),
     )
+    return send(batch.tokens, device), place
 
 
 def run_blocks(
-    config: Config, blocks: list[Params], caches: list[Params], norm: Tensor, x: Tensor, place: CachePlace, run: F.Run
+    config: Config,
+    blocks: Iterable[tuple[Block, Params, Params]],
+    norm: Tensor,
+    x: Tensor,
+    place: CachePlace,
+    run: F.Run,
 ) -> Tensor:
-    """The stream `x` [B, T, D] through `blocks` and a last `norm`. The layers overwrite their `caches`."""
+    """The stream `x` [B, T, D] through `blocks`, each with its parameters and its cache, and through a last `norm`."""
+
+    def branch(params: Params, cache: Params, layer: Layer, normed: Tensor) -> Tensor:
+        return step_layer(config, layer, params[layer.name], normed, cache[layer.name], place, run)
+
     update = None
-    for params, cache in zip(blocks, caches, strict=True):
-
-        def branch(layer: Layer, normed: Tensor, params: Params = params, cache: Params = cache) -> Tensor:
-            assert layer.step is not None
-            return layer.step(config, params[layer.name], normed, cache[layer.name], place, run)
-
-        x, update = residual_layers(config, params, x, update, branch, run)
+    for block, params, cache in blocks:
+        x, update = residual_layers(config, block, params, x, update, partial(branch, params, cache), run)
     return F.add_rms_norm(x, update, norm, config.norm_eps, config.norm_offset, run=run)[1]
 
 
 def extend(config: Config, params: Params, cache: Params, tokens: Tensor, place: CachePlace, run: F.Run) -> Tensor:
     """The normed hidden states [B, T, D] of `tokens`, which go into `cache`. `commit` says how many of them stay."""
-    x = F.embed(params["embed"], tokens)
-    return run_blocks(config, params["layers"], cache["layers"], params["norm"], x, place, run)
+    blocks = zip(checked_blocks(config, params["layers"]), params["layers"], cache["layers"], strict=True)
+    return run_blocks(config, blocks, params["norm"], embed_tokens(params["embed"], tokens, None, run), place, run)
 
 
 def commit(cache: Params, place: CachePlace, accepted: Tensor | None = None) -> None:
@@ -157,9 +177,17 @@ def prefill(
     donate: bool = False,
     run: F.Run = F.Run(),
 ) -> tuple[Tensor, Params]:
-    """Read `documents` into `slots` (default 0, 1, ...). Returns the logits [n, V] after each, and the new cache.
+    """Read prompts into a cache. Returns the logits [n, V] after each, and the new cache.
 
-    A slot starts afresh, unless `resume` appends to what it holds. `donate` lets the result reuse `cache`'s memory.
+    Args:
+        config: The model.
+        params: Its parameters.
+        cache: From `init_cache`, or from an earlier call.
+        documents: The token ids of n prompts.
+        slots: Where each goes. By default 0, 1, ...
+        resume: Append to what each slot holds, instead of starting it afresh.
+        donate: Let the result reuse the memory of `cache`, which must not be read again.
+        run: Chooses the back end.
     """
     slots, run = _checked_slots(cache, slots, len(documents)), for_decoding(run)
     starts = cache["lengths"][slots].tolist() if resume else [0] * len(slots)
@@ -182,7 +210,10 @@ def decode(
     donate: bool = False,
     run: F.Run = F.Run(),
 ) -> tuple[Tensor, Params]:
-    """Append `tokens` [n, T] to prefilled `slots`. Returns the logits [n, T, V] after each, and the new cache."""
+    """Append `tokens` [n, T] to prefilled `slots`. Returns the logits [n, T, V] after each, and the new cache.
+
+    T is at most the cache's `drafts + 1`. The other arguments are those of `prefill`.
+    """
     most = cache["sizes"].drafts + 1
     if not isinstance(tokens, Tensor) or tokens.dtype not in (torch.int32, torch.int64):
         raise F.InputError(f"tokens must be an int32 or int64 tensor, not {getattr(tokens, 'dtype', type(tokens))}")

@@ -3,8 +3,8 @@
 Both overwrite a cache of `cache.py` that has these entries too:
 
     next         [slots]: the token that was chosen last, which the model has not read yet
-    mtp          with drafts: the prediction head's block cache. Position t pairs hidden state t with token t + 1
-    draft_state  with drafts: [slots, D], the head's output for its last pair, which predicts the token after `next`
+    mtp          with drafts: the MTP head's block cache. Position t pairs hidden state t with token t + 1
+    draft_state  with drafts: [slots, D], the MTP head's output for its last pair, which predicts the token after `next`
 """
 
 import torch
@@ -16,7 +16,7 @@ from ...functional.ops.linear import Params
 from ...functional.ops.sampling import DRAFT, TOKEN, Sampling, count_leading, draw, reject_drafts
 from .. import mtp
 from ..config import Config
-from ..transformer import head
+from ..transformer import embed_tokens, head
 from .cache import block_cache, commit, extend, place_step, run_blocks
 
 NO_TOKEN, NOT_A_NUMBER = -1, -2  # what stands in a result where there is no choice, or where its logits were NaN
@@ -26,7 +26,9 @@ def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -
     sizes = cache["sizes"]
     cache = {**cache, "next": torch.zeros_like(cache["lengths"])}
     if sizes.drafts:
-        cache["mtp"] = block_cache(config, mtp.head_for(params, 1)["block"], sizes, run)
+        cache["mtp"] = block_cache(
+            config, mtp.block_for(config, params, 1), mtp.head_for(params, 1)["block"], sizes, run
+        )
         cache["draft_state"] = cache["next"].new_zeros(sizes.slots, config.hidden_size, dtype=sizes.dtype)
     return cache
 
@@ -34,10 +36,11 @@ def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -
 def _predict_ahead(
     config: Config, params: Params, cache: Params, states: Tensor, following: Tensor, place: CachePlace, run: F.Run
 ) -> Tensor:
-    """The prediction head's normed output [B, T, D], for normed `states` and the tokens `following` them."""
-    own = mtp.head_for(params, 1)
-    x = mtp.join(config, own, F.embed(params["embed"], following), states, run)
-    return run_blocks(config, [own["block"]], [cache["mtp"]], own["norm"], x, place, run)
+    """The MTP head's normed output [B, T, D], for normed `states` and the tokens `following` them."""
+    mtp_head = mtp.head_for(params, 1)
+    x = mtp.join(config, mtp_head, embed_tokens(params["embed"], following, None, run), states, run)
+    block = mtp.block_for(config, params, 1), mtp_head["block"], cache["mtp"]
+    return run_blocks(config, [block], mtp_head["norm"], x, place, run)
 
 
 def _choose(logits: Tensor, sampling: Sampling | None, positions: Tensor, run: F.Run) -> Tensor:
@@ -84,8 +87,8 @@ def _draft(
     proposals: list[Tensor] = []
     for depth in range(cache["sizes"].drafts):
         if depth:
-            own = place_step(config, cache, place.slots, place.starts + (depth - 1), 1, run)
-            state = _predict_ahead(config, params, cache, state, drafts[-1], own, run)
+            draft_place = place_step(config, cache, place.slots, place.starts + (depth - 1), 1, run)
+            state = _predict_ahead(config, params, cache, state, drafts[-1], draft_place, run)
         logits = F.linear(head(config, params), state, run=run)
         if sampling is None or keys is None:
             drafts.append(logits.argmax(-1))
@@ -119,7 +122,7 @@ def advance(
         targets, keys = sampling.probabilities(logits), sampling.keys(place.positions, run)
         chosen, accepted = reject_drafts(targets, torch.cat(proposals, 1), tokens[:, 1:], keys, run)
 
-    # The head's speculative pairs came from its own states. Pairs of the model's true states replace them.
+    # The MTP head's speculative pairs came from its own states. Pairs of the model's true states replace them.
     ahead, last = _predict_ahead(config, params, cache, hidden, chosen, place, run), accepted[:, None]
     cache["draft_state"].index_copy_(0, slots, ahead.gather(1, last[..., None].expand(-1, 1, ahead.shape[2]))[:, 0])
     commit(cache, place, accepted)

@@ -25,11 +25,11 @@ def candidate_logits(
         batch = replace(batch, context=replace(batch.context, bidirectional=True))
     context = batch.context
     last = context.cu_seqlens[context.document_index + 1].long() - 1
-    own = run.exchange.own_rows(torch.arange(len(last), device=last.device))
-    states = widen(hidden(config, params, batch, run=run).flatten(0, 1).index_select(0, last[own]))
+    scored_here = run.exchange.own_rows(torch.arange(len(last), device=last.device))
+    states = widen(hidden(config, params, batch, run=run).flatten(0, 1).index_select(0, last[scored_here]))
     rows = widen(run.exchange.fetch(head(config, params))["weight"].index_select(0, letters))
     scores = (states[:, None] * rows).sum(-1)  # a matmul could run in TF32 or HF32
-    return run.exchange.sum_rows(scores.new_zeros(len(last), len(letters)).index_copy(0, own, scores))
+    return run.exchange.sum_rows(scores.new_zeros(len(last), len(letters)).index_copy(0, scored_here, scores))
 
 
 def candidate_cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

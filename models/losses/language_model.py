@@ -9,9 +9,8 @@ from ... import functional as F
 from ...functional.batches.batch import IGNORE, MAX_LOOKAHEAD, run_lengths
 from ...functional.ops.linear import Params, check_ids
 from ...functional.ops.losses import linear_overlap
-from .. import mtp
+from .. import auxiliary, mtp
 from ..config import Config
-from ..layers.moe import router_losses
 from ..transformer import backbone, head, hidden, norm
 
 
@@ -55,24 +54,40 @@ class _Supervised:
         return self.weights * self.pick(counts) / mass.clamp(min=1e-30)
 
     def cross_entropy(self, state: Tensor, weight: Tensor, weights: Tensor, back: int) -> Tensor:
-        own = F.linear_cross_entropy(self.pick(state, back), weight, self.labels, weights, run=self.run)
-        return self.run.exchange.sum_rows(own)
+        share = F.linear_cross_entropy(self.pick(state, back), weight, self.labels, weights, run=self.run)
+        return self.run.exchange.sum_rows(share)
 
 
 def loss(
-    config: Config, params: Params, batch: F.Batch, *, options: LossOptions = LossOptions(), run: F.Run = F.Run()
+    config: Config,
+    params: Params,
+    batch: F.Batch,
+    *,
+    options: LossOptions = LossOptions(),
+    run: F.Run = F.Run(),
+    embeddings: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The training loss and its parts. `metrics["ce"]` is the mean next-token cross-entropy.
 
-    A prediction head adds `mtp`, with `mtp_ce` or `mtp_acceptance` [depth]. Routers add `balance`, `router_z` and
-    `expert_load` [routers, E].
+    An MTP head adds `mtp`, with `mtp_ce` or `mtp_acceptance` [depth]. Routers add `balance`, `router_z` and
+    `expert_load` [routers, E], and a layer that reports values adds `LAYER/NAME` for each.
+
+    Args:
+        config: The model.
+        params: Its parameters.
+        batch: Packed documents with their labels and weights, from `F.pack`.
+        options: The weights of the terms besides the cross-entropy.
+        run: The back end, recomputation, dropout's key and the mesh's exchanges.
+        embeddings: Vectors [B, T, D] to start from, in place of those of the batch's tokens.
     """
     run = run.at(batch.context)
-    stream, routings = backbone(config, params, batch, run)
+    (stream,), statistics = backbone(config, params, batch, run, embeddings)
     normed = norm(config, params["norm"], stream, run)
     depth = len(params.get("mtp", ())) if options.mtp_depth is None else options.mtp_depth
     start = normed if options.mtp_normed_input else stream
-    drafts, draft_routings = mtp.states(config, params, batch, start, depth, options.mtp_detach_inputs, run)
+    drafts, draft_statistics = mtp.states(
+        config, params, batch, start, depth, options.mtp_detach_inputs, run, embeddings
+    )
 
     normed, *drafts = (run.exchange.all_tokens(state, batch.context) for state in (normed, *drafts))
     rows, weight = _Supervised(config, batch, run), run.exchange.fetch(head(config, params))["weight"]
@@ -85,14 +100,10 @@ def loss(
         else:
             metrics |= _draft_cross_entropy(rows, drafts, draft_weight)
         terms.append(options.mtp_weight * metrics["mtp"])
-    if routers := [*routings, *draft_routings]:
-        metrics |= router_losses(config, routers, batch.targets.step_tokens, options.balance_pooled, run)
-        balance = config.balance_weight if options.balance_weight is None else options.balance_weight
-        terms.append(balance * metrics["balance"])
-        if options.router_z_weight:
-            terms.append(options.router_z_weight * metrics["router_z"])
+    statistics += draft_statistics
+    layer_terms, layer_metrics = auxiliary.summarize(config, statistics, batch.targets.step_tokens, options, run)
     ce = rows.cross_entropy(normed, weight, rows.weights, 1)
-    return sum(terms, ce), {"ce": ce, **metrics}
+    return sum([*terms, *layer_terms], ce), {"ce": ce, **metrics, **layer_metrics}
 
 
 def _draft_cross_entropy(rows: _Supervised, drafts: list[Tensor], weight: Tensor) -> dict[str, Tensor]:
@@ -122,10 +133,12 @@ def _draft_total_variation(
     return {"mtp": sums[0], "mtp_acceptance": sums[1:]}
 
 
-def token_logprobs(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run()) -> Tensor:
+def token_logprobs(
+    config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run(), embeddings: Tensor | None = None
+) -> Tensor:
     """[B, T] in float32: each label's log-probability given the tokens before it, and 0 where it is ignored."""
     rows = _Supervised(config, batch, run)
-    state = rows.pick(hidden(config, params, batch, run=run), 1)
-    own = F.linear_logprobs(state, run.exchange.fetch(head(config, params))["weight"], rows.labels, run=run)
-    spread = run.exchange.sum_rows(own.new_zeros(batch.labels.numel()).index_copy(0, rows.index, own))
+    state = rows.pick(hidden(config, params, batch, run=run, embeddings=embeddings), 1)
+    share = F.linear_logprobs(state, run.exchange.fetch(head(config, params))["weight"], rows.labels, run=run)
+    spread = run.exchange.sum_rows(share.new_zeros(batch.labels.numel()).index_copy(0, rows.index, share))
     return torch.where(batch.labels != IGNORE, spread.view(batch.labels.shape), 0.0)

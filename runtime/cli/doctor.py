@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from collections import Counter
 from typing import Annotated, Any
 
 import typer
@@ -33,16 +34,18 @@ def doctor(
     passed = report.get("passed", True)
     if check and not as_json:
         print(f"\nChecks on {report['device']} in {dtype}, against the reference in float32")
-        results = []
+        outcomes: Counter[str] = Counter()
         for result in run_checks(report["device"], backend, dtype):  # one at a time: a device fault may end the process
             figures = (
                 "" if result.error is None else f"{result.error:.1e} of at most {result.limit:.0e}, {result.worst}"
             )
             details = "".join(f"\n{textwrap.indent(text, ' ' * 8)}" for text in (*result.notes, result.failure) if text)
-            print(printable(f"  {'ok' if result.passed else 'FAIL':<6}{result.name:<28}{figures}{details}"), flush=True)
-            results.append(result.passed)
-        print(f"\n{sum(results)} of {len(results)} checks passed.")
-        passed = all(results)
+            outcome = "skip" if result.skipped else "ok" if result.passed else "FAIL"
+            shown = "the back end did not serve it" if result.skipped else figures
+            print(printable(f"  {outcome:<6}{result.name:<28}{shown}{details}"), flush=True)
+            outcomes[outcome] += 1
+        print(f"\n{outcomes['ok']} checks passed, {outcomes['FAIL']} failed and {outcomes['skip']} were skipped.")
+        passed = not outcomes["FAIL"]
     if not passed:
         raise typer.Exit(1)
 

@@ -18,6 +18,7 @@ from ... import __version__, models
 from ... import functional as F
 from ...functional.core import dispatch
 from ...functional.testing import operator_calls
+from ...models.testing import layer_calls
 from ..checkpoint import Checkpoint
 from ..checkpoint.dtypes import dtype_name
 from ..engine.completion import generate
@@ -44,25 +45,30 @@ class Check:
     worst: str | None = None
     failure: str | None = None
     notes: list[str] = field(default_factory=list)  # such as a back end declining, so that the reference ran
+    skipped: bool = False  # the back end did not serve the call, so the reference was compared with itself
 
 
 def diagnose(
     device: str = "auto", backend: str = "auto", dtype: str = "bfloat16", check: bool = False
 ) -> dict[str, Any]:
-    """`deltafold doctor --json`: the `survey`, and with `check` also `checks` and `passed`."""
+    """`deltafold doctor --json`: the `survey`, and with `check` also `checks`, `passed` and `skipped`."""
     report = survey(device, backend)
     if not check:
         return report
     results = [asdict(result) for result in run_checks(device, backend, dtype)]
-    return {**report, "dtype": dtype, "checks": results, "passed": all(result["passed"] for result in results)}
+    passed, skipped = all(result["passed"] for result in results), sum(result["skipped"] for result in results)
+    return {**report, "dtype": dtype, "checks": results, "passed": passed, "skipped": skipped}
 
 
 def survey(device_choice: str, backend: str) -> dict[str, Any]:
     """Versions, devices and operators. A broken accelerator stack is reported here, not raised."""
     F.Run(backend)
-    with _collected_notes() as notes:
+    with _collected_warnings() as notes:
         devices = [name for kind in ("npu", "cuda") for name in _devices(kind, notes)]
         device = choose_device("cpu" if device_choice == "auto" and notes else device_choice)
+        if backend == "auto" and (lack := dispatch.native_lack(device.type)):
+            notes.append(lack)
+            backend = "reference"
         served_by = dispatch.resolve(backend, device.type)
         tuned = dispatch.implementations(served_by, device.type)
     return {
@@ -90,8 +96,8 @@ def run_checks(device_choice: str, backend: str, dtype_choice: str) -> Iterator[
         raise F.InputError(
             f"--dtype {dtype_choice} cannot be checked, because it cannot train. Use bfloat16 or float32."
         )
-    limit, inputs = operator_calls.TOLERANCES[dtype], cache(partial(operator_calls.samples, device, dtype))
-    names = operator_calls.samples("meta", dtype)
+    limit, inputs = operator_calls.TOLERANCES[dtype], cache(partial(layer_calls.samples, device, dtype))
+    names = layer_calls.samples("meta", dtype)
     common = {"steps": _STEPS, "lr": 1e-3, "warmup": 0, "schedule": "constant"}
     runs = {
         "training: experts, MTP": (_small("tiny-moe"), common),
@@ -115,15 +121,18 @@ def run_checks(device_choice: str, backend: str, dtype_choice: str) -> Iterator[
 
 
 def _checked(name: str, limit: float, measure: Callable[[], dict[str, float]]) -> Check:
-    with _collected_notes() as notes:
+    with dispatch.recording() as calls:
         try:
             errors = measure()
         except Exception:  # the report must go on, and say where this one broke
-            return Check(name, limit, failure=traceback.format_exc(-4).rstrip(), notes=notes)
+            return Check(name, limit, failure=traceback.format_exc(-4).rstrip(), notes=list(calls.declined.values()))
+    notes = list(calls.declined.values())
     if broken := [what for what, error in errors.items() if not math.isfinite(error)]:
         return Check(name, limit, failure=f"{broken[0]} is not finite", notes=notes)
     worst = max(errors, key=errors.__getitem__)
-    return Check(name, limit, errors[worst] <= limit, errors[worst], worst, notes=notes)
+    passed = errors[worst] <= limit
+    skipped = passed and (name in calls.declined or not calls.served)
+    return Check(name, limit, passed, errors[worst], worst, notes=notes, skipped=skipped)
 
 
 def _small(preset: str, **changes: Any) -> models.Config:
@@ -192,15 +201,15 @@ def _version(package: str) -> str | None:
 
 
 @contextmanager
-def _collected_notes() -> Iterator[list[str]]:
-    """Take the warnings into the report, also those that were given once already."""
+def _collected_warnings() -> Iterator[list[str]]:
+    """Take the log's warnings into the report, such as those of a back end that loads only in part."""
     notes: list[str] = []
 
     def divert(record: logging.LogRecord) -> bool:
-        notes.extend([record.getMessage()] * (record.levelno >= logging.WARNING))
+        if record.levelno >= logging.WARNING:
+            notes.append(record.getMessage())
         return False
 
-    dispatch.say_once.cache_clear()
     dispatch.log.addFilter(divert)
     try:
         yield notes

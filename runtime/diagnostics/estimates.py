@@ -41,16 +41,16 @@ class _Leaf(NamedTuple):
 
 
 class _Unit(NamedTuple):
-    """A rank's part of `alike` layers of one kind, or of a table. Sizes are in bytes, for one of them."""
+    """A rank's part of `alike` layers of one kind, or of the embedding or LM head. Sizes are one's bytes."""
 
     name: str
     alike: int
     weights: float
     state: float
     gathered: float  # the sharded leaves, whole
-    own_grads: float  # in their weights' dtype
+    shard_grads: float  # in their weights' dtype
     whole_grads: float  # those of the sharded leaves, before they are scattered
-    own_sums: float  # the same two in float32
+    shard_sums: float  # the same two in float32
     whole_sums: float
     unsharded_sums: float
     gathering: float  # sent in one gather
@@ -96,14 +96,14 @@ class Estimator:
         # Layers of one kind are worked out once, which keeps a search over hundreds of meshes quick.
         firsts: dict[object, str] = {}
         self.counts = Counter(
-            firsts.setdefault((name.partition(".")[0], *((leaf.param.shape, *leaf[2:]) for leaf in own)), name)
-            for name, own in by_unit.items()
+            firsts.setdefault((name.partition(".")[0], *((leaf.param.shape, *leaf[2:]) for leaf in unit)), name)
+            for name, unit in by_unit.items()
         )
         self.leaves = {name: by_unit[name] for name in self.counts}
-        self.trainable = sum(math.prod(leaf.param.shape) for own in by_unit.values() for leaf in own if leaf.trains)
+        self.trainable = sum(math.prod(leaf.param.shape) for unit in by_unit.values() for leaf in unit if leaf.trains)
         self.adapts_experts = any(".experts." in path for path in F.tree.paths(self.adapter))
         self.projections = {
-            layer: [own["weight"] for own in projections(layer.spec(self.config)).values()]
+            layer: [held["weight"] for held in projections(layer.spec(self.config.for_layer(layer))).values()]
             for layer in {layer for block in (*self.config.blocks, *self.config.mtp_blocks) for layer in block}
         }
         schedule_of(settings).check(by_unit)
@@ -122,17 +122,17 @@ class Estimator:
         totals: Counter[str] = Counter()
         for _, param, itemsize, trains in self.leaves[name]:
             place = Placement(param, layout, 0)
-            own, ranks = math.prod(place.shape), place.shards.size if place.shards else 1
+            shard, ranks = math.prod(place.shape), place.shards.size if place.shards else 1
             whole = math.prod(place.local_shape) if ranks > 1 else 0
-            totals.update(weights=own * itemsize, gathered=whole * itemsize, gathering=own * itemsize * (ranks - 1))
+            totals.update(weights=shard * itemsize, gathered=whole * itemsize, gathering=shard * itemsize * (ranks - 1))
             if trains:
-                sent = own * (4 if self.settings.reduce_in_float32 else itemsize)
+                sent = shard * (4 if self.settings.reduce_in_float32 else itemsize)
                 totals.update(
-                    state=own * (8 if itemsize == 4 else 4 if self.settings.precision == "lean" else 12),
-                    own_grads=own * itemsize,
+                    state=shard * (8 if itemsize == 4 else 4 if self.settings.precision == "lean" else 12),
+                    shard_grads=shard * itemsize,
                     whole_grads=whole * itemsize,
-                    own_sums=own * 4,
-                    unsharded_sums=own * 4 * (not whole),
+                    shard_sums=shard * 4,
+                    unsharded_sums=shard * 4 * (not whole),
                     whole_sums=whole * 4,
                     scattering=sent * (ranks - 1),
                     summing=2 * sent * (place.replicas.size - 1) // place.replicas.size,
@@ -143,7 +143,7 @@ class Estimator:
         return self._estimates(layout, [self.settings])[0]
 
     def _estimates(self, layout: Layout, variants: list[Settings]) -> list[Estimate]:
-        leaves = (leaf for own in self.leaves.values() for leaf in own if not side_leaf(leaf.path))
+        leaves = (leaf for unit in self.leaves.values() for leaf in unit if not side_leaf(leaf.path))
         check(layout, {leaf.path: leaf.param for leaf in leaves})
         units = [self._unit(name, layout) for name in self.leaves]
         return [
@@ -153,27 +153,32 @@ class Estimator:
 
     def _memory(self, layout: Layout, settings: Settings, units: list[_Unit]) -> dict[str, float]:
         schedule, accumulates = schedule_of(settings), (settings.accumulate or 1) > 1
-        layers, tables = [unit for unit in units if "." in unit.name], [unit for unit in units if "." not in unit.name]
-        head = next(unit for unit in tables if unit.name == ("embed" if self.config.tied_head else "head"))
+        layers, outer = [unit for unit in units if "." in unit.name], [unit for unit in units if "." not in unit.name]
+        head = next(unit for unit in outer if unit.name == ("embed" if self.config.tied_head else "head"))
         kept = [unit for unit in layers if unit.name.partition(".")[0] in schedule.keep]
-        resident = _total("gathered", [*kept, *(unit for unit in tables if unit.name not in schedule.release)])
+        resident = _total("gathered", [*kept, *(unit for unit in outer if unit.name not in schedule.release)])
         layer = max((unit.gathered for unit in layers if unit not in kept), default=0)
         in_flight = 2 * max(unit.whole_grads for unit in layers)  # a layer's, and its packed copy
 
-        held = ("own_sums",) if schedule.lean else ("whole_sums", "unsharded_sums")
+        held = ("shard_sums",) if schedule.lean else ("whole_sums", "unsharded_sums")
         sums = sum(_total(field, units) for field in held) if accumulates else 0
-        head_grad = head.whole_grads or head.own_grads
-        table_grads = sum(unit.whole_grads for unit in tables) + 2 * head_grad * self.config.tied_head
+        head_grad = head.whole_grads or head.shard_grads
+        outer_grads = sum(unit.whole_grads for unit in outer) + 2 * head_grad * self.config.tied_head
         saved, working = self._activations(layout, settings)
-        lanes = 2 if schedule.interleave else 1
+        in_flight_batches = 2 if schedule.interleave else 1
         # Each head's loss finds its gradient in the forward, in float32, and keeps it until the backward.
         logits = min(LOGIT_BYTES, _tokens(settings) / layout.batch.size * self.config.vocab_size * self.width)
-        loss = logits * (settings.objective == "lm") + head_grad / self.width * 4 * (1 + self.depth) * lanes
-        fresh = 0 if accumulates and layout.ranks > 1 else _total("own_grads", units)
+        loss = logits * (settings.objective == "lm") + head_grad / self.width * 4 * (1 + self.depth) * in_flight_batches
+        fresh = 0 if accumulates and layout.ranks > 1 else _total("shard_grads", units)
         moments = [  # gradients, gathered weights, activations and the loss
-            (sums + head_grad, layer + head.gathered * (head.name in schedule.release), saved * lanes, loss),
-            (sums + head_grad + in_flight, 2 * layer, (saved + working) * lanes, 0),
-            (sums + fresh + table_grads + in_flight, 2 * layer, working * lanes, 0),
+            (
+                sums + head_grad,
+                layer + head.gathered * (head.name in schedule.release),
+                saved * in_flight_batches,
+                loss,
+            ),
+            (sums + head_grad + in_flight, 2 * layer, (saved + working) * in_flight_batches, 0),
+            (sums + fresh + outer_grads + in_flight, 2 * layer, working * in_flight_batches, 0),
         ]
         gradients, gathered, activations, loss = max(moments, key=sum)
         return {
@@ -189,8 +194,8 @@ class Estimator:
         """What the forward leaves for the backward, and what one layer needs besides while it runs."""
         config, tokens = self.config, math.ceil(_tokens(settings) / layout.sp)
         hidden, blocks = config.hidden_size, [*config.blocks, *config.mtp_blocks[:1] * self.depth]
-        features = {layer.name: self._layer_features(layer, layout) for layer in self.projections}
-        kept = [sum(features[layer.name] for layer in block) for block in blocks]
+        features = {layer: self._layer_features(layer, layout) for layer in self.projections}
+        kept = [sum(features[layer] for layer in block) for block in blocks]
         backbone = 0 if settings.mtp_only else len(config.blocks)
         saved = hidden * backbone if settings.remat else sum(kept[:backbone])
         saved += hidden * (1 + self.depth) * (3 + layout.sp)  # the final states, and all ranks' for the loss
@@ -199,16 +204,16 @@ class Estimator:
 
     def _layer_features(self, layer: models.Layer, layout: Layout) -> float:
         """The numbers that a layer keeps for each token: its input twice, and the results of its wide projections."""
-        config, tp = self.config, layout.tp
+        config, tp = self.config.for_layer(layer), layout.tp
         wide = [weight for weight in self.projections[layer] if weight.axes[-2] in SPLIT_AXES]
         features = sum(w.shape[-2] * (config.experts_per_token if "experts" in w.axes else 1) for w in wide)
-        if layer == models.DELTA_NET:
+        if layer.apply == models.DELTA_NET.apply:
             features += config.delta_value_heads * (
                 config.delta_value_dim * (2 if layout.batch.size > 1 else 1) + CHUNK
             )
-        elif layer == models.ATTENTION:
+        elif layer.apply == models.ATTENTION.apply:
             features += ((3 if layout.batch.size > 1 else 2) * config.heads + config.kv_heads) * config.head_dim
-        elif layer == models.MOE:
+        elif layer.apply == models.MOE.apply:
             features += tp * (config.hidden_size + config.experts * 12 / self.width)
             if layout.ep > 1 or self.adapts_experts:
                 features += config.experts_per_token * (tp * config.hidden_size + config.expert_size)
@@ -244,7 +249,8 @@ class Estimator:
             if axis == "heads"
         )
         per_feature = _tokens(settings) * accumulate / layout.sp * self.width
-        stream, routers = per_feature * config.hidden_size, passes[models.MOE]
+        stream = per_feature * config.hidden_size
+        routers = sum(count for layer, count in passes.items() if layer.apply == models.MOE.apply)
         return {
             "weights": sum(unit.alike * unit.gathering * gathers(unit) for unit in units) - spared,
             "gradients": _total("scattering", units) * (rounds if schedule.lean else 1) + _total("summing", units),

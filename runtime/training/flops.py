@@ -1,6 +1,7 @@
 """The arithmetic that a step needs, for MFU. Recomputation, padding, adapters and pointwise work do not count."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 
 from ... import functional as F
@@ -14,7 +15,7 @@ class Cost:
     """FLOPs for each token, for each pair of tokens that attend, and for each token that is scored."""
 
     token: float
-    pair: float
+    pair: dict[int, int]  # by the sliding window, which is 0 for none
     scored: float
 
     @classmethod
@@ -27,19 +28,34 @@ class Cost:
         parts = [(block, layer, *backbone) for block, layer in zip(config.blocks, spec["layers"], strict=True)]
         parts += [(config.mtp_blocks[0], spec["mtp"][0], *heads)] * depth if depth else []
 
-        state = config.delta_value_heads * config.delta_key_dim * config.delta_value_dim
-        token = pair = 0.0
+        token = 0.0
+        pair: Counter[int] = Counter()
         for block, params, weight_passes, mixer_passes in parts:
             token += 2 * weight_passes * _active_weights(config, params)
-            token += 6 * mixer_passes * state * block.count(models.DELTA_NET)  # the state is read twice, written once
-            pair += 4 * mixer_passes * config.heads * config.head_dim * block.count(models.ATTENTION)
+            for layer in block:
+                sizes = config.for_layer(layer)
+                if layer.apply == models.DELTA_NET.apply:  # the state is read twice, and written once
+                    token += 6 * mixer_passes * sizes.delta_value_heads * sizes.delta_key_dim * sizes.delta_value_dim
+                elif layer.apply == models.ATTENTION.apply:
+                    pair[sizes.attention_window] += 4 * mixer_passes * sizes.heads * sizes.head_dim
         return cls(token, pair, 2 * config.vocab_size * config.hidden_size * (backbone[0] + weights * depth))
 
     def mixing(self, context: F.Context) -> float:
         """All but the scoring."""
         lengths = [end - start for start, end in context.spans]
-        pairs = sum(length * (length if context.bidirectional else (length + 1) / 2) for length in lengths)
-        return self.token * sum(lengths) + self.pair * pairs
+        attending = sum(
+            flops * _pairs(length, window, context.bidirectional)
+            for window, flops in self.pair.items()
+            for length in lengths
+        )
+        return self.token * sum(lengths) + attending
+
+
+def _pairs(length: int, window: int, bidirectional: bool) -> int:
+    """How many pairs of a document's tokens attend."""
+    reach = min(window or length, length)
+    causal = reach * (reach + 1) // 2 + (length - reach) * reach
+    return 2 * causal - length if bidirectional else causal
 
 
 def _active_weights(config: models.Config, spec: Tree) -> float:

@@ -96,7 +96,7 @@ def test_the_other_cuda_kernels_compile_too():
     for part in ("cuda.pointwise", "cuda.attention", "cuda.experts", "triton.losses", "cuda.decoding"):
         operators |= import_module(f"deltafold.functional.backends.{part}").OPERATORS
     operators |= delta_net.OPERATORS | {"grouped_matmul": experts.grouped_matmul}
-    operators = {name: f for name, f in operators.items() if not name.startswith("decoding_")}
+    operators = {name: f for name, f in operators.items() if name not in ("grouped_linear", "route")}
     with mock.patch.object(compiler, "MOST_PROGRAMS", 2**31):
         variants = launches_of(operators, MODELS[-1], torch.bfloat16)
     by_kernel = {variant.kernel: variant for variant in variants if variant not in launched(MODELS[-1], torch.bfloat16)}

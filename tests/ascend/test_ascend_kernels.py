@@ -7,10 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deltafold import functional as F
-from deltafold.functional.ops.delta_net import gated_delta_net
 from deltafold.functional.ops.dropout import dropout
 from deltafold.functional.ops.losses import linear_overlap
 from support.ascend.comparison import assert_matches_reference, context_of
+from support.mixers import gated_delta_net
 
 pytestmark = pytest.mark.usefixtures("npu")
 both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])

@@ -11,7 +11,6 @@ import torch
 from deltafold import functional as F
 from deltafold.functional.backends.ascend import vendor
 from deltafold.functional.core.dispatch import Declined
-from deltafold.functional.ops.attention import AttentionHeads
 from deltafold.functional.ops.experts import Dispatch, routed_experts
 from support.ascend.comparison import assert_matches_reference, context_of
 from support.ascend.stand_ins import CALLS
@@ -53,7 +52,7 @@ def test_swiglu(dtype):
 @both_types
 @pytest.mark.parametrize("turned", [8, 32])
 def test_norm_and_rotation(dtype, turned):
-    cos, sin = AttentionHeads(3, 3, 32, turned, 1e4).rotation(context_of([4, 5], [9]).positions)
+    cos, sin = F.rotary_angles(context_of([4, 5], [9]).positions, turned, 1e4)
     assert_matches_reference(
         partial(F.norm_rope, cos=cos, sin=sin, offset=1.0), randn((2, 9, 3, 32), 32, dtype=dtype), dtype
     )

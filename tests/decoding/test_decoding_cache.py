@@ -8,7 +8,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
-from deltafold.functional.ops.recurrent import current_state
+from deltafold.functional.ops.cached_recurrence import current_state
 from deltafold.functional.testing import assert_close, assert_pure
 from deltafold.models import mtp
 from deltafold.models.inference import cache as decoding

@@ -1,6 +1,8 @@
 """Each decoding kernel against its reference: small in Triton's interpreter, and at the released sizes on a device."""
 
 import dataclasses
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import pytest
 import torch
@@ -8,15 +10,15 @@ import torch
 from deltafold import functional as F
 from deltafold import models
 from deltafold.functional.ops import fp8
-from deltafold.functional.ops.experts import decoding_dispatch, decoding_grouped_matmul
-from deltafold.functional.ops.paged_attention import paged_attention, store_heads
-from deltafold.functional.ops.recurrent import current_state, empty_recurrent_cache, prefill_inputs, recurrent_step
+from deltafold.functional.ops.cached_recurrence import current_state
+from deltafold.functional.ops.experts import grouped_linear, route
 from deltafold.functional.ops.sampling import draw, position_keys
 from deltafold.functional.testing import assert_close
 from deltafold.models.config import CacheSizes
 from deltafold.models.inference.cache import place_prefill, place_step
-from deltafold.models.layers.dense import attention_heads
+from deltafold.models.inference.layer_caches import allocate
 
+DECODING_MODULE = "ascend.delta_net" if hasattr(torch, "npu") else "cuda.decoding"
 REFERENCE = F.Run("reference")
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 interpreted = pytest.mark.skipif(torch.accelerator.is_available(), reason="the interpreter is off beside a device")
@@ -34,7 +36,18 @@ def tuned(device):
 
 
 def wide(values):
-    return F.tree.map(lambda x: x.to(torch.float32, copy=True) if x.is_floating_point() else x, values)
+    return F.tree.map(
+        lambda x: x.to(torch.float32, copy=True) if torch.is_tensor(x) and x.is_floating_point() else x, values
+    )
+
+
+@contextmanager
+def without_projections():
+    """A projection's parameters are then the columns of `x` that it gives, so that only the kernels between round."""
+    with ExitStack() as patches:
+        for module in "deltafold.functional", f"deltafold.functional.backends.{DECODING_MODULE}":
+            patches.enter_context(mock.patch(f"{module}.linear", lambda columns, x, run: x[..., columns]))
+        yield
 
 
 def placed(config, table, page, dtype, starts, counts):
@@ -48,14 +61,21 @@ def placed(config, table, page, dtype, starts, counts):
     return place_prefill(config, cache, [[0] * count for count in counts], slots, starts, REFERENCE)[1]
 
 
-def check_attention(device, dtype, dim, group, starts, counts, page=16, index=torch.int32, qwen=True, unused=0):
+def check_attention(
+    device, dtype, dim, group, starts, counts, page=16, index=torch.int32, qwen=True, unused=0, window=0
+):
     """Pages are shuffled, come after `unused` others, and hold NaN wherever no token has been written."""
     config = models.preset(
-        "tiny", heads=2 * group, head_dim=dim, rotary_dim=dim // 4 if qwen else dim, attention_gate=qwen
+        "tiny",
+        heads=2 * group,
+        head_dim=dim,
+        rotary_dim=dim // 4 if qwen else dim,
+        attention_gate=qwen,
+        attention_window=window,
     )
     width = -(-(max(starts) + (counts if isinstance(counts, int) else max(counts))) // page)
     table = torch.randperm(len(starts) * width, device=device).view(-1, width).to(index)
-    place, heads = placed(config, table, page, dtype, starts, counts), attention_heads(config, REFERENCE)
+    place = placed(config, table, page, dtype, starts, counts)
     pages = torch.full((2, table.numel(), page, 2, dim), torch.nan, dtype=dtype, device=device)
     for slot, start in zip(place.slots, starts, strict=True):
         earlier = torch.arange(start, device=device)
@@ -63,10 +83,12 @@ def check_attention(device, dtype, dim, group, starts, counts, page=16, index=to
     projected = torch.randn(*place.positions.shape, (2 * group * (1 + qwen) + 4) * dim).to(pages)
     params = {name: torch.randn(dim).to(pages) * 0.3 for name in ("q_norm", "k_norm") if qwen}
 
+    params |= {"qkv": slice(None), "out": slice(None)}
+
+    @without_projections()
     def attend(projected, params, pages, place, run):
-        q = store_heads(projected, params, *pages, place, heads, run=run)
-        out = paged_attention(q, *pages, heads.split(projected)[3], place, run=run)
-        return q, out, pages[:, -table.numel() :].nan_to_num(9.0)
+        out = models.ATTENTION.step(config, params, projected, {"keys": pages[0], "values": pages[1]}, place, run)
+        return out, pages[:, -table.numel() :].nan_to_num(9.0)
 
     expected = attend(*wide([projected, params, pages]), place, REFERENCE)
     pool = pages.new_empty(2, unused + table.numel(), *pages.shape[2:])
@@ -82,6 +104,8 @@ def check_attention(device, dtype, dim, group, starts, counts, page=16, index=to
         (torch.float32, 24, 3, [0, 15, 47], 2, {"index": torch.int64}),
         (torch.float32, 16, 1, [0, 17], [19, 3], {"qwen": False}),
         (torch.float16, 16, 6, [0, 30], [2, 12], {"page": 32}),
+        (torch.float32, 16, 2, [0, 15, 70], 3, {"window": 20}),
+        (torch.float32, 16, 1, [0, 40], [37, 20], {"window": 5}),
     ],
 )
 def test_interpreted_attention(dtype, dim, group, starts, counts, options):
@@ -96,6 +120,7 @@ def test_interpreted_attention(dtype, dim, group, starts, counts, options):
         (torch.float16, 256, 4, {"page": 16, "index": torch.int64}),
         (torch.bfloat16, 128, 8, {"page": 32, "index": torch.int64}),
         (torch.float16, 64, 3, {"page": 256, "qwen": False}),
+        (torch.bfloat16, 256, 4, {"page": 64, "window": 100}),
     ],
 )
 @pytest.mark.parametrize(
@@ -114,7 +139,13 @@ def test_attention_in_pages_beyond_32_bit_offsets(device):
 
 def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts, rounds):
     """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache. A prefill ends."""
-    config, count = models.preset("tiny"), len(rounds[0][1])
+    sizes = {
+        "delta_key_heads": key_heads,
+        "delta_value_heads": heads,
+        "delta_key_dim": key_dim,
+        "delta_value_dim": value_dim,
+    }
+    config, count = models.preset("tiny", **sizes), len(rounds[0][1])
     channels = 2 * key_heads * key_dim + heads * value_dim
     params = {
         "conv": torch.randn(channels, 4).to(device, dtype) / 2,
@@ -122,16 +153,23 @@ def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts,
         "dt_bias": torch.randn(heads).to(device, dtype),
         "norm": torch.randn(value_dim, device=device),
     }
-    cache = F.tree.map(torch.rand_like, empty_recurrent_cache(params, key_dim, count + 1, drafts, dtype))
+    width = channels + heads * value_dim
+    params |= {"qkvz": slice(width), "gates": slice(width, None), "out": slice(None), "input_norm": params["norm"]}
+    empty = allocate(config, models.DELTA_NET, params, CacheSizes(count + 1, 0, 16, drafts, dtype), REFERENCE)
+    cache = F.tree.map(torch.rand_like, empty)
+
+    @without_projections()
+    def assert_same_outputs(place, tolerance):
+        x = torch.randn(*place.positions.shape, width + 2 * heads).to(device, dtype)
+        expected = models.DELTA_NET.step(config, *wide([params, x]), expected_cache, place, REFERENCE)
+        assert_close(models.DELTA_NET.step(config, params, x, cache, place, tuned(device)), expected, tolerance)
+
     expected_cache, starts = wide(cache), [1 + 6 * row for row in range(count)]
     table = torch.zeros(count + 1, 1, dtype=torch.int32, device=device)
     unapplied = torch.zeros(count + 1, dtype=torch.int64, device=device)
     for tokens, accepted in rounds:
         place = dataclasses.replace(placed(config, table, 16, dtype, starts, tokens), unapplied=unapplied)
-        inputs = [torch.randn(count, tokens, n).to(device, dtype) for n in (channels + heads * value_dim, 2 * heads)]
-        expected = recurrent_step(*wide([*inputs, params]), expected_cache, place, 1e-6, run=REFERENCE)
-        actual = recurrent_step(*inputs, params, cache, place, 1e-6, run=tuned(device))
-        assert_close(actual, expected, TOLERANCE[dtype])
+        assert_same_outputs(place, TOLERANCE[dtype])
         unapplied[place.slots] = torch.tensor(accepted, device=device)
         starts = [start + kept + 1 for start, kept in zip(starts, accepted, strict=True)]
         every = torch.arange(count + 1, device=device)
@@ -139,9 +177,7 @@ def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts,
 
     counts = [[35, 2, 1, 16][row % 4] for row in range(count)]
     place = placed(config, table, 4096, dtype, [starts[0], 0, *starts[2:]], counts)
-    inputs = [torch.randn(1, sum(counts), x.shape[-1]).to(x) for x in inputs]
-    expected = prefill_inputs(*wide([*inputs, params]), expected_cache, place, run=REFERENCE)
-    assert_close(prefill_inputs(*inputs, params, cache, place, run=tuned(device)), expected, TOLERANCE[dtype])
+    assert_same_outputs(dataclasses.replace(place, unapplied=unapplied), TOLERANCE[dtype])
     assert_close(cache["window"], expected_cache["window"], 0)
 
 
@@ -177,7 +213,7 @@ def check_experts(device, dtype, quantized, counts, outputs, inputs):
     params, weight = weight_of(device, dtype, (len(counts), outputs, inputs), quantized)
     x = torch.randn(sum(counts), inputs).to(device, dtype)
     expected = torch.cat([rows.double() @ own.T for rows, own in zip(x.split(counts), weight, strict=True)])
-    actual = decoding_grouped_matmul(x, params, torch.tensor(counts, device=device), run=tuned(device))
+    actual = grouped_linear(x, params, torch.tensor(counts, device=device), run=tuned(device))
     assert_close(actual, expected, TOLERANCE[dtype] / 2)
 
 
@@ -219,10 +255,10 @@ def test_matmul(device, dtype, quantized):
 
 def check_dispatch(device, tokens, experts, picks):
     logits = torch.randn(tokens, experts, device=device)
-    expected = decoding_dispatch(logits, picks, run=REFERENCE)
-    assert_close(decoding_dispatch(logits, picks, run=tuned(device)), expected, 1e-6)
+    for normalize in True, False:
+        assert_close(*(route(logits, picks, normalize, run=run) for run in (tuned(device), REFERENCE)), 1e-6)
     logits[0] = torch.nan
-    _, dispatch = decoding_dispatch(logits, picks, run=tuned(device))
+    dispatch = route(logits, picks, run=tuned(device)).dispatch
     assert dispatch.order.sort().values.tolist() == list(range(tokens * picks))
 
 

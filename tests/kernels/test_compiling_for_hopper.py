@@ -10,7 +10,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.ops import dropout, experts, fp8, mlp
+from deltafold.functional.ops import dropout, experts, fp8
 from deltafold.functional.ops.sampling import Sampling
 from deltafold.models.inference import cache as decoding
 from deltafold.models.inference import speculative
@@ -20,6 +20,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from support import offsets, sm90  # noqa: E402
+from support.adapted import feed_forward  # noqa: E402
 
 RUN = F.Run("triton")
 CONFIG = dataclasses.replace(models.preset("qwen3.5-4b"), blocks=((models.DELTA_NET, models.MLP),))
@@ -46,7 +47,7 @@ def train(lengths, row=None):
         tokens.requires_grad_(), meta(1024, 4096), picks[:, 0], meta(len(picks), dtype=torch.float32), run=RUN
     )
     network = {"weight": meta(7168, 1024).requires_grad_()}, {"weight": meta(1024, 3584).requires_grad_()}
-    mlp.feed_forward(meta(len(picks), 1024), *network, run=RUN).sum().backward()
+    feed_forward(meta(len(picks), 1024), *network, run=RUN).sum().backward()
     return grads
 
 
@@ -62,7 +63,7 @@ def decode():
     tokens, place = decoding.place_prefill(CONFIG, cache, [[1] * 100], [0], [100], run)
     speculative.read_prompts(CONFIG, PARAMS, cache, tokens, place, place.slots, None, run)
     speculative.advance(CONFIG, PARAMS, cache, place.slots, Sampling(place.slots.int(), place.slots.float()), run)
-    experts.decoding_dispatch(meta(4, 256), 8, run=run)
+    experts.route(meta(4, 256), 8, run=run)
     codes, scales = fp8.quantize(meta(9216, 2560))
     F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
 

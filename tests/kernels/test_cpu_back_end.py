@@ -6,6 +6,7 @@ import torch
 from deltafold import functional as F
 from deltafold.functional.core import dispatch
 from deltafold.functional.testing import operator_calls
+from deltafold.models.testing import layer_calls
 from support import recurrence
 
 TUNED = sorted(dispatch.implementations("cpu", "cpu"))
@@ -18,7 +19,7 @@ def test_it_serves_the_cpu_by_default():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", [name.replace("l2_norm", "gated_delta_net") for name in TUNED])
 def test_results_and_gradients(name, dtype):
-    errors = operator_calls.errors(operator_calls.samples("cpu", dtype, (1, 2, 3, 70), 16)[name])
+    errors = operator_calls.errors(layer_calls.samples("cpu", dtype, (1, 2, 3, 70), 16)[name])
     assert {what: error for what, error in errors.items() if not error <= operator_calls.TOLERANCES[dtype]} == {}
 
 

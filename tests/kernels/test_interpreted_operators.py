@@ -11,9 +11,10 @@ from deltafold.functional.core import dispatch
 from deltafold.functional.ops import fp8
 from deltafold.functional.ops.lora import LowRank
 from deltafold.functional.testing import operator_calls
+from deltafold.models.testing import layer_calls
 from support.adapted import feed_forward_sample, low_rank_sample
 
-SAMPLES = operator_calls.samples("cpu", torch.float32, (4, 11), 16)
+SAMPLES = layer_calls.samples("cpu", torch.float32, (4, 11), 16)
 ON_TORCH_S_KERNELS = ("attention", "grouped_matmul")  # which need a GPU
 
 pytestmark = pytest.mark.parametrize("backend", ["triton"], indirect=True)

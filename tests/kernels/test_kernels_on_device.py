@@ -12,20 +12,21 @@ import torch
 from deltafold import functional as F
 from deltafold import models
 from deltafold.functional.ops import experts, fp8, losses
-from deltafold.functional.ops.delta_net import gated_delta_net
 from deltafold.functional.testing import operator_calls
+from deltafold.models.testing import layer_calls
 from support import recurrence, small
 from support.adapted import feed_forward_sample, low_rank_sample, pair_sample, plain_feed_forward_sample
+from support.mixers import gated_delta_net
 
 pytestmark = pytest.mark.device
 BF16 = operator_calls.TOLERANCES[torch.bfloat16]
 RUNS = F.Run(), F.Run("reference")
-NAMES = list(operator_calls.samples("cpu", torch.float32, (2,), 16))
+NAMES = list(layer_calls.samples("cpu", torch.float32, (2,), 16))
 
 
 @cache
 def sample_calls(device, dtype, dim):
-    return operator_calls.samples(device, dtype, (1, 63, 64, 65, 2100), dim)
+    return layer_calls.samples(device, dtype, (1, 63, 64, 65, 2100), dim)
 
 
 def assert_matches_reference(sample, tolerance):

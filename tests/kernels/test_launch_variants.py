@@ -14,7 +14,7 @@ from triton.runtime.jit import JITFunction, create_function_from_signature  # no
 from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 from deltafold.functional.backends.triton.launch import launch  # noqa: E402
-from deltafold.functional.backends.triton.variants import Variants  # noqa: E402
+from deltafold.functional.backends.triton.variants import CHECKED_RELEASES, Variants, rules_hold_for  # noqa: E402
 from support import sm90  # noqa: E402
 
 
@@ -84,3 +84,10 @@ def test_repeated_launches_follow_alignment_and_values(device):
         assert y.count_nonzero() == count
     with pytest.raises(ValueError, match="cpu tensor"):
         launch(kernel, (1,), x, y.cpu(), 256, 1, 5, FACTOR=1)
+
+
+def test_the_rules_are_used_only_on_the_release_that_this_file_checks():
+    assert (triton.__version__,) == CHECKED_RELEASES
+    assert rules_hold_for(triton.__version__) and not any(
+        map(rules_hold_for, ["3.5.1", "3.6.1", "3.7.0", "3.6.0+git1"])
+    )

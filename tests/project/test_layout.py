@@ -20,10 +20,11 @@ PACKAGES = ["functional", "models", "parallel", "runtime"]
 # those that share a level know nothing of each other. A folder's `__init__.py` is left to the test for cycles.
 LEVELS = {
     "": ["runtime", "models parallel", "functional"],
-    "functional": ["testing", "backends", "optim", "ops", "batches", "core"],
+    "functional": ["testing module", "backends", "optim", "ops", "batches", "core"],
     "functional.backends": ["cuda ascend cpu", "triton"],
     "models": [
-        "families", "inference losses", "mtp lora fp8", "transformer projections stored_names", "layers", "config",
+        "families testing", "inference losses", "mtp lora fp8", "transformer projections stored_names", "layers",
+        "auxiliary", "config",
     ],
     "parallel": ["vmap transforms", "fsdp plans", "tensor", "sharding", "comm"],
     "runtime": [
@@ -116,6 +117,29 @@ def test_the_pure_packages_have_no_files_and_no_ranks():
 @pytest.mark.parametrize("code", ["open('x')", "os.remove('x')", "import io", "from pathlib import Path", "np.save(x)"])
 def test_the_search_for_effects_finds_them(code):
     assert any(re.match(EFFECTS, name) for name in names_in(code))
+
+
+PRIVATE = (
+    r"(torch|triton|jinja2|typer)(\.\w+)*\._(?!_)|torch\.func\.debug_unwrap|.*\._schema$"
+    r"|triton\.(runtime|tools\.ragged_tma)"
+)
+# Each of these says why it needs a library's private API, and on which releases that was tried.
+MAY_USE_PRIVATE = {
+    "functional.core.compat": r"torch|.*\._schema",
+    "functional.backends.cuda.kernels.ragged": "triton",
+    "runtime.checkpoint.torch_checkpointer": r"torch\.distributed\.checkpoint",
+}
+
+
+def test_private_api_stays_in_its_modules():
+    found = {(module, name) for module in SOURCES for name in names_used(module) if re.match(PRIVATE, name)}
+    assert any(module == "functional.core.compat" for module, _ in found)
+    assert {(module, name) for module, name in found if not re.match(MAY_USE_PRIVATE.get(module, "$"), name)} == set()
+
+
+def test_only_one_module_uses_torch_s_checkpointer():
+    users = {module for module in SOURCES for name in names_used(module) if "distributed.checkpoint" in name}
+    assert users == {"runtime.checkpoint.torch_checkpointer"}
 
 
 def test_models_name_no_device():

@@ -1,12 +1,26 @@
-"""Projections, most with a low-rank update on every part, as samples for `functional.samples.errors`."""
+"""Projections, most with a low-rank update on every part, as samples for `operator_calls.errors`."""
 
 from itertools import accumulate
 
 import torch
 
-from deltafold.functional.ops.linear import linear_pair, matmul
+from deltafold import functional as F
+from deltafold import models
+from deltafold.functional.core.dispatch import resolve
+from deltafold.functional.ops.linear import matmul
 from deltafold.functional.ops.lora import LowRank
-from deltafold.functional.ops.mlp import feed_forward
+
+
+def feed_forward(x, gate_up, down, *, run):
+    return models.MLP.apply(None, {"gate_up": gate_up, "down": down}, x, None, run)
+
+
+def linear_pair(x, wide, narrow, *, run):
+    if resolve(run.backend, x.device.type) != "triton":
+        return F.linear(wide, x, run=run), F.linear(narrow, x, run=run)
+    from deltafold.functional.backends.cuda.linear_pair import linear_pair
+
+    return linear_pair(x, wide, narrow, run)
 
 
 def _random(dtype, device):

@@ -1,6 +1,7 @@
 """Attention on torch_npu's operators. They take lengths as Python integers, which the context holds from the start."""
 
-from functools import cache, lru_cache
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from .vendor import looped, require_dtype, vendor
 
 MOST_SEGMENTS, MOST_TOKENS, MOST_HEADS, WIDEST_HEAD = 1024, 1 << 20, 256, 768
 PAGE, LARGEST_PAGE, WIDEST_PAGED_HEAD, LARGEST_GROUP = 128, 512, 512, 64
-NO_MASK, CAUSAL_TO_BOTTOM_RIGHT = 0, 3  # the operators' `sparse_mode`
+NO_MASK, CAUSAL_TO_BOTTOM_RIGHT, BAND = 0, 3, 4  # the operators' `sparse_mode`
 
 
 @cache
@@ -23,7 +24,9 @@ def _causal_mask(device: torch.device) -> Tensor:
         return torch.ones(2048, 2048, dtype=torch.bool, device=device).triu(1)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run()) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run(), window: int | None = None
+) -> Tensor:
     fused = vendor("npu_fusion_attention", "actual_seq_qlen", "actual_seq_kvlen", "sparse_mode")
     require_dtype(q, k, v)
     (heads, dim), bounds = q.shape[2:], context.boundaries
@@ -32,11 +35,15 @@ def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = R
 
     def attend(pack: tuple[int, ...], *qkv: Tensor) -> Tensor:
         ends = [end - pack[0] for end in pack[1:]]
-        mode = NO_MASK if context.bidirectional else CAUSAL_TO_BOTTOM_RIGHT
-        mask = None if context.bidirectional else _causal_mask(qkv[0].device)
+        masking: dict[str, Any] = {"atten_mask": _causal_mask(qkv[0].device), "sparse_mode": CAUSAL_TO_BOTTOM_RIGHT}
+        if window is not None:
+            after = window - 1 if context.bidirectional else 0
+            masking |= {"sparse_mode": BAND, "pre_tockens": window - 1, "next_tockens": after}
+        elif context.bidirectional:
+            masking = {"atten_mask": None, "sparse_mode": NO_MASK}
         out: Tensor = fused(
             *(x.contiguous() for x in qkv), heads, "TND",
-            atten_mask=mask, scale=dim**-0.5, actual_seq_qlen=ends, actual_seq_kvlen=ends, sparse_mode=mode,
+            scale=dim**-0.5, actual_seq_qlen=ends, actual_seq_kvlen=ends, **masking,
         )[0]  # fmt: skip
         return out
 
@@ -52,11 +59,13 @@ def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = R
 
 
 def paged_attention(
-    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace, *, run: Run = Run()
+    q: Tensor, keys: Tensor, values: Tensor, place: CachePlace, *, run: Run = Run(), window: int | None = None
 ) -> Tensor:
     fused = vendor("npu_fused_infer_attention_score", "block_table", "block_size", "actual_seq_lengths_kv")
     require_dtype(q, keys, values, among=(torch.bfloat16, torch.float16))
     (heads, dim), (page, kv_heads) = q.shape[2:], keys.shape[1:3]
+    if window is not None:
+        raise Declined("npu_fused_infer_attention_score is not used with a sliding window")
     if page > LARGEST_PAGE or (page % PAGE and place.longest > 1):
         raise Declined(f"several tokens at once need pages of {PAGE}, 256, 384 or {LARGEST_PAGE}, not of {page}")
     if dim > WIDEST_PAGED_HEAD or dim % 16 or heads > MOST_HEADS or heads > LARGEST_GROUP * kv_heads:
@@ -73,19 +82,12 @@ def paged_attention(
         )[0]  # fmt: skip
         return out
 
-    table, starts = _pages_and_starts(place)
+    # Only the device knows how many drafts were accepted, so lengths are read back: once for all layers of a pass.
+    table, starts = place.once("pages and starts", lambda: (place.table[place.slots].int(), place.starts.tolist()))
     if place.context is None:
-        out = attend(q, table, starts)
-    else:
-        prompts = enumerate(q.split(place.context.lengths, 1))
-        out = torch.cat([attend(prompt, table[i : i + 1], starts[i : i + 1]) for i, prompt in prompts], 1)
-    return out if gate is None else out * gate.sigmoid()
-
-
-@lru_cache(maxsize=1)
-def _pages_and_starts(place: CachePlace) -> tuple[Tensor, list[int]]:
-    """Only the device knows how many drafts were accepted, so lengths are read back: once for all layers of a pass."""
-    return place.table[place.slots].int(), place.starts.tolist()
+        return attend(q, table, starts)
+    prompts = enumerate(q.split(place.context.lengths, 1))
+    return torch.cat([attend(prompt, table[i : i + 1], starts[i : i + 1]) for i, prompt in prompts], 1)
 
 
 OPERATORS = {f.__name__: f for f in (attention, paged_attention)}

@@ -2,14 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved
 from ...core.context import CHUNK, Context
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops.cache_place import CachePlace
-from ...ops.delta_net import DeltaHeads, decay_and_beta
-from ...ops.linear import Params, then_linear
+from ...ops.linear import Params, linear
+from ..triton.layer_shapes import Config, DeltaHeads
 from .kernels import conv, gated_norm
 from .kernels import recurrent_step as recurrent
 from .kernels.addressing import WIDEST_HEAD, token_rows
@@ -100,24 +101,32 @@ def _rule_backward(saved: Saved, needs: Needs, d_out: Tensor | None, d_final: Te
     return *(grad.view(shape) for grad, shape in zip(grads, shapes, strict=True)), d_initial
 
 
-def gated_delta_net(
-    projected: Tensor,
-    gates: Tensor,
-    params: Params,
-    context: Context,
-    key_dim: int,
-    eps: float = 1e-6,
-    *,
-    then: Params | None = None,
-    run: Run = Run(),
+def _require_servable(config: Config, params: Params, x: Tensor) -> None:
+    """Declining must come before the projections, which on a mesh exchange data with other ranks."""
+    require_dtype(x)
+    _require_fit(config.delta_key_dim, config.delta_value_dim, taps=params["conv"].shape[1])
+
+
+def gated_delta_net(config: Config, params: Params, x: Tensor, context: Context, run: Run) -> Tensor:
+    _require_servable(config, params, x)
+    projected, gates = linear(params["qkvz"], x, run=run), linear(params["gates"], x, run=run)
+    out = mixer(projected, gates, params, context, config.delta_key_dim, config.norm_eps)
+    return linear(params["out"], out, run=run)
+
+
+def mixer(
+    projected: Tensor, gates: Tensor, params: Params, context: Context, key_dim: int, eps: float = 1e-6
 ) -> Tensor:
-    """One node, so that each kernel writes its columns of the joined projection's gradient where they belong."""
-    heads = DeltaHeads.of(params, key_dim)
-    require_dtype(projected)
-    _require_fit(heads.key_dim, heads.value_dim, taps=params["conv"].shape[1])
-    g, beta = decay_and_beta(gates, params["a_log"], params["dt_bias"])
-    out = Kernel(_net_forward, _net_backward)(projected, g, beta, params["conv"], params["norm"], context, key_dim, eps)
-    return then_linear(out, then, run)
+    """GatedDeltaNet between its projections.
+
+    It is one node, so that each kernel writes its columns of the joined projection's gradient where they belong.
+    """
+    context.check(projected)
+    b, a = gates.float().chunk(2, -1)
+    g = -params["a_log"].float().exp() * softplus(a + params["dt_bias"])
+    return Kernel(_net_forward, _net_backward)(
+        projected, g, b.sigmoid(), params["conv"], params["norm"], context, key_dim, eps
+    )
 
 
 def _columns(projected: Tensor, taps: Tensor, heads: DeltaHeads) -> tuple[list[Tensor], Tensor, list[Tensor]]:
@@ -151,15 +160,20 @@ def _net_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
     return d_projected, d_g.unflatten(0, d_y.shape[:2]), d_beta.unflatten(0, d_y.shape[:2]), d_taps, d_norm
 
 
-def recurrent_step(
-    projected: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, eps: float, *, run: Run = Run()
+def gated_delta_net_step(
+    config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: Run
 ) -> Tensor:
-    heads = DeltaHeads.of(params, cache["state"].shape[2])
-    require_dtype(projected)
-    _require_fit(heads.key_dim, heads.value_dim)
+    if place.context is not None:  # a prefill, which the training kernels serve
+        return NotImplemented
+    _require_servable(config, params, x)
+    projected, gates = linear(params["qkvz"], x, run=run), linear(params["gates"], x, run=run)
+    heads = DeltaHeads.of(params, config.delta_key_dim)
     qkv, z = token_rows(projected).tensor_split([heads.channels], 1)
     out = recurrent.step(qkv, token_rows(gates), params, cache, place, heads)
-    return gated_norm.forward(out, z, params["norm"], eps).unflatten(0, projected.shape[:2])
+    out = gated_norm.forward(out, z, params["norm"], config.norm_eps)
+    return linear(params["out"], out.unflatten(0, projected.shape[:2]), run=run)
 
 
-OPERATORS = {f.__name__: f for f in (causal_conv, gated_rms_norm, gated_delta_rule, gated_delta_net, recurrent_step)}
+OPERATORS = {
+    f.__name__: f for f in (causal_conv, gated_rms_norm, gated_delta_rule, gated_delta_net, gated_delta_net_step)
+}

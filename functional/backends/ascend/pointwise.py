@@ -1,14 +1,16 @@
 """Norms, SwiGLU, rotary positions and AdamW on torch_npu's operators."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...core.dispatch import Declined
 from ...core.run import Run
-from ...ops.adamw import AdamStep
-from ...ops.linear import Params, then_linear
+from ...ops.adamw import AdamLeaf, AdamStep
+from ...ops.adamw import adamw_update as any_adamw_update
 from ...ops.norms import rms_norm as any_rms_norm
 from .vendor import looped, require_dtype, vendor
 
@@ -27,11 +29,11 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, 
     return looped(apply, x, weight)
 
 
-def swiglu(x: Tensor, row_scale: Tensor | None = None, *, then: Params | None = None, run: Run = Run()) -> Tensor:
+def silu_gate(x: Tensor, row_scale: Tensor | None, *, run: Run = Run()) -> Tensor:
     activation = vendor("npu_swiglu")
     require_dtype(x)
     y = looped(activation, x)
-    return then_linear(y if row_scale is None else (y * row_scale[..., None]).to(x.dtype), then, run)
+    return y if row_scale is None else (y * row_scale[..., None]).to(x.dtype)
 
 
 def norm_rope(
@@ -44,18 +46,18 @@ def norm_rope(
     *,
     run: Run = Run(),
 ) -> Tensor:
-    rotate, turned = vendor("npu_rotary_mul"), 2 * cos.shape[-1]
+    rotate, rotated = vendor("npu_rotary_mul"), 2 * cos.shape[-1]
     require_dtype(x)
-    if not 0 < turned < 896 or x.shape[2] >= 1000:
-        raise Declined(f"npu_rotary_mul cannot turn {turned} channels of {x.shape[2]} heads")
+    if not 0 < rotated < 896 or x.shape[2] >= 1000:
+        raise Declined(f"npu_rotary_mul cannot rotate {rotated} channels of {x.shape[2]} heads")
     wide = x.float() if weight is None else any_rms_norm(x.float(), weight, eps, offset, run=run)
 
     def apply(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         # All tokens as one row, since the operator limits the rows but not their length.
-        cos, sin = (t.float().expand(*x.shape[:2], -1).repeat(1, 1, 2).view(1, -1, 1, turned) for t in (cos, sin))
+        cos, sin = (t.float().expand(*x.shape[:2], -1).repeat(1, 1, 2).view(1, -1, 1, rotated) for t in (cos, sin))
         return rotate(x.flatten(0, 1)[None].contiguous(), cos, sin).view(x.shape)
 
-    front, rest = wide.split([turned, x.shape[-1] - turned], -1)
+    front, rest = wide.split([rotated, x.shape[-1] - rotated], -1)
     return torch.cat([looped(apply, front, cos, sin).to(x.dtype), rest.to(x.dtype)], -1)
 
 
@@ -65,7 +67,7 @@ def adamw_update(
     mu: Tensor,
     nu: Tensor,
     master: Tensor | None,
-    step: AdamStep,
+    step: "AdamStep | _OnHost",
     decay: float,
     salt: int,
     *,
@@ -76,7 +78,9 @@ def adamw_update(
     require_dtype(weights, mu, nu, among=(torch.float32,))  # it would round small updates of 16-bit leaves away
     if not step.b1 or not step.b2:
         raise Declined("npu_apply_adam_w cannot take a beta of 0")
-    scale, rate, first_correction, second_correction, live = _on_host(step.scalars)
+    scale, rate, first_correction, second_correction, live = (
+        step.values() if isinstance(step, _OnHost) else step.scalars.tolist()
+    )
     if not live or not param.numel():
         return
     # The operator multiplies each power by its beta once more.
@@ -87,10 +91,22 @@ def adamw_update(
         param.copy_(master)
 
 
-@lru_cache(maxsize=1)
-def _on_host(scalars: Tensor) -> list[float]:
-    """The operator takes Python numbers. All leaves of a step share this tensor, so the host waits once a step."""
-    return scalars.tolist()
+class _OnHost(NamedTuple):
+    """An `AdamStep` whose scalars the host reads at most once."""
+
+    scalars: Tensor
+    key: Tensor
+    b1: float
+    b2: float
+    eps: float
+    values: Callable[[], list[float]]
 
 
-OPERATORS = {f.__name__: f for f in (rms_norm, swiglu, norm_rope, adamw_update)}
+def adamw_update_all(scalars: Tensor, leaves: list[AdamLeaf], step: AdamStep, *, run: Run = Run()) -> None:
+    """The operator takes Python numbers. Reading them here makes the host wait once a step, not once a leaf."""
+    shared: Any = _OnHost(*step, cache(scalars.tolist))
+    for param, grad, mu, nu, master, decay, salt in leaves:
+        any_adamw_update(param, grad, mu, nu, master, shared, decay, salt, run=run)
+
+
+OPERATORS = {f.__name__: f for f in (rms_norm, silu_gate, norm_rope, adamw_update, adamw_update_all)}

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from ...core.compat import transforming
-from ...core.dispatch import REFERENCES
 from . import delta_rule, pointwise
 
 
@@ -20,7 +19,7 @@ def _outside_transforms(tuned: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(tuned)
     def either(*args: Any, **kwargs: Any) -> Any:
         plain = not transforming() and not torch.is_autocast_enabled("cpu")
-        return (tuned if plain else REFERENCES[tuned.__name__])(*args, **kwargs)
+        return tuned(*args, **kwargs) if plain else NotImplemented
 
     return either
 

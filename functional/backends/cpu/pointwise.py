@@ -9,11 +9,10 @@ from torch.nn.functional import silu
 
 from ...core.autodiff import Grads, Needs, Saved
 from ...core.context import Context
-from ...core.dispatch import REFERENCES, Declined
+from ...core.dispatch import Declined
 from ...core.numerics import widen
 from ...core.run import Run
 from ...ops.adamw import AdamStep
-from ...ops.linear import Params, then_linear
 from ...ops.norms import L2_EPS
 from . import cpu_kernel
 
@@ -125,9 +124,9 @@ def _swiglu_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
 _swiglu = cpu_kernel(_swiglu_forward, _swiglu_backward)
 
 
-def swiglu(x: Tensor, row_scale: Tensor | None = None, *, then: Params | None = None, run: Run = Run()) -> Tensor:
+def silu_gate(x: Tensor, row_scale: Tensor | None, *, run: Run = Run()) -> Tensor:
     y = _swiglu(x)
-    return then_linear(y if row_scale is None else (y * row_scale[..., None]).to(x.dtype), then, run)
+    return y if row_scale is None else (y * row_scale[..., None]).to(x.dtype)
 
 
 def adamw_update(
@@ -141,12 +140,11 @@ def adamw_update(
     salt: int,
     *,
     run: Run = Run(),
-) -> None:
+) -> Any:
     """Reading the step's scalars costs nothing here. 16-bit state needs the reference's stochastic rounding."""
     weight = param if master is None else master
     if weight.element_size() == 2 or mu.dtype != weight.dtype:
-        REFERENCES["adamw_update"](param, grad, mu, nu, master, step, decay, salt, run=run)
-        return
+        return NotImplemented
     scale, rate, mu_correction, nu_correction, live = step.scalars.tolist()
     if live:
         grad = widen(grad)
@@ -161,4 +159,4 @@ def adamw_update(
         param.copy_(weight)
 
 
-TUNED: tuple[Callable[..., Any], ...] = (causal_conv, rms_norm, gated_rms_norm, l2_norm, swiglu, adamw_update)
+TUNED: tuple[Callable[..., Any], ...] = (causal_conv, rms_norm, gated_rms_norm, l2_norm, silu_gate, adamw_update)

@@ -9,12 +9,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved, on_plain_tensors
+from ...core.compat import packed_attention
 from ...core.context import Context
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops import attention as ops
-from ...ops.attention import AttentionHeads
-from ...ops.linear import Params, then_linear
+from ...ops.linear import Params, linear
+from ...ops.rope import rotary_angles
+from ..triton.layer_shapes import AttentionHeads, Config
 from ..triton.tiling import by_token
 from .kernels import gating
 from .kernels import norm_rope as rope
@@ -31,21 +33,28 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
     return out.transpose(1, 2)
 
 
-def _packed(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-    longest, bounds = max(context.lengths), context.cu_seqlens
-    out, *_ = torch.ops.aten._flash_attention_forward(
-        *(x.flatten(0, 1) for x in (q, k, v)), bounds, bounds, longest, longest, 0.0, not context.bidirectional, False
+def _packed(q: Tensor, k: Tensor, v: Tensor, context: Context, window: int | None) -> Tensor:
+    before = -1 if window is None else window - 1
+    reach = before, before if context.bidirectional else 0
+    out = packed_attention(
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), context.cu_seqlens, max(context.lengths), reach
     )
     return out.unflatten(0, q.shape[:2])
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run()) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run(), window: int | None = None
+) -> Tensor:
     if not q.is_cuda or torch.cuda.get_device_capability(q.device) < (8, 0):
         raise Declined("flash attention needs an Ampere GPU or a newer one")
     if q.element_size() != 2 or q.shape[-1] % 8 or q.shape[-1] > 256 or v.shape != k.shape:
         raise Declined("flash attention needs 16-bit heads of one size, a multiple of 8 up to 256")
+    if window is not None and window >= max(context.lengths):
+        window = None
     whole_rows = len(context.boundaries) == context.rows + 1 and context.length % DENSE_MULTIPLE == 0
-    return on_plain_tensors(_dense if whole_rows else _packed, q, k, v, context)
+    if whole_rows and window is None:
+        return on_plain_tensors(_dense, q, k, v, context)
+    return on_plain_tensors(_packed, q, k, v, context, window)
 
 
 def _rope_forward(x: Tensor, weight: Any, cos: Tensor, sin: Tensor, eps: float, offset: float) -> tuple[Tensor, Saved]:
@@ -73,7 +82,7 @@ def norm_rope(
     run: Run = Run(),
 ) -> Tensor:
     if not 0 < 2 * cos.shape[-1] <= x.shape[-1] or (weight is not None and weight.shape != x.shape[-1:]):
-        raise Declined("it needs some channels to turn, and one weight a channel")
+        raise Declined("it needs some channels to rotate, and one weight a channel")
     return _rope(x, weight, cos, sin, eps, offset)
 
 
@@ -116,27 +125,24 @@ def _gate_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tupl
     return [grad.view(out.shape) for grad in into], y
 
 
-_gate = Replaying(_gate_forward, _gate_backward)
+_gate = Replaying("attention's gate", _gate_forward, _gate_backward)
 
 
-def gated_attention(
-    projected: Tensor,
-    params: Params,
-    context: Context,
-    heads: AttentionHeads,
-    *,
-    then: Params | None = None,
-    run: Run = Run(),
-) -> Tensor:
-    if not heads.rotary_dim:
+def gated_attention(config: Config, params: Params, x: Tensor, context: Context, run: Run) -> Tensor:
+    if not config.rotary_dim:
         raise Declined("no channel has a rotary position")
-    cos, sin = heads.rotation(context.positions.flatten())
+    projected, heads = linear(params["qkv"], x, run=run), AttentionHeads.of(config, run)
+    context.check(projected)
+    cos, sin = (
+        by_token(table).contiguous()
+        for table in rotary_angles(context.rotary_positions, config.rotary_dim, config.rope_theta)
+    )
     q, k, v, *gate = _heads(projected.flatten(0, 1), params.get("q_norm"), params.get("k_norm"), cos, sin, heads)
-    q, k, v = (x.unflatten(0, projected.shape[:2]) for x in (q, k, v))
-    out = ops.attention(q, k, v, context, run=run)
+    q, k, v = (rows.unflatten(0, projected.shape[:2]) for rows in (q, k, v))
+    out = ops.attention(q, k, v, context, run=run, window=config.attention_window or None)
     if not gate:
-        return then_linear(out.flatten(2), then, run)
-    return _gate(projected, *gate, out.flatten(0, 1), then=then, run=run)
+        return linear(params["out"], out.flatten(2), run=run)
+    return _gate(projected, *gate, out.flatten(0, 1), then=params["out"], run=run)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

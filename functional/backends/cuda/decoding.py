@@ -1,71 +1,79 @@
-"""The Triton back end's decoding operators. None has a gradient, and none makes the host wait."""
+"""The Triton back end's decoding. Nothing here has a gradient, and nothing makes the host wait."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from ...core.dispatch import REFERENCES
 from ...core.run import Run
-from ...ops.experts import Dispatch, grouped_matmul
-from ...ops.linear import Params
-from ...ops.lora import low_rank_updates
-from ...ops.weight_formats import dense_weight
-from .kernels.choose_experts import MOST_TOKENS, choose_experts
-from .kernels.paged_attention import paged_attention
+from ...ops.cache_place import CachePlace
+from ...ops.cached_recurrence import cached_delta_rule
+from ...ops.experts import Routes, add_grouped_low_rank
+from ...ops.linear import Params, linear
+from ...ops.norms import gated_rms_norm
+from ..triton.layer_shapes import AttentionHeads, Config, DeltaHeads
+from ..triton.matmuls import Weight
+from .kernels import choose_experts, paged_attention, sampling
 from .kernels.recurrent_inputs import recurrent_inputs
 from .kernels.recurrent_step import recurrent_step
-from .kernels.sampling import draw, position_keys
 from .kernels.store_heads import store_heads
 from .kernels.streamed_matmul import streamed_matmul
+from .matmuls import MOST_STREAMED_ROWS
 
-# Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
-MAX_PLAIN_ROWS = 16
-MAX_FP8_ROWS = 128
-MAX_EXPERT_ROWS = 2048
+MOST_EXPERT_ROWS = 2048  # beyond this, torch's grouped matmul is faster
 
 
-def fp8_matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """`x @ dequantize(weight, scale).T` for up to about `MAX_FP8_ROWS` rows, reading each FP8 byte once."""
-    return streamed_matmul(x, weight, scale)
+def _delta_net_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: Run) -> Tensor:
+    projected, gates = linear(params["qkvz"], x, run=run), linear(params["gates"], x, run=run)
+    if place.context is None:
+        return linear(params["out"], recurrent_step(projected, gates, params, cache, place, config.norm_eps), run=run)
+    heads = DeltaHeads.of(params, config.delta_key_dim)
+    mixed, g, beta = recurrent_inputs(projected, gates, params, cache, place)
+    out = cached_delta_rule(*heads.split(mixed), g, beta, cache, place, run=run)
+    z = projected[..., heads.channels :].unflatten(-1, (-1, heads.value_dim))
+    return linear(params["out"], gated_rms_norm(out, z, params["norm"], config.norm_eps, run=run).flatten(2), run=run)
 
 
-def _decoding_matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
-    rows = x.shape[:-1].numel()
-    if rows <= (MAX_FP8_ROWS if "scale" in params else MAX_PLAIN_ROWS):
-        y = streamed_matmul(x, params["weight"], params.get("scale"))
-    else:
-        y = torch.nn.functional.linear(x, dense_weight(params, x.dtype, run))
-    for pair in low_rank_updates(params):
-        spec, b = pair["spec"], pair["b"].to(x.dtype)
-        thin = _decoding_matmul(x, {"weight": pair["a"].to(x.dtype)}, run=run)
-        y.view(rows, -1).narrow(1, spec.start, len(b)).addmm_(thin.view(rows, -1), b.T, alpha=spec.scale)
-    return y
+def _attention_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: Run) -> Tensor:
+    projected, heads = linear(params["qkv"], x, run=run), AttentionHeads.of(config, run)
+    pages = cache["keys"], cache["values"]
+    q = store_heads(projected, params, *place.rotary_angles(config.rotary_dim, config.rope_theta), *pages, place, heads)
+    gate = heads.split(projected)[3]
+    out = paged_attention.paged_attention(q, *pages, gate, place, config.attention_window)
+    return linear(params["out"], out.flatten(2), run=run)
 
 
-def _decoding_grouped_matmul(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
-    if len(rows) > MAX_EXPERT_ROWS:
-        return grouped_matmul(rows, dense_weight(params, rows.dtype, run), counts, run=run)
-    return streamed_matmul(rows, params["weight"], params.get("scale"), counts)
+def _paged_attention(
+    q: Tensor, keys: Tensor, values: Tensor, place: CachePlace, *, run: Run = Run(), window: int | None = None
+) -> Tensor:
+    return paged_attention.paged_attention(q, keys, values, None, place, window or 0)
 
 
-def _decoding_dispatch(logits: Tensor, count: int, *, run: Run = Run()) -> tuple[Tensor, Dispatch]:
-    return (choose_experts if len(logits) <= MOST_TOKENS else REFERENCES["decoding_dispatch"])(logits, count)
+def _grouped_linear(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
+    """With few rows, most experts need not be read."""
+    weight = Weight.of(params)
+    if not run.decoding or len(rows) > MOST_EXPERT_ROWS or weight.held_as not in MOST_STREAMED_ROWS:
+        return NotImplemented
+    y = streamed_matmul(rows, weight.held, weight.side[0] if weight.side else None, counts)
+    return add_grouped_low_rank(y, rows, params, counts, run)
 
 
-def _served(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _route(logits: Tensor, count: int, normalize: bool = True, *, run: Run = Run()) -> Routes:
+    if not run.decoding or len(logits) > choose_experts.MOST_TOKENS:
+        return NotImplemented
+    return choose_experts.choose_experts(logits, count, normalize)
+
+
+def _without_run(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, run=Run(), **kwargs: kernel(*args, **kwargs)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "decoding_matmul": _decoding_matmul,
-    "decoding_grouped_matmul": _decoding_grouped_matmul,
-    "decoding_dispatch": _decoding_dispatch,
-    "draw": _served(draw),
-    "position_keys": _served(position_keys),
-    "paged_attention": _served(paged_attention),
-    "prefill_inputs": _served(recurrent_inputs),
-    "recurrent_step": _served(recurrent_step),
-    "store_heads": _served(store_heads),
+    "gated_delta_net_step": _delta_net_step,
+    "gated_attention_step": _attention_step,
+    "paged_attention": _paged_attention,
+    "grouped_linear": _grouped_linear,
+    "route": _route,
+    "draw": _without_run(sampling.draw),
+    "position_keys": _without_run(sampling.position_keys),
 }

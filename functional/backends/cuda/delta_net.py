@@ -9,12 +9,14 @@ from torch import Tensor
 from ...core.autodiff import Grads, Kernel, Needs, Saved
 from ...core.context import Context
 from ...core.dispatch import Declined
+from ...core.numerics import matmul_dtype
 from ...core.run import Run
-from ...ops.delta_net import DeltaHeads
 from ...ops.linear import Params
 from ..triton.kernels.sums import sum_rows
+from ..triton.layer_shapes import Config, DeltaHeads
 from ..triton.tiling import ALIGNMENT, by_token, whole_units
 from .kernels import conv, delta_gates, delta_rule, delta_rule_backward, gated_norm
+from .linear_pair import linear_pair
 from .projection import Replaying
 
 Runs = tuple[Tensor, ...]
@@ -60,7 +62,7 @@ def _by_segment(states: Tensor | None, context: Context) -> Tensor | None:
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """[B, T, H, D] as [N, H, D], copied only if the copy engine could not address it."""
+    """[B, T, H, D] as [N, H, D], copied only if TMA could not address it."""
     x = by_token(x, 2)
     if not all(size and whole_units(size, x.dtype) for size in x.stride()[:2]) or x.data_ptr() % ALIGNMENT:
         return x.clone(memory_format=torch.contiguous_format)
@@ -147,32 +149,42 @@ def _net_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tuple
         conv.backward(runs[0], taps[0], context.positions, grads.qk.flatten(1), d_qk, heads.key_dim),
         conv.backward(runs[1], taps[1], context.positions, grads.v.flatten(1), d_v),
     ]
-    d_taps = torch.cat([conv.taps_gradient(sums, taps[0]) for sums in tap_sums]) if needs[1] else None
-    d_norm = sum_rows(norm_sums, norm.dtype) if needs[2] else None
+    _, trains_taps, trains_norm, _, trains_a_log, trains_dt_bias, *_ = needs
+    d_taps = torch.cat([conv.taps_gradient(sums, taps[0]) for sums in tap_sums]) if trains_taps else None
+    d_norm = sum_rows(norm_sums, norm.dtype) if trains_norm else None
     d_gates, decay_sums = delta_gates.backward(gates, a_log, dt_bias, grads.g, grads.beta)
-    d_decay = sum_rows(decay_sums, torch.float32).chunk(2) if any(needs[4:6]) else ()
+    d_decay = sum_rows(decay_sums, torch.float32).chunk(2) if trains_a_log or trains_dt_bias else ()
     return (d_projected, d_taps, d_norm, d_gates, *d_decay), None if y is None else y.flatten(1)
 
 
-_net = Replaying(_net_forward, _net_backward)
+_net = Replaying("GatedDeltaNet", _net_forward, _net_backward)
 
 
-def gated_delta_net(
+def mixer(
     projected: Tensor,
     gates: Tensor,
     params: Params,
     context: Context,
     key_dim: int,
     eps: float = 1e-6,
-    *,
     then: Params | None = None,
     run: Run = Run(),
 ) -> Tensor:
+    """GatedDeltaNet from `[q | k | v | z]` and `[b | a]` to its gated norm, and on through the projection `then`."""
+    context.check(projected)
     heads = DeltaHeads.of(params, key_dim)
     _check_conv(params["conv"], projected.shape[-1] - heads.value_heads * heads.value_dim)
     _check_heads(key_dim, heads.value_dim, projected.dtype)
     small = (params["conv"], params["norm"], gates.flatten(0, 1), params["a_log"], params["dt_bias"])
     return _net(projected, projected.flatten(0, 1), *small, context, heads, eps, then=then, run=run)
+
+
+def gated_delta_net(config: Config, params: Params, x: Tensor, context: Context, run: Run) -> Tensor:
+    # Declining must come before the projections, which on a mesh exchange data with other ranks.
+    _check_conv(params["conv"], len(params["conv"]))
+    _check_heads(config.delta_key_dim, config.delta_value_dim, matmul_dtype(x))
+    projected, gates = linear_pair(x, params["qkvz"], params["gates"], run)
+    return mixer(projected, gates, params, context, config.delta_key_dim, config.norm_eps, params["out"], run)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

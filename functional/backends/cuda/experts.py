@@ -7,16 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...core import compat
 from ...core.autodiff import Grads, Kernel, Needs, Saved
-from ...core.dispatch import REFERENCES, Declined
+from ...core.dispatch import Declined, note_unfused
 from ...core.run import Run
 from ...ops.experts import Dispatch
 from ...ops.linear import Params
+from ...ops.lora import is_adapted
+from ..triton.matmuls import Weight
 from .kernels import routing
+from .matmuls import GroupedMatmuls
 from .pointwise import swiglu_backward, swiglu_forward
-from .projection import expanded
+from .projection import Projection
 
 ALIGNMENT = 8  # torch's grouped matmul reads rows in pieces of 16 bytes
+_GROUPING_NEEDS = "torch's grouped matmul needs bfloat16 on a Hopper GPU or a newer one"
 
 _permute = Kernel(
     lambda x, slots: (routing.permute(x, slots), (slots,)), lambda saved, needs, dy: (routing.combine(dy, *saved),)
@@ -36,21 +41,20 @@ def combine(rows: Tensor, dispatch: Dispatch, *, run: Run = Run()) -> Tensor:
 
 def _can_group(rows: Tensor) -> bool:
     hopper = rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (9, 0)
-    return hopper and rows.dtype == torch.bfloat16 and hasattr(torch, "_grouped_mm")
-
-
-def _grouped(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    return torch._grouped_mm(left, right, offs=ends)
+    return hopper and rows.dtype == torch.bfloat16 and compat.grouped_mm is not None
 
 
 def _matmul_forward(rows: Tensor, weight: Tensor, ends: Tensor) -> tuple[Tensor, Saved]:
     rows, weight = rows.contiguous(), weight.contiguous()
-    return _grouped(rows, weight.mT, ends), (rows, weight, ends)
+    return GroupedMatmuls(ends).forward(rows, Weight(weight)), (rows, weight, ends)
 
 
 def _matmul_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
-    (rows, weight, ends), dy = saved, dy.contiguous()
-    return _grouped(dy, weight, ends) if needs[0] else None, _grouped(dy.T, rows, ends) if needs[1] else None
+    rows, weight, ends = saved
+    products, dy = GroupedMatmuls(ends), dy.contiguous()
+    return products.input_grad(dy, Weight(weight)) if needs[0] else None, products.weight_grad(dy, rows) if needs[
+        1
+    ] else None
 
 
 _matmul = Kernel(_matmul_forward, _matmul_backward)
@@ -58,7 +62,7 @@ _matmul = Kernel(_matmul_forward, _matmul_backward)
 
 def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = Run()) -> Tensor:
     if not _can_group(rows):
-        raise Declined("torch's grouped matmul needs bfloat16 on a Hopper GPU or a newer one")
+        raise Declined(_GROUPING_NEEDS)
     if not len(rows):
         return rows @ weight[0].T  # empty, but still joined to both in the backward
     outputs, inputs = weight.shape[1:]
@@ -68,39 +72,57 @@ def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = R
     return _matmul(rows, weight, counts.cumsum(0, dtype=torch.int32))[:, :outputs]
 
 
-def _experts_forward(
-    x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, gate_up_scale: Any, down_scale: Any, dispatch: Dispatch
-) -> tuple[Tensor, Saved]:
+def _experts_forward(*args: Any) -> tuple[Tensor, Saved]:
     """Keeps only the narrow pre-activations: the permuted tokens are as large as all of a layer's other activations."""
-    ends, slots = dispatch.counts.cumsum(0, dtype=torch.int32), dispatch.slots
-    hidden = _grouped(routing.permute(x, slots), expanded(gate_up, gate_up_scale, x.dtype).mT, ends)
+    gate_up = Projection(args)
+    down = Projection(gate_up.rest)
+    x, weights, dispatch = down.rest
+    products, slots = GroupedMatmuls(dispatch.counts.cumsum(0, dtype=torch.int32)), dispatch.slots
+    hidden = products.forward(routing.permute(x, slots), gate_up.weight)
     active, kept = swiglu_forward(hidden, weights.flatten().index_select(0, dispatch.order))
-    y = routing.combine(_grouped(active, expanded(down, down_scale, x.dtype).mT, ends), slots)
-    return y, (x, gate_up, down, gate_up_scale, down_scale, slots, ends, *kept)
+    y = routing.combine(products.forward(active, down.weight), slots)
+    return y, (*gate_up.args, *down.args, x, slots, products.ends, *kept)
 
 
 def _experts_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
-    x, gate_up, down, gate_up_scale, down_scale, slots, ends, *kept = saved
-    d_rows = routing.permute(dy, slots)
-    d_active = _grouped(d_rows, expanded(down, down_scale, x.dtype), ends)
-    (d_hidden, d_weights), active = swiglu_backward(tuple(kept), needs, d_active, needs[3])
+    gate_up = Projection(saved)
+    down = Projection(gate_up.rest)
+    x, slots, ends, *kept = down.rest
+    products, d_rows = GroupedMatmuls(ends), routing.permute(dy, slots)
+    d_active = products.input_grad(d_rows, down.weight)
+    trains_down = down.trains_weight(needs[gate_up.count :])
+    (d_hidden, d_weights), active = swiglu_backward(tuple(kept), needs, d_active, replay=trains_down)
     assert d_hidden is not None and d_weights is not None
-    d_down = None if active is None else _grouped(d_rows.T, active, ends)
+    d_down = None if active is None else products.weight_grad(d_rows, active)
     del d_rows, d_active, active
-    dx = routing.combine(_grouped(d_hidden, expanded(gate_up, gate_up_scale, x.dtype), ends), slots)
-    return dx, d_weights[slots], _grouped(d_hidden.T, routing.permute(x, slots), ends) if needs[2] else None, d_down
+    dx = routing.combine(products.input_grad(d_hidden, gate_up.weight), slots)
+    d_gate_up = products.weight_grad(d_hidden, routing.permute(x, slots)) if gate_up.trains_weight(needs) else None
+    return *gate_up.as_arguments(d_gate_up, (), ()), *down.as_arguments(d_down, (), ()), dx, d_weights[slots]
 
 
 _experts = Kernel(_experts_forward, _experts_backward)
 
 
+def _obstacle(x: Tensor, gate_up: Params, down: Params, experts: int) -> str | None:
+    if is_adapted(gate_up) or is_adapted(down):
+        return "they have LoRA"
+    held, *sizes = Weight.of(down).shape
+    if held != experts:
+        return "they are spread over ranks"
+    if any(size % ALIGNMENT for size in sizes):
+        return f"their sizes are not multiples of {ALIGNMENT}"
+    return None if _can_group(x) else _GROUPING_NEEDS
+
+
 def routed_experts(x: Tensor, params: Params, weights: Tensor, dispatch: Dispatch, *, run: Run = Run()) -> Tensor:
     gate_up, down = params["gate_up"], params["down"]
-    plain = gate_up.keys() | down.keys() <= {"weight", "scale"} and len(down["weight"]) == len(dispatch.counts)
-    aligned = not any(size % ALIGNMENT for size in down["weight"].shape[1:])
-    if run.decoding or not (plain and aligned and len(x) and _can_group(x)):
-        return REFERENCES["routed_experts"](x, params, weights, dispatch, run=run)  # the same operators, one by one
-    return _experts(x, weights, gate_up["weight"], down["weight"], gate_up.get("scale"), down.get("scale"), dispatch)
+    if run.decoding or not len(x):
+        return NotImplemented
+    if reason := _obstacle(x, gate_up, down, len(dispatch.counts)):
+        note_unfused("the layer of routed experts", reason)
+        return NotImplemented
+    arguments = *Projection.arguments(gate_up, x.dtype, run), *Projection.arguments(down, x.dtype, run)
+    return _experts(*arguments, x, weights, dispatch)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

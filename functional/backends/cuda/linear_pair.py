@@ -3,32 +3,36 @@
 The narrow weight is about as thin as LoRA's `a` factors. Where there are any, it joins them and shares their matmuls.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved
-from ...core.dispatch import REFERENCES
+from ...core.dispatch import note_unfused
 from ...core.numerics import full_precision
 from ...core.run import Run
-from ...ops.linear import Params
+from ...ops.linear import Params, linear
+from ...ops.lora import is_adapted
+from ...ops.weight_formats import format_of
+from ..triton.matmuls import Matmuls, Weight
 from ..triton.tiling import by_token
-from .projection import Projection, are_plain
+from . import matmuls
+from .projection import Projection, are_plain, obstacle
 
 
-def _plain_forward(x: Tensor, wide: Tensor, narrow: Tensor) -> tuple[tuple[Tensor, Tensor], Saved]:
-    return (linear(x, wide), linear(x, narrow)), (x, wide, narrow)
+def _plain_forward(x: Tensor, wide: Tensor, narrow: Tensor, products: Matmuls) -> tuple[tuple[Tensor, Tensor], Saved]:
+    return (products.forward(x, Weight(wide)), torch.nn.functional.linear(x, narrow)), (x, wide, narrow, products)
 
 
 def _plain_backward(saved: Saved, needs: Needs, *cotangents: Tensor | None) -> Grads:
-    x, wide, narrow = saved
+    x, wide, narrow, products = saved
+    needs_dx, trains_wide, trains_narrow, _ = needs
     d_wide, d_narrow = _or_zeros(cotangents, x, wide, narrow)
     with full_precision(x.device):
-        dx = (d_narrow @ narrow).addmm_(d_wide, wide) if needs[0] else None
-    return dx, d_wide.T @ x if needs[1] else None, d_narrow.T @ x if needs[2] else None
+        dx = products.input_grad(d_wide, Weight(wide), add_to=d_narrow @ narrow) if needs_dx else None
+    return dx, products.weight_grad(d_wide, x) if trains_wide else None, d_narrow.T @ x if trains_narrow else None
 
 
 def _or_zeros(cotangents: Sequence[Tensor | None], x: Tensor, *weights: Tensor) -> list[Tensor]:
@@ -39,25 +43,26 @@ def _or_zeros(cotangents: Sequence[Tensor | None], x: Tensor, *weights: Tensor) 
 def _adapted_forward(*args: Any) -> tuple[tuple[Tensor, Tensor], Saved]:
     wide = Projection(args)
     narrow, x = Projection(wide.rest), args[-1]
-    stacked = torch.cat([*wide.a, *narrow.a, narrow.weight])
+    stacked = torch.cat([*wide.a, *narrow.a, narrow.weight.held])
     widths = [sum(wide.ranks), sum(narrow.ranks), narrow.weight.shape[0]]
-    thin_wide, thin_narrow, base = linear(x, stacked).split_with_sizes(widths, 1)
+    thin_wide, thin_narrow, base = torch.nn.functional.linear(x, stacked).split_with_sizes(widths, 1)
     y_narrow = base.clone(memory_format=torch.contiguous_format)
-    narrow.write_updates(y_narrow, thin_narrow, add=True)
-    return (wide.widened(x, thin_wide), y_narrow), (*args, stacked, thin_wide, thin_narrow)
+    narrow.apply_b(y_narrow, thin_narrow, add=True)
+    return (wide.result(x, thin_wide), y_narrow), (*args, stacked, thin_wide, thin_narrow)
 
 
 def _adapted_backward(saved: Saved, needs: Needs, *cotangents: Tensor | None) -> Grads:
     wide = Projection(saved)
-    narrow, trains_wide_weight = Projection(wide.rest), needs[1]
+    narrow = Projection(wide.rest)
     x, stacked, thin_wide, thin_narrow = narrow.rest
-    d_wide, d_narrow = _or_zeros(cotangents, x, wide.weight, narrow.weight)
+    d_wide, d_narrow = _or_zeros(cotangents, x, wide.weight.held, narrow.weight.held)
     d_thin_wide, d_b_wide = wide.low_rank_grads(d_wide, thin_wide)
     d_thin_narrow, d_b_narrow = narrow.low_rank_grads(d_narrow, thin_narrow)
     d_thin = torch.cat([d_thin_wide, d_thin_narrow, d_narrow], 1)
     *d_a, d_weight = (d_thin.T @ x).split_with_sizes([*wide.ranks, *narrow.ranks, d_narrow.shape[1]])
+    d_wide_weight = wide.matmuls.weight_grad(d_wide, x) if wide.trains_weight(needs) else None
     return (
-        *wide.as_arguments(d_wide.T @ x if trains_wide_weight else None, d_a[: len(wide.a)], d_b_wide),
+        *wide.as_arguments(d_wide_weight, d_a[: len(wide.a)], d_b_wide),
         *narrow.as_arguments(d_weight, d_a[len(wide.a) :], d_b_narrow),
         wide.pulled_back(d_wide, stacked, d_thin) if needs[-1] else None,
     )
@@ -67,16 +72,22 @@ _plain = Kernel(_plain_forward, _plain_backward)
 _adapted = Kernel(_adapted_forward, _adapted_backward)
 
 
-def linear_pair(x: Tensor, wide: Params, narrow: Params, *, run: Run = Run()) -> tuple[Tensor, Tensor]:
-    adapted = all(own.get("lora") and Projection.is_all_of(own, run) for own in (wide, narrow))
+def _adapted_obstacle(x: Tensor, wide: Params, narrow: Params) -> str | None:
+    if not (is_adapted(wide) and is_adapted(narrow)):
+        return "it needs adapters on both, or two plain weights outside autocast and transforms"
+    if narrow["weight"].dtype != x.dtype or format_of(narrow).quantized:
+        return "the narrow weight is not held in the input's dtype"
+    return None
+
+
+def linear_pair(x: Tensor, wide: Params, narrow: Params, run: Run) -> tuple[Tensor, Tensor]:
+    """`linear(wide, x)` and `linear(narrow, x)`."""
     if are_plain(x, run, wide, narrow):
-        first, second = _plain(by_token(x), wide["weight"], narrow["weight"])
-    elif adapted and narrow["weight"].dtype == x.dtype and "scale" not in narrow:
-        arguments = *Projection.arguments(wide, x.dtype), *Projection.arguments(narrow, x.dtype)
-        first, second = _adapted(*arguments, by_token(x))
+        first, second = _plain(by_token(x), wide["weight"], narrow["weight"], matmuls.chosen_by(run))
+    elif reason := obstacle(run, wide, narrow) or _adapted_obstacle(x, wide, narrow):
+        note_unfused("GatedDeltaNet's pair of input projections", reason)
+        return linear(wide, x, run=run), linear(narrow, x, run=run)
     else:
-        return REFERENCES["linear_pair"](x, wide, narrow, run=run)  # the same operators, one by one
+        arguments = *Projection.arguments(wide, x.dtype, run), *Projection.arguments(narrow, x.dtype, run)
+        first, second = _adapted(*arguments, by_token(x))
     return first.view(*x.shape[:-1], first.shape[1]), second.view(*x.shape[:-1], second.shape[1])
-
-
-OPERATORS: dict[str, Callable[..., Any]] = {"linear_pair": linear_pair}

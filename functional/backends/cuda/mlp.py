@@ -4,29 +4,36 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved
-from ...core.dispatch import REFERENCES
+from ...core.context import Context
+from ...core.dispatch import note_unfused
 from ...core.run import Run
-from ...ops.linear import Params
+from ...ops.linear import Params, linear
+from ...ops.lora import is_adapted
+from ...ops.swiglu import swiglu_linear
+from ..triton.layer_shapes import Config
+from ..triton.matmuls import Matmuls, Weight
 from ..triton.tiling import by_token
+from . import matmuls
 from .kernels import low_rank_swiglu, matmul_swiglu
 from .kernels.low_rank_swiglu import Factors
-from .projection import Projection, are_plain
+from .projection import Projection, are_plain, obstacle
 
 
-def _plain_forward(x: Tensor, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Saved]:
+def _plain_forward(x: Tensor, gate_up: Tensor, down: Tensor, products: Matmuls) -> tuple[Tensor, Saved]:
     base, y = matmul_swiglu.forward(x, gate_up)
-    return linear(y, down), (x, gate_up, down, base)
+    return products.forward(y, Weight(down)), (x, gate_up, down, base, products)
 
 
 def _plain_backward(saved: Saved, needs: Needs, d_out: Tensor) -> Grads:
-    x, gate_up, down, base = saved
-    d_base, y = matmul_swiglu.backward(d_out, down, base, replay=needs[2])
-    d_down = None if y is None else d_out.T @ y
+    x, gate_up, down, base, products = saved
+    needs_dx, trains_gate_up, trains_down, _ = needs
+    d_base, y = matmul_swiglu.backward(d_out, down, base, replay=trains_down)
+    d_down = None if y is None else products.weight_grad(d_out, y)
     del y  # before the other gradients are allocated
-    return d_base @ gate_up if needs[0] else None, d_base.T @ x if needs[1] else None, d_down
+    dx = products.input_grad(d_base, Weight(gate_up)) if needs_dx else None
+    return dx, products.weight_grad(d_base, x) if trains_gate_up else None, d_down
 
 
 _plain = Kernel(_plain_forward, _plain_backward)
@@ -39,10 +46,12 @@ def _opened(args: Saved) -> tuple[Projection, Projection, Factors, float]:
 
 
 def _adapted_forward(*args: Any) -> tuple[Tensor, Saved]:
-    (gate_up, down, factors, scale), x = _opened(args), args[-1]
-    (a, thin), base = gate_up.narrowed(x), linear(x, gate_up.dense(x.dtype))
+    gate_up, down, factors, scale = _opened(args)
+    (x,) = down.rest
+    a, thin = gate_up.apply_a(x)
+    base = gate_up.matmuls.forward(x, gate_up.weight)
     y, thin_down = low_rank_swiglu.forward(base, thin, factors, scale)
-    return down.widened(y, thin_down), (*args, a, thin, base, thin_down)
+    return down.result(y, thin_down), (*args, a, thin, base, thin_down)
 
 
 def _adapted_backward(saved: Saved, needs: Needs, d_out: Tensor) -> Grads:
@@ -50,11 +59,13 @@ def _adapted_backward(saved: Saved, needs: Needs, d_out: Tensor) -> Grads:
     x, a, thin, base, thin_down = down.rest
     d_thin_down, d_b_down = down.low_rank_grads(d_out, thin_down)
     d_base, d_thin, d_factors = low_rank_swiglu.backward(
-        base, thin, factors, scale, d_out @ down.dense(x.dtype), d_thin_down
+        base, thin, factors, scale, down.matmuls.input_grad(d_out, down.weight), d_thin_down
     )
-    d_down = d_out.T @ low_rank_swiglu.forward(base, thin, factors, scale)[0] if needs[gate_up.count + 1] else None
+    d_down = None
+    if down.trains_weight(needs[gate_up.count :]):
+        d_down = down.matmuls.weight_grad(d_out, low_rank_swiglu.forward(base, thin, factors, scale)[0])
     return (
-        *gate_up.own_grads(needs, d_base, x, (d_thin, d_factors[:2])),
+        *gate_up.parameter_grads(needs, d_base, x, (d_thin, d_factors[:2])),
         *down.as_arguments(d_down, [d_factors.a_down], d_b_down),
         gate_up.pulled_back(d_base, a, d_thin) if needs[-1] else None,
     )
@@ -65,29 +76,36 @@ _adapted = Kernel(_adapted_forward, _adapted_backward)
 
 def _adapted_alike(gate_up: Params, down: Params) -> bool:
     """Whether the gate, `up` and `down` each have one update, all of one rank, and the first two of one scale."""
-    if [len(own.get("lora", ())) for own in (gate_up, down)] != [2, 1]:
+    if [len(params.get("lora", ())) for params in (gate_up, down)] != [2, 1]:
         return False
     (gate, up), (last,) = gate_up["lora"].values(), down["lora"].values()
     rank, size = last["a"].shape
     places = [(pair["spec"].start, len(pair["a"]), *pair["b"].shape) for pair in (gate, up)]
     return (
         places == [(0, rank, size, rank), (size, rank, size, rank)]
-        and gate_up["weight"].shape[0] == 2 * down["weight"].shape[1] == 2 * size
+        and gate_up["weight"].shape[0] == 2 * Weight.of(down).shape[1] == 2 * size
         and gate["spec"].scale == up["spec"].scale
         and low_rank_swiglu.fits(size, rank)
     )
 
 
-def feed_forward(x: Tensor, gate_up: Params, down: Params, *, run: Run = Run()) -> Tensor:
-    if x.ndim > 1 and are_plain(x, run, gate_up, down):
+def feed_forward(config: Config, params: Params, x: Tensor, context: Context | None, run: Run) -> Tensor:
+    gate_up, down = params["gate_up"], params["down"]
+    if run.decoding or x.ndim < 2 or not x.numel():
+        return NotImplemented
+    reason = obstacle(run, gate_up, down)
+    if reason is None and (is_adapted(gate_up) or is_adapted(down)):
+        if x.element_size() == 2 and _adapted_alike(gate_up, down):
+            arguments = *Projection.arguments(gate_up, x.dtype, run), *Projection.arguments(down, x.dtype, run)
+            return _adapted(*arguments, by_token(x)).unflatten(0, x.shape[:-1])
+        reason = f"it needs 16 bits, and LoRA of one rank up to {low_rank_swiglu.HIGHEST_RANK} on all three projections"
+    elif reason is None:
         matrices = by_token(x), gate_up["weight"], down["weight"]
-        if matmul_swiglu.fits(*matrices):
-            return _plain(*matrices).unflatten(0, x.shape[:-1])
-    whole = Projection.is_all_of(gate_up, run) and Projection.is_all_of(down, run)
-    if not (whole and x.element_size() == 2 and x.ndim > 1 and x.numel() and _adapted_alike(gate_up, down)):
-        return REFERENCES["feed_forward"](x, gate_up, down, run=run)  # the same operators, one by one
-    y = _adapted(*Projection.arguments(gate_up, x.dtype), *Projection.arguments(down, x.dtype), by_token(x))
-    return y.unflatten(0, x.shape[:-1])
+        if are_plain(x, run, gate_up, down) and matmul_swiglu.fits(*matrices):
+            return _plain(*matrices, matmuls.chosen_by(run)).unflatten(0, x.shape[:-1])
+        reason = matmul_swiglu.NEEDS
+    note_unfused("the MLP's SwiGLU", reason)
+    return swiglu_linear(linear(gate_up, x, run=run), None, down, run=run)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {"feed_forward": feed_forward}

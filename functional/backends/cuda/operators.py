@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.dispatch import Declined
-from . import attention, decoding, delta_net, experts, linear_pair, losses, mlp, pointwise, projection
+from . import attention, decoding, delta_net, experts, losses, mlp, pointwise, projection
 
 
 def _without_float64(implementation: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +25,6 @@ def _without_float64(implementation: Callable[..., Any]) -> Callable[..., Any]:
 _PARTS = (
     pointwise,
     projection,
-    linear_pair,
     delta_net,
     attention,
     experts,

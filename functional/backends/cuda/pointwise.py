@@ -97,13 +97,13 @@ def swiglu_backward(saved: Saved, needs: Needs, dy: Tensor, replay: bool) -> tup
     return (dx, d_scale), y
 
 
-_swiglu = Replaying(swiglu_forward, swiglu_backward)
+_swiglu = Replaying("SwiGLU", swiglu_forward, swiglu_backward)
 
 
-def swiglu(x: Tensor, row_scale: Tensor | None = None, *, then: Params | None = None, run: Run = Run()) -> Tensor:
+def swiglu(x: Tensor, row_scale: Tensor | None, projection: Params | None = None, *, run: Run = Run()) -> Tensor:
     if x.shape[-1] % 2 or x.ndim < 2 or (row_scale is not None and row_scale.shape != x.shape[:-1]):
         raise Declined("it needs rows of two equal halves, and one scale a row")
-    return _swiglu(x, x.flatten(0, -2), None if row_scale is None else row_scale.flatten(), then=then, run=run)
+    return _swiglu(x, x.flatten(0, -2), None if row_scale is None else row_scale.flatten(), then=projection, run=run)
 
 
 _dropout = Kernel(
@@ -152,7 +152,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
     "gated_rms_norm": gated_rms_norm,
-    "swiglu": swiglu,
+    "silu_gate": swiglu,
+    "swiglu_linear": swiglu,
     "dropout": dropout,
     "adamw_update": adamw_update,
     "adamw_update_all": adamw_update_all,

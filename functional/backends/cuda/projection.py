@@ -1,4 +1,4 @@
-"""LoRA and FP8 projections with no full-width temporaries, and kernels fused with the projection after them."""
+"""LoRA and quantised projections with no full-width temporaries, and kernels fused with the projection after them."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,61 +8,81 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved
 from ...core.compat import transforming
+from ...core.dispatch import note_unfused
 from ...core.numerics import autocasting
 from ...core.run import Run
-from ...ops.linear import Params, then_linear
-from ...ops.lora import LowRank, add_low_rank, drops_out, low_rank_updates
+from ...ops.linear import Params, linear
+from ...ops.lora import LowRank, add_low_rank, drops_out, is_adapted, low_rank_updates
+from ...ops.weight_formats import weight_entries
+from ..triton.matmuls import Matmuls, Weight
 from ..triton.tiling import by_token
+from . import matmuls
 from .kernels import dequantize as fp8
 from .kernels import low_rank
 
 
-def expanded(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """An FP8 weight is expanded once in each direction, and never kept."""
-    return weight if scale is None else fp8.dequantize(weight, scale, dtype)
-
-
 def are_plain(x: Tensor, run: Run, *projections: Params) -> bool:
     """Whether each `linear` of `x` would be one matmul in its dtype, with no decoding, and no transform to batch it."""
-    alone = all(own.keys() == {"weight"} and own["weight"].dtype == x.dtype for own in projections)
+    alone = all(params.keys() == {"weight"} and params["weight"].dtype == x.dtype for params in projections)
     return alone and not (run.decoding or transforming() or autocasting(x.device))
+
+
+def obstacle(run: Run, *projections: Params) -> str | None:
+    """Why a fused node cannot take these projections in: what else `linear` would do with them."""
+    for params in projections:
+        if "bias" in params:
+            return "a projection has a bias"
+        if "exchange" in params:
+            return "ranks exchange a projection's input or result"
+        if drops_out(params, run):
+            return "LoRA has dropout"
+    return None
 
 
 class Projection:
     """`x @ weight.T` plus its low-rank updates, on rows [N, in], with its gradients in two steps.
 
-    It passes through a kernel as the flat arguments `specs, weight, scale, a, b, a, b, ...`. The updates are written
-    first, and the large matmul adds them as it writes, so nothing as wide as the result is read or added apart.
+    It passes through a kernel as the flat arguments `form, weight, *side leaves, a, b, a, b, ...`, because walking a
+    tree for each node would cost too much host time. The updates are written first, and the large matmul adds them as
+    it writes, so nothing as wide as the result is read or added apart.
     """
 
     def __init__(self, args: Sequence[Any]) -> None:
-        self.specs: tuple[LowRank, ...] = args[0]
-        self.count = 3 + 2 * len(self.specs)
+        """Read one projection from the front of a node's arguments. Those after it are in `rest`."""
+        held_as, specs, products = args[0]
+        self.specs: tuple[LowRank, ...] = specs
+        self.matmuls: Matmuls = products
+        self._first_factor = 2 + len(held_as.side_leaves)
+        self.count = self._first_factor + 2 * len(specs)
         self.args, self.rest = tuple(args[: self.count]), tuple(args[self.count :])
-        self.weight, self.scale, self.a, self.b = args[1], args[2], self.args[3::2], self.args[4::2]
+        self.weight = Weight(args[1], held_as, self.args[2 : self._first_factor])
+        self.a, self.b = self.args[self._first_factor :: 2], self.args[self._first_factor + 1 :: 2]
         self.ranks = [b.shape[1] for b in self.b]
 
     @staticmethod
-    def is_all_of(params: Params, run: Run) -> bool:
-        """Whether `linear` would do nothing else with these parameters, so that a kernel may take them in."""
-        return params.keys() <= {"weight", "scale", "lora"} and not (drops_out(params, run) or run.decoding)
+    def arguments(params: Params, dtype: torch.dtype, run: Run) -> list[Any]:
+        updates, weight = low_rank_updates(params), Weight.of(params)
+        factors = [x if x.dtype == dtype else x.to(dtype) for update in updates for x in (update["a"], update["b"])]
+        form = weight.held_as, tuple([update["spec"] for update in updates]), matmuls.chosen_by(run)
+        return [form, weight.held, *weight.side, *factors]
 
-    @staticmethod
-    def arguments(params: Params, dtype: torch.dtype) -> list[Any]:
-        pairs = low_rank_updates(params)
-        factors = [x if x.dtype == dtype else x.to(dtype) for pair in pairs for x in (pair["a"], pair["b"])]
-        return [tuple([pair["spec"] for pair in pairs]), params["weight"], params.get("scale"), *factors]
-
-    @staticmethod
-    def as_arguments(d_weight: Tensor | None, d_a: Sequence[Tensor | None], d_b: Sequence[Tensor | None]) -> Grads:
+    def as_arguments(
+        self, d_weight: Tensor | None, d_a: Sequence[Tensor | None], d_b: Sequence[Tensor | None]
+    ) -> Grads:
         """Gradients in the order of `arguments`."""
-        return [None, d_weight, None, *chain.from_iterable(zip(d_a, d_b, strict=True))]
+        return [None, d_weight, *[None] * len(self.weight.side), *chain.from_iterable(zip(d_a, d_b, strict=True))]
 
-    def _pairs(self, wide: Tensor, thin: Tensor) -> Iterator[tuple[float, Tensor, Tensor, Tensor]]:
+    def trains_weight(self, needs: Needs) -> bool:
+        """`needs` starts at this projection's arguments."""
+        return needs[1]
+
+    def trains_factors(self, needs: Needs) -> bool:
+        return any(needs[self._first_factor : self.count])
+
+    def _updates(self, wide: Tensor, thin: Tensor) -> Iterator[tuple[float, Tensor, Tensor, Tensor]]:
         """Each update's scale, its `b`, and its columns of an [N, out] and of an [N, ranks] tensor."""
         if len(self.b) == 1 and self.b[0].shape[0] == wide.shape[1]:
             yield self.specs[0].scale, self.b[0], wide, thin
@@ -70,43 +90,43 @@ class Projection:
         for spec, b, columns in zip(self.specs, self.b, thin.split_with_sizes(self.ranks, 1), strict=True):
             yield spec.scale, b, wide.narrow(1, spec.start, b.shape[0]), columns
 
-    def dense(self, dtype: torch.dtype) -> Tensor:
-        return expanded(self.weight, self.scale, dtype)
-
-    def narrowed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Every update's `a`, stacked, and `x @ a.T`: all updates share one thin matmul."""
+    def apply_a(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Every update's `a`, stacked, and `thin = x @ a.T`: all updates share one thin matmul."""
         a = self.a[0] if len(self.a) == 1 else torch.cat(self.a)
-        return a, linear(x, a)
+        return a, torch.nn.functional.linear(x, a)
 
-    def write_updates(self, y: Tensor, thin: Tensor, add: bool = False) -> None:
-        """Put each update into its columns of `y`, given `thin = x @ a.T`."""
-        for scale, b, y_part, thin_part in self._pairs(y, thin):
+    def apply_b(self, y: Tensor, thin: Tensor, add: bool = False) -> None:
+        """Put each update into its columns of `y`."""
+        for scale, b, y_part, thin_part in self._updates(y, thin):
             y_part.addmm_(thin_part, b.T, beta=int(add), alpha=scale)
 
-    def widened(self, x: Tensor, thin: Tensor) -> Tensor:
+    def result(self, x: Tensor, thin: Tensor) -> Tensor:
         """The result, given `thin = x @ a.T`."""
-        weight = self.dense(x.dtype)
-        covered = sum(b.shape[0] for b in self.b) == weight.shape[0]
-        y = (x.new_empty if covered else x.new_zeros)((x.shape[0], weight.shape[0]))
-        self.write_updates(y, thin)
-        return y.addmm_(x, weight.T)
+        outputs = self.weight.shape[0]
+        covered = sum(b.shape[0] for b in self.b) == outputs
+        y = (x.new_empty if covered else x.new_zeros)((x.shape[0], outputs))
+        self.apply_b(y, thin)
+        return self.matmuls.forward(x, self.weight, add_to=y)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Saved]:
         """The result, and two tensors for the backward."""
         if not self.specs:
-            return linear(x, self.dense(x.dtype)), (None, None)
-        a, thin = self.narrowed(x)
-        return self.widened(x, thin), (a, thin)
+            return self.matmuls.forward(x, self.weight), (None, None)
+        a, thin = self.apply_a(x)
+        return self.result(x, thin), (a, thin)
 
     def low_rank_grads(self, dy: Tensor, thin: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradients of `thin` and of each `b`."""
         if self._fits_one_pass(dy):
             return low_rank.backward(dy, self.b, thin, self.specs[0].scale)
         d_thin = torch.empty_like(thin)
-        for scale, b, dy_part, d_thin_part in self._pairs(dy, d_thin):
+        for scale, b, dy_part, d_thin_part in self._updates(dy, d_thin):
             d_thin_part.addmm_(dy_part, b, beta=0, alpha=scale)
-        pairs = self._pairs(dy, thin)
-        return d_thin, [b.new_empty(b.shape).addmm_(part.T, own, beta=0, alpha=scale) for scale, b, part, own in pairs]
+        d_b = [
+            b.new_empty(b.shape).addmm_(dy_part.T, thin_part, beta=0, alpha=scale)
+            for scale, b, dy_part, thin_part in self._updates(dy, thin)
+        ]
+        return d_thin, d_b
 
     def _fits_one_pass(self, dy: Tensor) -> bool:
         """Whether the updates fill the columns in whole blocks, with one low rank and one scale."""
@@ -114,29 +134,27 @@ class Projection:
         for spec, b, rank in zip(self.specs, self.b, self.ranks, strict=True):
             if (spec.start, spec.scale, rank) != (end, self.specs[0].scale, self.ranks[0]):
                 return False
-            if (end := end + b.shape[0]) % low_rank.COLUMNS:
+            end += b.shape[0]
+            if end % low_rank.COLUMNS:
                 return False
         return end == dy.shape[1] and self.ranks[0] <= low_rank.HIGHEST_RANK and dy.itemsize == 2 and dy.numel() > 0
 
     def pulled_back(self, dy: Tensor, a: Tensor, d_thin: Tensor) -> Tensor:
         """The gradient of `x`, given that of `thin = x @ a.T`."""
-        return (d_thin @ a).addmm_(dy, self.dense(dy.dtype))
+        return self.matmuls.input_grad(dy, self.weight, add_to=d_thin @ a)
 
     def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
-        """The gradient of `x`, and what `own_grads` needs."""
+        """The gradient of `x`, and those of `thin` and each `b`, which `parameter_grads` needs."""
         if not self.specs:
-            return dy @ self.dense(dy.dtype) if needed else None, None
+            return self.matmuls.input_grad(dy, self.weight) if needed else None, None
         d_thin, d_b = self.low_rank_grads(dy, thin)
         return self.pulled_back(dy, a, d_thin) if needed else None, (d_thin, d_b)
 
-    def reads_input(self, needs: Needs) -> bool:
-        return needs[1] or any(needs[3 : self.count])
-
-    def own_grads(self, needs: Needs, dy: Tensor, x: Any, found: Any) -> Grads:
-        d_weight = dy.T @ x if needs[1] else None
-        if not any(needs[3 : self.count]):
+    def parameter_grads(self, needs: Needs, dy: Tensor, x: Any, low_rank_grads: Any) -> Grads:
+        d_weight = self.matmuls.weight_grad(dy, x) if self.trains_weight(needs) else None
+        if not self.trains_factors(needs):
             return self.as_arguments(d_weight, [None] * len(self.a), [None] * len(self.b))
-        d_thin, d_b = found
+        d_thin, d_b = low_rank_grads
         return self.as_arguments(d_weight, (d_thin.T @ x).split_with_sizes(self.ranks), d_b)
 
 
@@ -148,20 +166,31 @@ def _project_forward(*args: Any) -> tuple[Tensor, Saved]:
 def _project_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     projection = Projection(saved)
     x, a, thin = projection.rest
-    dx, found = projection.input_grad(dy, a, thin, needs[-1])
-    return *projection.own_grads(needs, dy, x, found), dx
+    dx, low_rank_grads = projection.input_grad(dy, a, thin, needs[-1])
+    return *projection.parameter_grads(needs, dy, x, low_rank_grads), dx
 
 
 _project = Kernel(_project_forward, _project_backward)
 
 
+def _without_gradient(x: Tensor, params: Params, products: Matmuls) -> Tensor:
+    y, rows = products.forward(x, Weight.of(params)), x.shape[:-1].numel()
+    for update in low_rank_updates(params):
+        spec, b = update["spec"], update["b"].to(x.dtype)
+        thin = products.forward(x, Weight(update["a"].to(x.dtype)))
+        y.view(rows, -1).narrow(1, spec.start, len(b)).addmm_(thin.view(rows, -1), b.T, alpha=spec.scale)
+    return y
+
+
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
-    if "lora" not in params and "scale" not in params:
-        return linear(x, params["weight"])
-    if drops_out(params, run):  # each adapter then reads an input of its own
-        frozen = {name: value for name, value in params.items() if name != "lora"}
-        return add_low_rank(matmul(x, frozen, run=run), x, params, run)
-    y = _project(*Projection.arguments(params, x.dtype), by_token(x))
+    if run.decoding:
+        return _without_gradient(x, params, matmuls.chosen_by(run))
+    if not is_adapted(params) and not Weight.of(params).held_as.quantized:
+        return NotImplemented
+    if drops_out(params, run):
+        note_unfused("LoRA", "with dropout, each update reads an input of its own")
+        return add_low_rank(linear(weight_entries(params), x, run=run), x, params, run)
+    y = _project(*Projection.arguments(params, x.dtype, run), by_token(x))
     return y.view(*x.shape[:-1], y.shape[1])
 
 
@@ -172,14 +201,19 @@ class Replaying:
     `backward(saved, needs, dy, replay)` returns the gradients, and with `replay` that result.
     """
 
+    name: str
     forward: Callable[..., tuple[Tensor, Saved]]
     backward: Callable[[Saved, Needs, Tensor, bool], tuple[Grads, Tensor | None]]
 
     def __call__(self, like: Tensor, *args: Any, then: Params | None, run: Run) -> Tensor:
         """Run on `args`, then through the projection `then`. The result has the leading axes of `like` [..., width]."""
-        if then is None or not Projection.is_all_of(then, run):
-            return then_linear(self._alone(*args).unflatten(0, like.shape[:-1]), then, run)
-        return self._projected(*Projection.arguments(then, like.dtype), *args).unflatten(0, like.shape[:-1])
+        if then is not None and not run.decoding:
+            if (reason := obstacle(run, then)) is None:
+                y = self._projected(*Projection.arguments(then, like.dtype, run), *args)
+                return y.unflatten(0, like.shape[:-1])
+            note_unfused(f"the projection after {self.name}", reason)
+        y = self._alone(*args).unflatten(0, like.shape[:-1])
+        return y if then is None else linear(then, y, run=run)
 
     @cached_property
     def _alone(self) -> Kernel:
@@ -195,10 +229,11 @@ class Replaying:
 
         def backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
             projection = Projection(saved)
-            a, thin, *own = projection.rest
-            dx, found = projection.input_grad(dy, a, thin)
-            grads, x = self.backward(tuple(own), needs[projection.count :], dx, projection.reads_input(needs))
-            return *projection.own_grads(needs, dy, x, found), *grads
+            a, thin, *kernel_saved = projection.rest
+            dx, low_rank_grads = projection.input_grad(dy, a, thin)
+            replay = projection.trains_weight(needs) or projection.trains_factors(needs)
+            grads, x = self.backward(tuple(kernel_saved), needs[projection.count :], dx, replay)
+            return *projection.parameter_grads(needs, dy, x, low_rank_grads), *grads
 
         return Kernel(forward, backward)
 

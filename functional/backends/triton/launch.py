@@ -6,15 +6,16 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
-from .variants import Variants
+from .variants import Variants, rules_hold_for
 
 # triton-ascend installs itself as `triton`. Each kernel file picks its tile sizes from this.
 ASCEND = find_spec("triton.backends.ascend") is not None
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _CUDA_OPTIONS = ("num_warps", "num_stages", "maxnreg")
-_ON_CUDA = not (ASCEND or INTERPRETED or torch.version.hip)
+_REMEMBERS_VARIANTS = not (ASCEND or INTERPRETED or torch.version.hip) and rules_hold_for(triton.__version__)
 _variants: dict[tuple[Any, int], Variants] = {}
 
 
@@ -32,7 +33,7 @@ def submit(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], constants:
     if device >= 0 and device != torch.accelerator.current_device_index():
         with torch.get_device_module(first.device).device(first.device):  # Triton launches on the current device
             submit(kernel, grid, args, constants)
-    elif _ON_CUDA:
+    elif _REMEMBERS_VARIANTS:
         known = _variants.get((kernel.fn, device)) or _variants.setdefault((kernel.fn, device), Variants(kernel))
         known.launch(grid, args, constants)
     else:

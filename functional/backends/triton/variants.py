@@ -1,11 +1,19 @@
 """Remember which compiled variant of a kernel serves which arguments. For CUDA.
 
-Triton works that out anew at each launch, which takes longer than the launch itself, and a step has a thousand.
+Triton works that out anew at each launch, which takes longer than the launch itself, and a step has a thousand. This
+module repeats Triton's rules and reads its private attributes. A new rule would select a wrong binary in silence, so
+any release but those that the rules were checked against launches through Triton itself.
 """
 
 from typing import Any
 
 from torch import Tensor
+
+CHECKED_RELEASES = ("3.6.0",)
+
+
+def rules_hold_for(version: str) -> bool:
+    return version in CHECKED_RELEASES
 
 
 class Variants:

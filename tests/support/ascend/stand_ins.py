@@ -162,7 +162,7 @@ def npu_moe_token_unpermute_grad_v2(a):
 def npu_grouped_matmul(a):
     (left,), (right,) = a.x, a.weight
     one_float_type(left, right)
-    assert a.split_item in (2, 3) and a.group_list.dtype == torch.int64 and len(a.group_list) <= 1024
+    assert a.split_item in (2, 3, 4) and a.group_list.dtype == torch.int64 and len(a.group_list) <= 1024
     sizes = (a.group_list if a.group_list_type == 1 else a.group_list.diff(prepend=torch.tensor([0]))).tolist()
     if a.group_type == 0:  # by rows: the left side may not be a transposed view
         assert left.is_contiguous() and (right.is_contiguous() or right.mT.is_contiguous())
@@ -178,8 +178,10 @@ def visible(queries, keys, a):
     everything = torch.ones(queries, keys, dtype=torch.bool)
     if a.atten_mask is None:
         return everything
-    assert a.sparse_mode in (2, 3) and a.atten_mask.dtype == torch.bool
+    assert a.sparse_mode in (2, 3, 4) and a.atten_mask.dtype == torch.bool
     assert torch.equal(a.atten_mask, torch.ones(2048, 2048, dtype=torch.bool).triu_(1)), "True hides"
+    if a.sparse_mode == 4:  # a band round the diagonal that ends at the bottom right
+        return everything.tril(keys - queries + a.next_tockens).triu(keys - queries - a.pre_tockens)
     return everything.tril(keys - queries if a.sparse_mode == 3 else 0)
 
 
@@ -201,7 +203,8 @@ def packed_sequences(a):
         yield slice(start, end), a.query[start:end].float(), k[start:end], v[start:end]
 
 
-ATTENTION = "query key value head_num input_layout atten_mask actual_seq_qlen actual_seq_kvlen sparse_mode"
+ATTENTION = """query key value head_num input_layout atten_mask actual_seq_qlen actual_seq_kvlen sparse_mode
+pre_tockens next_tockens"""
 
 
 @stand_in(reads=f"{ATTENTION} scale", derivative=True)

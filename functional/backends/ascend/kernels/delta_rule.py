@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ....core.context import CHUNK, Context
-from ....ops.delta_net import DeltaHeads
+from ...triton.layer_shapes import DeltaHeads
 from . import delta_rule_backward as backward
 from . import delta_rule_forward as forward
 from .addressing import launch_tasks, padded

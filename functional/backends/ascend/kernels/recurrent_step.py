@@ -1,4 +1,4 @@
-"""One decoding step of GatedDeltaNet on Ascend, on the cache that `ops/recurrent.py` describes. Vector cores only."""
+"""One decoding step of GatedDeltaNet on Ascend's vector cores, on the cache of `ops/cached_recurrence.py`."""
 
 import torch
 import triton
@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ....ops.cache_place import CachePlace
-from ....ops.delta_net import DeltaHeads
 from ....ops.linear import Params
+from ...triton.layer_shapes import DeltaHeads
 from ...triton.tiling import L2_EPS
 from .addressing import launch_tasks, load_tile, padded, store_tile
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....ops.experts import Dispatch
+from ....ops.experts import Dispatch, Routes
 from ...triton.launch import launch, power_of_two
 from .dependent_launch import admit_next, await_previous, overlapped
 
@@ -14,8 +14,9 @@ MOST_TOKENS = 32
 
 @triton.jit(do_not_specialize=["tokens"])
 def _choose_experts(
-    logits, weights, order, slots, counts, tokens,
-    EXPERTS: tl.constexpr, PICKS: tl.constexpr, TOKEN_TILE: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    logits, picks, weights, order, slots, counts, tokens,
+    EXPERTS: tl.constexpr, PICKS: tl.constexpr, TOKEN_TILE: tl.constexpr, TILE: tl.constexpr,
+    NORMALIZE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_previous(OVERLAP)
     admit_next(OVERLAP)
@@ -32,21 +33,23 @@ def _choose_experts(
     ones, shares = chosen.to(tl.int32), tl.where(chosen, tl.exp(scores - peak), 0.0)
     sizes = tl.sum(ones, 0)
     pick, row = token * PICKS + rank, (tl.cumsum(sizes, 0) - sizes)[None, :] + tl.cumsum(ones, 0) - ones
-    tl.store(weights + pick, shares / tl.maximum(tl.sum(shares, 1), 1.0)[:, None], chosen)
+    summed = shares if NORMALIZE else tl.where(expert < EXPERTS, tl.exp(scores - peak), 0.0)
+    tl.store(weights + pick, shares / tl.maximum(tl.sum(summed, 1), 1.0)[:, None], chosen)
+    tl.store(picks + pick, tl.broadcast_to(expert, (TOKEN_TILE, TILE)), chosen)
     tl.store(slots + pick, row, chosen)
     tl.store(order + row, pick, chosen)
     tl.store(counts + each, sizes, each < EXPERTS)
 
 
-def choose_experts(logits: Tensor, picks: int) -> tuple[Tensor, Dispatch]:
+def choose_experts(logits: Tensor, count: int, normalize: bool) -> Routes:
     tokens, experts = logits.shape
-    weights = logits.new_empty(tokens, picks, dtype=torch.float32)
-    shapes = (tokens * picks,), (tokens, picks), (experts,)
-    dispatch = Dispatch(*(logits.new_empty(shape, dtype=torch.int64) for shape in shapes))
+    weights = logits.new_empty(tokens, count, dtype=torch.float32)
+    shapes = (tokens, count), (tokens * count,), (tokens, count), (experts,)
+    picks, *dispatch = (logits.new_empty(shape, dtype=torch.int64) for shape in shapes)
     tile, warps = (4, 4) if tokens <= 4 else (MOST_TOKENS, 16)
     launch(
-        _choose_experts, (1,), logits.contiguous(), weights, *dispatch, tokens,
-        EXPERTS=experts, PICKS=picks, TOKEN_TILE=tile, TILE=power_of_two(experts),
+        _choose_experts, (1,), logits.contiguous(), picks, weights, *dispatch, tokens,
+        EXPERTS=experts, PICKS=count, TOKEN_TILE=tile, TILE=power_of_two(experts), NORMALIZE=normalize,
         num_warps=warps, **overlapped(logits.device),
     )  # fmt: skip
-    return weights, dispatch
+    return Routes(picks, weights, Dispatch(*dispatch))

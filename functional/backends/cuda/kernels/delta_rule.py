@@ -19,12 +19,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ....core.context import CHUNK, Context
 from ...triton.launch import ceil_div, launch, power_of_two
 from ...triton.tiling import wide
+from .ragged import create_ragged_descriptor, to_ragged_indices
 
 LARGEST_KEY_BYTES = 512
 PREPARE = {"num_warps": 4, "maxnreg": 168}  # three programs to a multiprocessor

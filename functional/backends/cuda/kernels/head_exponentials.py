@@ -16,6 +16,7 @@ from .hopper_matmul import DEPTH, aligned, halves, suits, tiled
 
 TILES = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 3}
 WIDEST = 2560  # the widest rows for which the gain was measured
+NEEDS = f"it needs bfloat16 on an H100 or H200, a width up to {WIDEST}, and sizes that are multiples of 8"
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 

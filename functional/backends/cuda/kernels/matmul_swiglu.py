@@ -16,6 +16,10 @@ from .hopper_matmul import DEPTH, aligned, halves, suits, tiled
 FORWARD = {"ROWS": 128, "COLUMNS": 128, "num_warps": 8, "num_stages": 3}
 BACKWARD = {"ROWS": 128, "COLUMNS": 256, "num_warps": 8, "num_stages": 4}
 WIDEST = 2048  # of `x`. There the forward only equals cuBLAS and a separate pass
+NEEDS = (
+    f"it needs plain bfloat16 weights on an H100 or H200, a width up to {WIDEST}, and an MLP size that is a multiple "
+    f"of {BACKWARD['COLUMNS']}"
+)
 
 
 @triton.jit

@@ -42,7 +42,7 @@ def _paged_attention(
     q, keys, values, gate, table, slots, starts, bounds, out, partial, weights,
     table_width, splits, gate_token_stride, gate_head_stride, scale,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PAGE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
+    WINDOW: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_previous(OVERLAP)
     admit_next(OVERLAP)
@@ -60,16 +60,19 @@ def _paged_attention(
     queries = tl.load(q + line[:, None] * DIM + j[None, :], inside, 0.0)
 
     end = start + (tl.minimum(tile * ROWS + ROWS, rows) - 1) // GROUP + 1
-    share = tl.cdiv(tl.cdiv(end, KEYS), splits) * KEYS
+    oldest = tl.maximum(start + tile * ROWS // GROUP - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
+    share = tl.cdiv(tl.cdiv(end - oldest, KEYS), splits) * KEYS
     position, within = start + row // GROUP, key[:, None] * (KV_HEADS * DIM) + j[None, :]
     peak = tl.full((ROWS,), -1e30, tl.float32)  # finite, because a row may see none of a split's keys
     mass, total = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
-    for base in range(split * share, tl.minimum(split * share + share, end), KEYS):
+    for base in range(oldest + split * share, tl.minimum(oldest + split * share + share, end), KEYS):
         cell = ((tl.load(pages + base // PAGE).to(tl.int64) * PAGE + base % PAGE) * KV_HEADS + kv_head) * DIM
         written = (key < end - base)[:, None] & (j < DIM)[None, :]
         k, v = tl.load(keys + cell + within, written, 0.0), tl.load(values + cell + within, written, 0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * scale
         scores = tl.where(base + key[None, :] <= position[:, None], scores, float("-inf"))
+        if WINDOW:
+            scores = tl.where(base + key[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, kept = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         total = tl.dot(shares.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
@@ -108,7 +111,10 @@ def _merge_splits(
     tl.store(out + line * DIM + j, total.to(out.dtype.element_ty), j < DIM)
 
 
-def paged_attention(q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace) -> Tensor:
+def paged_attention(
+    q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None, place: CachePlace, window: int = 0
+) -> Tensor:
+    """Attention times `sigmoid(gate)`. A `window` of 0 is none."""
     (page, kv_heads, dim), heads, tokens = keys.shape[1:], q.shape[2], place.positions.numel()
     rows, sequences = place.longest * (heads // kv_heads), len(place.slots)
     tiles = tiles_for(rows if place.context is None else None, dim, q.dtype)
@@ -127,7 +133,7 @@ def paged_attention(q: Tensor, keys: Tensor, values: Tensor, gate: Tensor | None
         q, keys, values, gate, place.table, place.slots, place.starts, place.bounds, out, partial, weights,
         place.table.stride(0), splits, *gate_strides, math.log2(math.e) * dim**-0.5,
         KV_HEADS=kv_heads, GROUP=heads // kv_heads, PAGE=page, ROWS=tiles.rows, KEYS=math.gcd(page, tiles.keys),
-        num_warps=tiles.warps, num_stages=tiles.stages, **shared,
+        WINDOW=window, num_warps=tiles.warps, num_stages=tiles.stages, **shared,
     )  # fmt: skip
     if splits > 1:
         merged = (partial, weights, gate, out, splits, *gate_strides)

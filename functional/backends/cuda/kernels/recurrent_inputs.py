@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ....ops.cache_place import CachePlace
-from ....ops.delta_net import DeltaHeads
 from ....ops.linear import Params
 from ...triton.launch import ceil_div, launch, power_of_two
+from ...triton.layer_shapes import DeltaHeads
 from ...triton.tiling import L2_EPS, sigmoid, wide
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 

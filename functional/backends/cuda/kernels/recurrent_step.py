@@ -1,4 +1,4 @@
-"""GatedDeltaNet for 1 to K + 1 tokens, reading and writing the state once. `ops/recurrent.py` describes the cache.
+"""GatedDeltaNet for 1 to K + 1 tokens, reading and writing the state once, on the cache of `ops/cached_recurrence.py`.
 
 Value columns are independent, so a single warp holds a few of them in registers and needs no barrier. What concerns a
 whole head, its norm and the keys in its log, is left to a second kernel.
@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ....ops.cache_place import CachePlace
-from ....ops.delta_net import DeltaHeads
 from ....ops.linear import Params
 from ...triton.launch import ASCEND, ceil_div, launch, power_of_two
+from ...triton.layer_shapes import DeltaHeads
 from ...triton.tiling import sigmoid, wide
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 from .recurrent_inputs import recurrent_inputs
