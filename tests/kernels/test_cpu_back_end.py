@@ -70,7 +70,9 @@ def small_call(name):
         "gated_rms_norm": (q, rule[0], weight[:, 0]),
         "gated_delta_rule": (q, *rule),
     }.get(name, (q,))
-    return lambda x, run: F.tree.leaves(getattr(F, name)(x, *rest, run=run))[0], x.requires_grad_()
+    return lambda x, run: F.tree.leaves(getattr(F, name.replace("silu_gate", "swiglu"))(x, *rest, run=run))[
+        0
+    ], x.requires_grad_()
 
 
 def cotangent(y):
