@@ -115,7 +115,7 @@ def all_to_all(group: Group, x: Tensor) -> Tensor:
     return _Linear.apply(swap, swap, x)
 
 
-def deal(
+def uneven_all_to_all(
     group: Group, send: Sequence[int], receive: Sequence[int], meanwhile: Callable[[], None], *tensors: Tensor
 ) -> tuple[Tensor, ...]:
     """An uneven all-to-all of each tensor's rows. `meanwhile` runs while they travel, in the backward too."""

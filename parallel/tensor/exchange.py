@@ -17,7 +17,7 @@ from ...functional.core.tree import Tree
 from ...functional.ops.linear import Around, Params
 from ...functional.ops.lora import LowRank
 from ...functional.ops.weight_formats import weight_entries
-from ..comm.collectives import all_gather, all_reduce, all_to_all, deal, reorder
+from ..comm.collectives import all_gather, all_reduce, all_to_all, reorder, uneven_all_to_all
 from ..comm.mesh import Mesh
 from ..sharding.gathering import Sharded
 from ..sharding.placement import SPLIT_AXES, Placement, copies, share, share_ranges
@@ -119,10 +119,10 @@ class MeshExchange(Exchange):
         sent = counts.view(group.size, -1)
         arriving = group.all_to_all(sent)()  # [ranks, own experts]
         send, receive = torch.stack([sent.sum(1), arriving.sum(1)]).tolist()  # the layer's one wait for the device
-        rows, weights = deal(group, send, receive, self.meanwhile, rows, weights)
+        rows, weights = uneven_all_to_all(group, send, receive, self.meanwhile, rows, weights)
         by_expert, by_rank = _transposition(arriving, len(rows)), _transposition(arriving.T, len(rows))
         rows = compute(reorder(rows, by_expert, by_rank), reorder(weights, by_expert, by_rank), arriving.sum(0))
-        return deal(group, receive, send, self.meanwhile, reorder(rows, by_rank, by_expert))[0]
+        return uneven_all_to_all(group, receive, send, self.meanwhile, reorder(rows, by_rank, by_expert))[0]
 
     def equip(self, node: Tree, value: Callable[[Sharded], Tensor]) -> Tree:
         """`node` with each `Sharded` leaf replaced by its `value`, and with hooks in the projections that are split."""

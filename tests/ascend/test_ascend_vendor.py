@@ -75,6 +75,15 @@ def test_packed_attention(dtype, context, calls):
     assert {"npu_fusion_attention": calls, "npu_fusion_attention_grad": calls} == CALLS
 
 
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_attention_with_a_sliding_window(bidirectional):
+    context = dataclasses.replace(context_of([9, 4]), bidirectional=bidirectional)
+    shapes = [(context.rows, context.length, heads, 16) for heads in (4, 2, 2)]
+    attend = partial(F.attention, context=context, window=3)
+    assert_matches_reference(attend, randn(*shapes, dtype=torch.float32), torch.float32)
+    assert CALLS["npu_fusion_attention"] == 1
+
+
 @both_types
 def test_experts_of_which_some_get_no_token(dtype):
     dispatch = Dispatch.of(torch.tensor([[1, 4], [4, 2], [2, 1], [4, 1], [1, 4]]), 6)

@@ -155,3 +155,22 @@ def test_a_misshapen_feed_forward_network_never_reaches_the_fused_kernel(backend
     with mock.patch.object(low_rank_swiglu, "forward") as kernel, pytest.raises(error):
         function(x, *doubled, run=F.Run(backend))
     assert not kernel.called
+
+
+def test_a_missed_fusion_is_logged_once(backend, caplog):
+    function, (x, gate_up, down) = feed_forward_sample(64, 4, 9, torch.float16, "cpu")
+    with caplog.at_level("INFO", "deltafold"):
+        function(x, gate_up, down, run=F.Run(backend))
+        assert caplog.messages == []
+        with_bias(gate_up, down)
+        for _ in range(2):
+            function(x, gate_up, down, run=F.Run(backend))
+    assert caplog.messages == ["the MLP's SwiGLU runs unfused (a projection has a bias)"]
+
+
+def test_a_second_operator_of_one_name_is_refused(backend):
+    def rms_norm(x, *, run):
+        return x
+
+    with pytest.raises(F.InputError, match="already defines"):
+        dispatch.operator()(rms_norm)

@@ -11,6 +11,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
+from deltafold.functional.core import dispatch
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.testing import operator_calls
 from deltafold.models.testing import layer_calls
@@ -130,8 +131,8 @@ def test_plain_feed_forward_network(device, width, size, rows):
 
 
 def test_all_tokens_on_one_expert(device):
-    function, (rows, params, weights, dispatch) = sample_calls(device, torch.bfloat16, 128)["routed_experts"]
-    crowded = experts.Dispatch.of(torch.full_like(dispatch.slots, 5), 8)
+    function, (rows, params, weights, spread) = sample_calls(device, torch.bfloat16, 128)["routed_experts"]
+    crowded = experts.Dispatch.of(torch.full_like(spread.slots, 5), 8)
     assert_matches_reference((function, (rows, params, weights, crowded)), BF16)
 
 
@@ -148,6 +149,19 @@ def test_attention_on_whole_rows_and_both_ways(device, length):
     qkv = [torch.randn(2, length, heads, 256, device=device).bfloat16() for heads in (8, 2, 2)]
     for both_ways in False, True:
         assert_matches_reference((F.attention, (*qkv, dataclasses.replace(context, bidirectional=both_ways))), BF16)
+
+
+@pytest.mark.parametrize("window", [2, 300])
+@pytest.mark.parametrize(("lengths", "row"), [((1024, 1024), 1024), ((1, 63, 700, 1300), 1400)])
+def test_attention_with_a_sliding_window(device, lengths, row, window):
+    torch.manual_seed(0)
+    context = F.pack([[0] * length for length in lengths], row, device=device).context
+    qkv = [torch.randn(context.rows, row, heads, 256, device=device).bfloat16() for heads in (8, 2, 2)]
+    for both_ways in False, True:
+        sample = partial(F.attention, window=window), (*qkv, dataclasses.replace(context, bidirectional=both_ways))
+        with dispatch.recording() as calls:
+            assert_matches_reference(sample, BF16)
+        assert calls.served == {"attention"}
 
 
 @pytest.mark.parametrize("experts", [0, 4])

@@ -14,7 +14,7 @@ from deltafold import functional as F
 from deltafold import models, parallel, runtime
 from deltafold.functional.ops import attention as attention_operator
 from deltafold.models.layers import attention, delta_net, mlp
-from support.decoding_models import SIZES, greedy_regret, perturbed, words
+from support.decoding_models import SIZES, greedy_regret, moved, perturbed, words
 from support.ranks import on_ranks
 
 DOCUMENTS = [words(0, 21), words(1, 9), words(2, 14)]
@@ -303,3 +303,15 @@ def test_rotary_positions_are_apart_from_offsets():
     assert abs(loss_at(2 * positions)[0] - loss_at(None)[0]) > 1e-3
     with pytest.raises(F.InputError, match="rotary positions"):
         loss_at(positions[:1])
+
+
+@pytest.mark.device
+def test_own_layers_decode_in_graphs(device):
+    blocks = (AVERAGE, models.MLP), (SHIFTED, models.MLP), (LOCAL, models.MLP), (models.DELTA_NET, models.MOE)
+    routed = {"experts": 4, "experts_per_token": 2, "expert_size": 32, "normalize_top_k": False}
+    config, params = model_of(*blocks, mtp_blocks=((models.ATTENTION, models.MLP),), **routed)
+    host = runtime.Checkpoint(config, params)
+    ckpt = moved(host, device)
+    models.testing.assert_decodes(config, ckpt.params)
+    for request in runtime.generate(ckpt, DOCUMENTS, 20, drafts=2, stop_tokens=()):
+        assert greedy_regret(host, request) < 1e-4
