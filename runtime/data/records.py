@@ -77,9 +77,10 @@ class GivenRecords:
             raise InputError(f"{place(self.path, index)}: {error}") from None
         return line.encode(errors="surrogatepass")
 
-    def read(self, on_read: OnRead) -> Iterator[Record]:
+    def read(self, on_read: OnRead | None = None) -> Iterator[Record]:
         for index, line in enumerate(self._lines):
-            on_read(len(line))
+            if on_read:
+                on_read(len(line))
             yield Record(json.loads(line), self.path, index)
 
 
@@ -91,11 +92,14 @@ def _as_builtin(value: Any) -> Any:
     raise TypeError(f"it holds {reprlib.repr(value)}, and a record can hold only text, numbers, lists and dicts")
 
 
-def read_records(paths: Paths, *, is_header: IsHeader | None = None, on_read: OnRead | None = None) -> Iterator[Record]:
+def read_records(paths: Paths | GivenRecords, *, is_header: IsHeader | None = None, on_read: OnRead | None = None) -> Iterator[Record]:
     """The records of files, folders and patterns, in order. A file without any is an error.
 
     `is_header` recognises a table's header by its names, so that titles above it can be passed over.
     """
+    if isinstance(paths, GivenRecords):
+        yield from paths.read(on_read)
+        return
     for path in find_files(paths):
         yield from file_records(path, is_header, on_read, logger.warning)
 

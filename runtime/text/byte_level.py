@@ -31,3 +31,8 @@ def byte_level_files() -> dict[str, bytes]:
         "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
         "chat_template.jinja": (resources.files(__package__) / "byte_level.jinja").read_bytes(),
     }
+
+
+def drop_word_cache(backend: tokenizers.Tokenizer) -> None:
+    """This tokenizer splits no text into words, so BPE's cache of 10,000 words would hold whole messages."""
+    backend.model = tokenizers.models.BPE(backend.get_vocab(with_added_tokens=False), [], cache_capacity=0)

@@ -15,7 +15,7 @@ import tokenizers
 
 from ...functional.core.errors import InputError
 from . import tokenizer_files
-from .byte_level import byte_level_files
+from .byte_level import byte_level_files, drop_word_cache
 from .disguise import PRIVATE_USE, Markers
 from .messages import normalize_messages, normalize_tools
 from .template import ChatTemplate, Rendered, Span
@@ -36,6 +36,8 @@ class Tokenizer:
             raise InputError(f"{folder / 'tokenizer.json'} is not a tokenizer ({error}). Download it again") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        if files["tokenizer.json"] == byte_level_files()["tokenizer.json"]:
+            drop_word_cache(self._backend)
         settings = tokenizer_files.merged_settings(files, folder)
         tokenizer_files.register_tokens(self._backend, settings, folder)
         self._named_tokens = tokenizer_files.named_tokens(settings, folder)
