@@ -64,7 +64,7 @@ class Buffers:
     live: Tensor  # boolean scalar
     dtype: torch.dtype  # of the step's scalars: float32, or float64 beside such leaves
     scale: Tensor | None = None  # clipping's factor, which is applied as each gradient is read
-    known_norm: tuple[Norm, Tensor] | None = None  # a function, and what it gives for these gradients
+    known_norm: tuple[Norm | None, Tensor] | None = None  # which norm (None: L2), and its value for these gradients
     masters: Mapping[str, Tensor] = field(default_factory=dict)
     rounding_count: Tensor | None = None  # the steps taken, if bfloat16 leaves are rounded stochastically
 

@@ -4,7 +4,7 @@ Any function will do as the `update` of the pair. An `Update` is one that is als
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +24,7 @@ from .buffers import Buffers, Norm, Rounded, is_16_bit
 from .shards import ElementwiseCheck, MatrixMap, Shard, Sharding, find_shards
 
 Commit = Callable[[], Tree]  # overwrites the buffers of a step, and returns the new state
+_passed_on_shards = WeakIdKeyDictionary()  # the functions that `ElementwiseCheck` need not slow down again
 
 
 class Optimizer(NamedTuple):
@@ -57,9 +58,9 @@ class StepInfo:
     On a mesh, all ranks must call `norm` and `whole` together.
     """
 
-    def __init__(self, shards: Mapping[str, Shard], spec: Tree = None, run: Run = Run()) -> None:
-        self.shards = shards
-        self.plan: Sharding | None = next((shard.plan for shard in shards.values()), None)
+    def __init__(self, shards: Mapping[str, Shard | None], spec: Tree = None, run: Run = Run()) -> None:
+        self._shards = shards
+        self.plan: Sharding | None = next((shard.plan for shard in shards.values() if shard), None)
         self.run = run
         self.rate: Tensor | float | None = None
         self._spec = spec
@@ -72,35 +73,65 @@ class StepInfo:
         """The leaf's `F.Param`, with its whole shape, axes and parts, if `F.step` was given a `spec` that has it."""
         return self._params.get(path)
 
+    def shard(self, path: str) -> Shard | None:
+        if self.plan is not None and path not in self._shards:
+            raise InputError(
+                f"an optimizer asks about {path!r}, which is not the path of a parameter, so it may or may not be a "
+                "shard. On a mesh, keep the leaves under their paths, as F.tree.map and F.partition do."
+            )
+        return self._shards.get(path)
+
     def is_shard(self, path: str) -> bool:
         """Whether this rank holds only a part of the leaf."""
-        return path in self.shards
+        return self.shard(path) is not None
 
     def whole_shape(self, path: str, x: Tensor) -> tuple[int, ...]:
-        shard = self.shards.get(path)
+        shard = self.shard(path)
         return shard.plan.whole_shape(shard.path, x) if shard else tuple(x.shape)
 
     def whole(self, path: str, x: Tensor) -> Tensor:
         """All of a tensor that is laid out like the leaf, such as its gradient."""
-        shard = self.shards.get(path)
+        shard = self.shard(path)
         return shard.plan.whole(shard.path, x) if shard else x
 
     def shard_of(self, path: str, whole: Tensor) -> Tensor:
         """The inverse of `whole`."""
-        shard = self.shards.get(path)
+        shard = self.shard(path)
         return shard.plan.shard_of(shard.path, whole) if shard else whole
 
     def norm(self, values: Tree) -> Tensor:
         """The L2 norm of a tree with the parameters' paths, or some of them, as if it were whole."""
         if self.plan is None:
             return global_norm(values)
-        return self.plan.joint_norm((self.shards.get(path), leaf) for path, leaf in tree.paths(values).items())
+        return self.plan.joint_norm((self.shard(path), leaf) for path, leaf in tree.paths(values).items())
+
+    def measure(self, norm: Norm | None, values: Tree) -> Tensor:
+        """`norm(values)` for a norm that the user chose. None stands for the L2 norm."""
+        if norm is None:
+            return self.norm(values)
+        with self.watching(getattr(norm, "__func__", norm), values):  # each lookup makes a new bound method
+            return norm(values)
+
+    @contextmanager
+    def watching(self, function: object, grads: Tree) -> Iterator[None]:
+        """Run `ElementwiseCheck` on a user's `function`, the first time that it meets shards."""
+        if self.plan is None or function in _passed_on_shards:
+            yield
+            return
+        # A leaf under an unknown path may be a shard too.
+        with ElementwiseCheck(
+            {path: x for path, x in tree.paths(grads).items() if self._shards.get(path, True)}
+        ) as check:
+            yield
+        check.finish()
+        with suppress(TypeError):  # without weak references, it is watched every time
+            _passed_on_shards[function] = True
 
     def map_matrices(self, f: MatrixMap, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """`f(path, x)` for each leaf, where `x` [..., rows, columns] holds whole matrices. Ranks share the work."""
         if self.plan is None:
             return ((path, f(path, x)) for path, x in leaves)
-        return self.plan.map_matrices(f, ((path, self.shards.get(path), x) for path, x in leaves))
+        return self.plan.map_matrices(f, ((path, self.shard(path), x) for path, x in leaves))
 
 
 def params_by_path(spec: Tree) -> dict[str, Param]:
@@ -113,7 +144,6 @@ def params_by_path(spec: Tree) -> dict[str, Param]:
 
 # Set while a plain function runs, so that an `Update` that it calls still learns of the step.
 _enclosing: ContextVar[StepInfo | None] = ContextVar("enclosing_step", default=None)
-_passed_on_shards = WeakIdKeyDictionary()  # the updates that `ElementwiseCheck` need not slow down again
 
 
 class Update:
@@ -124,7 +154,7 @@ class Update:
 
     handles_shards = False  # True promises that the result does not depend on the mesh, and turns off the check
     _fused = False  # whether working in place is so much faster that a step without donation copies its buffers first
-    _norm: Norm | None = None  # what it clips the incoming gradients by
+    _norm: Norm | None = None  # what it clips the incoming gradients by, unless that is the L2 norm
 
     def updates(self, grads: Tree, state: Tree, params: Tree, info: StepInfo) -> tuple[Tree, Tree]:
         """What to add to each parameter, and the new state. It must change none of its tensors.
@@ -142,15 +172,11 @@ class Update:
 
     def _checked(self, grads: Tree, state: Tree, params: Tree, info: StepInfo) -> tuple[Tree, Tree]:
         """`updates`, which is watched the first time that it meets shards."""
-        if self.handles_shards or not info.shards or self._identity in _passed_on_shards:
+        if self.handles_shards:
             result = self.updates(grads, state, params, info)
         else:
-            shards = {path: grad for path, grad in tree.paths(grads).items() if info.is_shard(path)}
-            with ElementwiseCheck(shards) as check:
+            with info.watching(self._identity, grads):
                 result = self.updates(grads, state, params, info)
-            check.finish()
-            with suppress(TypeError):  # without weak references, it is watched every time
-                _passed_on_shards[self._identity] = True
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise InputError(f"an optimizer's update must return (updates, state), not a {type(result).__name__}")
         return result[0], result[1]

@@ -52,12 +52,13 @@ def mark(tensor: Tensor, shard: Shard) -> None:
     _SHARDS[key] = shard, weakref.ref(tensor, lambda _: forget(key, None))
 
 
-def find_shards(*trees: tree.Tree) -> dict[str, Shard]:
-    """The leaves of these trees that are shards, by path."""
+def find_shards(*trees: tree.Tree) -> dict[str, Shard | None]:
+    """For each path of these trees, what one of its leaves is a shard of, or None. It is empty if there is no shard."""
     if not _SHARDS:
         return {}
-    leaves = (item for values in trees for item in tree.paths(values).items())
-    return {path: record[0] for path, leaf in leaves if (record := _SHARDS.get(id(leaf)))}
+    leaves = [item for values in trees if values is not None for item in tree.paths(values).items()]
+    shards = {path: record[0] for path, leaf in leaves if (record := _SHARDS.get(id(leaf)))}
+    return {path: shards.get(path) for path, _ in leaves} if shards else {}
 
 
 # Reductions are known by their smaller results. These functions mix elements although their results need not be.
@@ -65,11 +66,15 @@ _MIXING = re.compile(
     r"_*r?(matmul|mm|mv|bmm|addmm|baddbmm|einsum|tensordot|linear|linalg_\w+|svd\w*|qr|pinverse|fft_\w+|(arg)?sort"
     r"|cum\w+|softmax|normalize|renorm|layer_norm|rms_norm|roll|flip)_*"
 )
-_SELECTING = re.compile(r"new_\w+|__getitem__|masked_select|nonzero|where")
+# And these may give smaller results without mixing any.
+_SELECTING = re.compile(r"new_\w+|to|type_as|__getitem__|masked_select|nonzero|where")
 
 
 class ElementwiseCheck(TorchFunctionMode):
-    """Watches an update run on shards, and refuses it if it mixed a shard's elements without asking any other rank."""
+    """Watches an update run on shards, and refuses it if it mixed a shard's elements without asking any other rank.
+
+    A tensor counts as a shard if it has the number of elements of one.
+    """
 
     def __init__(self, shards: dict[str, Tensor]) -> None:
         super().__init__()
@@ -80,12 +85,13 @@ class ElementwiseCheck(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self._communicated |= (getattr(func, "__module__", None) or "").startswith("torch.distributed")
-        if self._mixed is None and (outputs := _tensors([result])):
-            name = getattr(func, "__name__", "")
-            inputs = _tensors([*args, *(kwargs or {}).values()])
-            shards = [x for x in inputs if x.numel() in self._sizes]
-            if shards and (_MIXING.fullmatch(name) or (not _SELECTING.fullmatch(name) and _reduces(shards, outputs))):
-                self._mixed = name.strip("_"), self._sizes[shards[0].numel()]
+        shards = [x for x in _tensors([*args, *(kwargs or {}).values()]) if x.numel() in self._sizes]
+        if shards and self._mixed is None and (outputs := _tensors([result])):
+            name, path = getattr(func, "__name__", ""), self._sizes[shards[0].numel()]
+            if _MIXING.fullmatch(name) or (not _SELECTING.fullmatch(name) and _reduces(shards, outputs)):
+                self._mixed = name.strip("_"), path
+            elif outputs[0].numel() > shards[0].numel():  # as when all gradients are joined into one vector
+                self._sizes.setdefault(outputs[0].numel(), path)
         return result
 
     def finish(self) -> None:

@@ -9,7 +9,7 @@ from ..core.errors import InputError
 from ..core.run import Run
 from ..core.tree import Tree
 from .buffers import Buffers, Norm, apply_updates
-from .clipping import true_norm
+from .clipping import custom_norm
 from .protocol import Optimizer, StepInfo, check_updates, unpack_optimizer
 from .shards import find_shards, mark
 
@@ -51,8 +51,8 @@ def step(
     grads_by_path = dict(zip(by_path, tree.leaves_like(structure, grads), strict=True))
     _check_leaves(by_path, grads_by_path, donate)
     info = StepInfo(find_shards(by_path, grads_by_path), spec, run)
-    measure = true_norm(norm or update._norm, info)
-    grad_norm = measure(grads_by_path if measure == info.norm else grads)  # a flat tree is quicker to walk
+    norm = custom_norm(norm or update._norm)
+    grad_norm = info.measure(norm, grads if norm else grads_by_path)  # a flat tree is quicker to walk
     live = _unless(skip, grad_norm.isfinite(), info)
 
     if transforming() or not (donate or update._fused):
@@ -67,14 +67,15 @@ def step(
         if not donate:
             by_path, state = tree.map(lambda leaf: leaf.detach().clone(), (by_path, state))
             params = tree.unflatten(structure, by_path.values())
-        buffers = Buffers(structure, by_path, grads_by_path, live, grad_norm.dtype, known_norm=(measure, grad_norm))
+        buffers = Buffers(structure, by_path, grads_by_path, live, grad_norm.dtype, known_norm=(norm, grad_norm))
+        commit = update._in_place(buffers, state, info)
         with torch.no_grad():
-            state = update._in_place(buffers, state, info)()
+            state = commit()
 
-    if info.shards and not donate:
+    if info.plan and not donate:
         for path, leaf in tree.paths(params).items():
-            if info.is_shard(path):
-                mark(leaf, info.shards[path])
+            if shard := info.shard(path):
+                mark(leaf, shard)
     stats = {"grad_norm": grad_norm, "skipped": ~live}
     if info.rate is not None:
         stats["lr"] = torch.ones_like(grad_norm) * info.rate

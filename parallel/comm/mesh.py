@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -211,6 +211,8 @@ def mesh(
                 world_size=layout.ranks,
                 timeout=timeout,
             )
+        else:  # older torch does not hand out the store of a group that the caller made
+            store = getattr(dist.group.WORLD, "get_group_store", lambda: None)()
         joined = Mesh(layout, device, timeout)
         # Older gloo groups deadlock if they are freed while a worker thread still needs the GIL to drop its last
         # tensor. So a mesh's groups stay referenced until the next mesh has been made.
@@ -220,7 +222,7 @@ def mesh(
             stack.callback(close)
             yield joined
             return
-        with watching_for_stalls(joined.rank, layout.ranks):
+        with nullcontext() if store is None else watching_for_stalls(store, joined.rank, layout.ranks):
             yield joined
             joined.barrier()
         close()  # not after an error: the others may be inside a collective, and closing would wait

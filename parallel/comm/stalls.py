@@ -39,11 +39,9 @@ class Answer(NamedTuple):
 
 
 @contextmanager
-def watching_for_stalls(rank: int, ranks: int) -> Iterator[None]:
-    """All ranks enter this, once they have a process group."""
-    world: Any = dist.group.WORLD
-    store = dist.PrefixStore(f"stalls-{next(_watches)}", world.get_group_store())
-    watch = _Watch(store, rank, ranks)
+def watching_for_stalls(store: Any, rank: int, ranks: int) -> Iterator[None]:
+    """All ranks enter this, with the store of their process group."""
+    watch = _Watch(dist.PrefixStore(f"stalls-{next(_watches)}", store), rank, ranks)
     thread = threading.Thread(target=watch.run, name="stalls", daemon=True)
     thread.start()
     try:

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import models, parallel
-from support.ranks import on_ranks
-from support.sharding_cases import assert_same
+from deltafold import models, parallel, runtime
+from support.ranks import on_ranks, run_on
+from support.sharding_cases import assert_same, packed, short_model
 
 JOINED = (F.Part("q", 8, heads=4), F.Part("k", 2, heads=1))  # under tp, the ranks repeat `k`
 EXPERTS = (F.Part("gate", 4), F.Part("up", 4))
@@ -107,15 +107,26 @@ def test_only_an_elementwise_or_shard_aware_optimizer_runs_on_shards():
                 with pytest.raises(F.InputError, match="not elementwise"):
                     trained(optimizer, plan)
 
-        lion = plain(lambda grad, param: -0.1 * torch.max(grad.sign() + param, grad.new_zeros(())).reshape(grad.shape))
+        lion = plain(
+            lambda grad, param: (
+                torch.tensor(-0.1).to(grad) * torch.max(grad.sign() + param, grad.new_zeros(())).reshape(grad.shape)
+            )
+        )
         assert_same(trained(lion, plan), trained(lion), 1e-11)
 
         def normalized(norm):
             return F.Optimizer(lambda params: {}, lambda g, state, _: (F.tree.map(lambda x: x / norm(g), g), state))
 
         assert_same(trained(normalized(plan.norm), plan), trained(normalized(F.global_norm)), 1e-11)
+        for norm in F.global_norm, lambda grads: torch.cat([x.flatten() for x in F.tree.leaves(grads)]).norm():
+            with pytest.raises(F.InputError, match="not elementwise"):
+                trained(normalized(norm), plan)
         with pytest.raises(F.InputError, match="not elementwise"):
-            trained(normalized(F.global_norm), plan)
+            trained(F.chain(F.clip_by_global_norm(1.0, lambda grads: F.global_norm(grads)), F.sgd(0.1)), plan)
+
+        clip = F.clip_by_global_norm(1.0)
+        with pytest.raises(F.InputError, match="'0', which is not the path of a parameter"):
+            trained(F.Optimizer(clip.init, lambda grads, state, _: clip.update(F.tree.leaves(grads), state)), plan)
 
 
 @on_ranks(2)
@@ -163,3 +174,30 @@ def test_replicas_that_drift_apart_are_noticed(axes, path):
         for call in partial(grad_fn, params, [1.0]), partial(parallel.gather, plan, params):
             with pytest.raises(F.InputError, match=f"'{path}' differs between ranks 0 and 1.*same copy"):
                 call()
+
+
+def adapter_steps(axes, folder, steps):
+    """Continue LoRA with Muon from `folder`, if it exists, and save there. Returns the whole adapter."""
+    config, base = short_model("tiny")
+    spec, base = models.lora.spec(config, rank=4), F.tree.map(torch.Tensor.double, base)
+    optimizer = F.master_weights(F.chain(F.clip_by_global_norm(0.1), F.muon(0.01, spec=spec, others=F.adamw(0.01))))
+    with parallel.mesh(axes, "cpu") as mesh:
+        plan = parallel.plan(mesh, models.spec(config))
+        adapter = plan.init(spec, dtype=torch.float64)
+        state = optimizer.init(adapter)
+        if folder.exists():
+            adapter, state = runtime.load_state(folder, [adapter, state], plan)
+        grad_fn = parallel.value_and_grad(lambda *args, run: models.loss(config, *args, run=run)[0], plan)
+        for _ in range(steps):
+            _, grads = grad_fn(
+                adapter, parallel.split(plan, packed([[9], [4, 5]], 9)), frozen=parallel.shard(plan, base)
+            )
+            adapter, state, _ = F.step(optimizer, adapter, grads, state, donate=True)
+        runtime.save_state(folder, [adapter, state], plan)
+        return parallel.gather(plan, adapter)
+
+
+def test_muon_resumes_on_another_mesh_to_one_process_s_weights(tmp_path):
+    run_on(2, adapter_steps, "fsdp=2", tmp_path / "broken", 2)
+    resumed = run_on(2, adapter_steps, "tp=2", tmp_path / "broken", 1)
+    assert_same(resumed, run_on(1, adapter_steps, "fsdp=1", tmp_path / "unbroken", 3), 1e-9)
