@@ -3,6 +3,7 @@
 from . import fp8, lora, testing
 from .config import Config, Layer, Paged, State
 from .families import preset
+from .families.composed import register
 from .inference.cache import decode, init_cache, prefill, rollback
 from .layers import ATTENTION, DELTA_NET, MLP, MOE
 from .losses.candidates import candidate_logits, candidate_loss
@@ -35,6 +36,7 @@ __all__ = [
     "loss",
     "prefill",
     "preset",
+    "register",
     "rollback",
     "spec",
     "testing",

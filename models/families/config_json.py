@@ -3,14 +3,13 @@
 import copy
 import reprlib
 from collections.abc import Mapping
-from dataclasses import fields
 from typing import Any
 
 from ...functional import InputError
 from ...functional.ops.fp8 import BLOCK
 from ..config import Config
 from ..layers import ATTENTION, DELTA_NET, MLP, MOE
-from . import FAMILIES
+from . import FAMILIES, composed
 from .family import Family, Json, choice
 
 # Switches that a multimodal model may set beside `text_config` as well as in it: each one's values for off and on.
@@ -41,7 +40,7 @@ def from_json(settings: Mapping[str, Any]) -> Config:
 
 def to_json(config: Config, original: Mapping[str, Any] | None = None) -> Json:
     """The `config.json` of `config`. Given an `original` of the same architecture, only what differs is rewritten."""
-    losses: list[list[str]] = []
+    composed.require_registered(config)  # from here on, a layer's name tells which it is
     for family in FAMILIES:
         text = family.write(config)
         candidates = [_new_settings(family, text)]
@@ -49,17 +48,12 @@ def to_json(config: Config, original: Mapping[str, Any] | None = None) -> Json:
             candidates.insert(0, _updated(original, family.write(from_json(original)), text))
         for settings in candidates:
             try:
-                lost = _differences(config, from_json(settings))
-            except InputError:  # such as a size that this architecture does not allow
-                continue
-            if not lost:
+                _require_same(config, from_json(settings))
+            except InputError as error:
+                reason = error
+            else:
                 return settings
-            losses.append(lost)
-    least = min(losses, key=len, default=["sizes"])
-    raise InputError(
-        f"no Hugging Face architecture describes this model (its {', '.join(least)} "
-        "would be lost). Store its parameters with runtime.save_state instead."
-    )
+    raise InputError(f"no config.json describes this model: {reason}")
 
 
 def _new_settings(family: Family, text: Json) -> Json:
@@ -77,12 +71,12 @@ def _updated(original: Mapping[str, Any], before: Json, after: Json) -> Json:
     return settings
 
 
-def _differences(config: Config, reread: Config) -> list[str]:
-    """The fields that differ and matter."""
+def _require_same(config: Config, reread: Config) -> None:
     layers = {layer for block in (*config.blocks, *config.mtp_blocks) for layer in block}
     unread = {name for layer, names in _READ_BY.items() if layer not in layers for name in names}
-    names = [field.name for field in fields(Config) if field.name not in unread]
-    return [name for name in names if getattr(config, name) != getattr(reread, name)]
+    before, after = composed.config_to_json(config), composed.config_to_json(reread)
+    if lost := [name for name in before if name not in unread and before[name] != after[name]]:
+        raise InputError(f"its {', '.join(lost)} would be lost")
 
 
 def is_fp8(settings: Mapping[str, Any]) -> bool:

@@ -25,6 +25,8 @@ class Family:
         multimodal_types: For each `model_type` that holds a text model under `text_config`, the type of that model.
         naming: The names of its tensors, where they are not the usual ones.
         presets: For each name, a function from changed sizes to the config.
+        library: What loads its folders, for a model card.
+        version: The newest `version` of its `config.json`, if that format is our own.
     """
 
     architectures: Mapping[str, str]
@@ -33,6 +35,8 @@ class Family:
     multimodal_types: Mapping[str, str] = field(default_factory=dict)
     naming: Naming = field(default_factory=Naming)
     presets: Mapping[str, Callable[..., Config]] = field(default_factory=dict)
+    library: str = "transformers"
+    version: int | None = None
 
 
 # From sizes of a `Config` to their keys in `config.json`.
@@ -58,6 +62,8 @@ _LIMITS = {
     "mtp_num_hidden_layers": MAX_LOOKAHEAD,
     "num_experts": 1 << 14,
     "max_position_embeddings": 1 << 31,
+    "experts": 1 << 14,
+    "max_positions": 1 << 31,
 }
 # Settings that would change the maths, and the values that we compute.
 _SUPPORTED: dict[str, tuple[Any, ...]] = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -17,11 +18,12 @@ from ...models import fp8, stored_names
 from ...models.lora import merged_weight
 from ...models.projections import projections
 from ...models.stored_names import Piece
-from .dtypes import STORED, dtype_name, is_finite
+from .dtypes import STORED, dtype_name, is_finite, worth_quantizing
 from .source import Source
 from .weight_files import ShardReader, Stored, model_headers
 
 Named = Iterator[tuple[str, Tensor]]
+Convert = Callable[[Params, tuple[slice, ...]], tuple[Tensor, ...]]
 Fetch = Callable[[str, Any], Tensor]
 
 
@@ -35,13 +37,17 @@ class StoredTensors:
     def __init__(
         self, config: models.Config, params: Params, source: Source, dtype: torch.dtype | None, fetch: Fetch, run: F.Run
     ) -> None:
-        self._config, self._source, self._fetch, self._run = config, source, fetch, run
-        self._leaves, self._projections = F.tree.paths(params), projections(params)
+        self._config = config
+        self._source = source
+        self._fetch = fetch
+        self._run = run
+        self._leaves = F.tree.paths(params)
+        self._projections = projections(params)
         self._spec: dict[str, F.Param] = F.tree.paths(models.spec(config))
         self._files = ShardReader()
         self._asked = None if dtype == fp8.DTYPE else dtype
         self._quantizes = dtype == fp8.DTYPE
-        backbone = (own for path, own in self._projections.items() if not path.startswith("mtp."))
+        backbone = (held for path, held in self._projections.items() if not path.startswith("mtp."))
         as_held = FP8 in map(format_of, backbone) and not any(map(is_adapted, self._projections.values()))
         self.fp8 = self._quantizes or (dtype is None and as_held)
         self.dtype = self._asked or (source.dtype if source.folder else self._leaves["embed.weight"].dtype)
@@ -58,6 +64,7 @@ class StoredTensors:
             yield name, tensor
 
     def _named(self) -> Named:
+        written: set[str] = set()
         for path, param in self._spec.items():
             owner = path.removesuffix(".weight")
             held = self._projections.get(owner)
@@ -65,8 +72,10 @@ class StoredTensors:
                 whole = {"weight": self._fetch(path, self._leaves[path])}
             else:
                 whole = F.tree.map_with_path(lambda key, leaf: self._fetch(f"{owner}.{key}", leaf), held)  # noqa: B023
-            yield from self._leaf(whole, param, self._pieces(path, param), owner)
-        yield from self._carried()
+            pieces = self._pieces(path, param)
+            written.update(piece.name for piece in pieces)
+            yield from self._leaf(whole, param, pieces, owner)
+        yield from self._carried(written)
 
     def _pieces(self, path: str, param: F.Param) -> list[Piece]:
         # Newly quantised experts go apart, as in the published FP8 models: transformers ignores a fused one's scales.
@@ -78,12 +87,13 @@ class StoredTensors:
         plain = whole.keys() == {"weight"}
         low_rank_updates(whole)  # pieces cut from a misfit would look right
         for piece in pieces:
-            name, stored = self._source.stored_name(piece.name), self._source.tensors.get(piece.name)
+            name = self._source.stored_name(piece.name)
+            stored = self._source.tensors.get(piece.name)
             if self._writes_fp8(owner, whole, stored):
                 yield from self._quantized(name, whole, piece)
                 continue
             dtype = self._dtype_of(param, stored)
-            values = _by_expert(whole, piece, lambda own, box: (_values(own, box, self._run).to(dtype),))[0]  # noqa: B023
+            values = _by_expert(whole, piece, lambda part, box: (_values(part, box, self._run).to(dtype),))[0]  # noqa: B023
             if not is_finite(values):
                 raise F.InputError(f"{name} has values that are not finite in {dtype_name(dtype)}; nothing was saved")
             if plain and stored and self._is_rounded_source(stored, values, whole["weight"].dtype):
@@ -103,7 +113,7 @@ class StoredTensors:
             return format_of(whole) is FP8
         if stored and self._source.fp8:
             return STORED[stored.dtype] == fp8.DTYPE and owner != "embed"
-        return format_of(whole) is FP8 or fp8.quantizable(owner)
+        return format_of(whole) is FP8 or worth_quantizing(owner, self._spec[f"{owner}.weight"])
 
     def _dtype_of(self, param: F.Param, stored: Stored | None) -> torch.dtype:
         original = STORED[stored.dtype] if stored and STORED[stored.dtype] != fp8.DTYPE else None
@@ -127,12 +137,12 @@ class StoredTensors:
         yield name, codes.view(fp8.DTYPE)
         yield stored_names.scale_name(name), narrow if torch.equal(narrow.float(), scales) else scales
 
-    def _carried(self) -> Named:
-        """Vision and time-series tensors, and prediction heads that the parameters lack, byte for byte."""
+    def _carried(self, written: set[str]) -> Named:
+        """Vision and time-series tensors, and MTP heads that the parameters lack, byte for byte."""
         tensors = self._source.tensors
         for name, stored in tensors.items():
             ours = stored_names.in_backbone(name) or (stored_names.in_mtp(name) and self._config.mtp_blocks)
-            if ours and not name.endswith("inv_freq"):
+            if name in written or (ours and not name.endswith("inv_freq")):
                 continue
             scale = tensors.get(stored_names.scale_name(name))
             if scale and not self.fp8:
@@ -167,50 +177,51 @@ class StoredTensors:
         return dequantize(self._read(stored), by_row, self.dtype)
 
 
-def _by_expert(
-    whole: Params, piece: Piece, convert: Callable[[Params, tuple[slice, ...]], tuple[Tensor, ...]]
-) -> list[Tensor]:
+def _by_expert(whole: Params, piece: Piece, convert: Convert) -> list[Tensor]:
     """`convert` a piece into new tensors on the CPU. Experts go one at a time, which keeps float32 copies small."""
-    if len(piece.box) < 3:
-        results = [result.to("cpu", copy=True) for result in convert(whole, piece.slices)]
-    else:
-        experts = (F.tree.map(lambda leaf: leaf[e], whole) for e in piece.box[0])  # noqa: B023
-        columns = zip(*([x.cpu() for x in convert(own, piece.slices[1:])] for own in experts), strict=True)
-        results = [torch.stack(column) if len(piece.shape) == 3 else column[0].clone() for column in columns]
-    return [results[0].reshape(piece.shape).contiguous(), *(result.contiguous() for result in results[1:])]
+
+    def converted(projection: Params, box: tuple[slice, ...]) -> list[Tensor]:
+        if len(box) < 3:
+            return [result.to("cpu", copy=True) for result in convert(projection, box)]
+        experts = (F.tree.map(itemgetter(expert), projection) for expert in range(box[0].start, box[0].stop))
+        columns = zip(*(converted(expert, box[1:]) for expert in experts), strict=True)
+        return [torch.stack(column) if len(piece.shape) > 2 else column[0] for column in columns]
+
+    values, *scales = converted(whole, piece.slices)
+    return [tensor.contiguous() for tensor in (values.reshape(piece.shape), *scales)]
 
 
 def _within(projection: Params, rows: slice) -> Params:
     """The projection that some whole parts of a joined one make up."""
-    own: Params = F.tree.map(lambda leaf: leaf[rows], weight_entries(projection))
+    part: Params = F.tree.map(lambda leaf: leaf[rows], weight_entries(projection))
     for name, pair in projection.get("lora", {}).items():
         start = pair["spec"].start
         low, high = max(start, rows.start), min(start + len(pair["b"]), rows.stop)
         if low < high:
             spec = type(pair["spec"])(low - rows.start, pair["spec"].scale)
-            own.setdefault("lora", {})[name] = {
+            part.setdefault("lora", {})[name] = {
                 "a": pair["a"],
                 "b": pair["b"][low - start : high - start],
                 "spec": spec,
             }
-    return own
+    return part
 
 
 def _values(projection: Params, box: tuple[slice, ...], run: F.Run) -> Tensor:
-    own = _within(projection, box[0])
-    return own["weight"] if own.keys() == {"weight"} else merged_weight(own, run)
+    part = _within(projection, box[0])
+    return part["weight"] if part.keys() == {"weight"} else merged_weight(part, run)
 
 
 def _codes_and_scales(projection: Params, box: tuple[slice, ...], run: F.Run) -> tuple[Tensor, Tensor]:
     """E4M3 codes, and one scale a block. Weights that are FP8 already, in these blocks, keep their bytes."""
-    own = _within(projection, box[0])
-    codes, scales = own["weight"], own["scale"] if format_of(own) is FP8 else None
+    part = _within(projection, box[0])
+    codes, scales = part["weight"], part["scale"] if format_of(part) is FP8 else None
     if (
         scales is None
-        or is_adapted(own)
+        or is_adapted(part)
         or not scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales)
     ):
-        values = merged_weight(own, run)
+        values = merged_weight(part, run)
         codes, scales = quantize(values.cpu() if values.device.type == "npu" else values)
         scales = scales if is_finite(values) else scales * torch.nan
     return codes.view(torch.uint8), scales[::BLOCK]

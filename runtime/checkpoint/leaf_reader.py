@@ -14,7 +14,7 @@ from ...functional.ops.weight_formats import side_leaf
 from ...models import fp8, stored_names
 from ...models.projections import projections
 from ...models.stored_names import Piece
-from .dtypes import STORED, is_finite
+from .dtypes import STORED, is_finite, worth_quantizing
 from .source import CONFIG, Source
 from .trained import read_leaf
 from .weight_files import ShardReader, Stored
@@ -32,20 +32,26 @@ class LeafReader:
     """
 
     def __init__(self, source: Source, dtype: torch.dtype | None, fp8_mode: str = "keep", seed: int = 0) -> None:
-        self._source, self._dtype, self._seed = source, dtype, seed
+        self._source = source
+        self._dtype = dtype
+        self._seed = seed
         self._files = ShardReader()
         self._fresh_scales: dict[tuple[str, str], Tensor] = {}  # from quantising a weight, until its scale is read
         plain = models.spec(source.config)
         self._plain: dict[str, F.Param] = F.tree.paths(plain)
         self._pieces = self._checked_pieces()
-        candidates = [path for path in projections(plain) if fp8.quantizable(path) and fp8_mode != "expand"]
-        if source.fp8 or fp8_mode != "quantize":
-            candidates = [path for path in candidates if all(map(self._is_fp8, self._pieces[f"{path}.weight"]))]
-        self.spec = fp8.spec(source.config, set(candidates))
+        quantizes = fp8_mode == "quantize" and not source.fp8
+        in_fp8 = {
+            path
+            for path, projection in projections(plain).items()
+            if (worth_quantizing(path, projection["weight"]) if quantizes else self._is_held_in_fp8(path))
+        }
+        self.spec = fp8.spec(source.config, set() if fp8_mode == "expand" else in_fp8)
         self._params: dict[str, F.Param] = F.tree.paths(self.spec)
 
     def dtype(self, path: str) -> torch.dtype:
-        param, common = self._params[path], self._dtype or self._source.dtype
+        param = self._params[path]
+        common = self._dtype or self._source.dtype
         if param.dtype is not None:
             return param.dtype
         stored = self._stored(self._pieces[path][0])
@@ -58,7 +64,8 @@ class LeafReader:
 
         `ranges` give, for each leading axis, the `(start, stop)` runs to read and join; None takes the whole axis.
         """
-        shape, dtype = self._params[path].shape, self.dtype(path)
+        shape = self._params[path].shape
+        dtype = self.dtype(path)
         runs = [(ranges[axis] if axis < len(ranges) else None) or [(0, size)] for axis, size in enumerate(shape)]
         if any(not 0 <= a <= b <= size for axis, size in zip(runs, shape, strict=True) for a, b in axis):
             raise F.InputError(f"the ranges {ranges} do not fit {path}, of shape {list(shape)}")
@@ -129,8 +136,13 @@ class LeafReader:
         stored = self._stored(piece)
         return stored is not None and STORED.get(stored.dtype) == fp8.DTYPE
 
+    def _is_held_in_fp8(self, projection: str) -> bool:
+        return fp8.quantizable(projection) and all(map(self._is_fp8, self._pieces[f"{projection}.weight"]))
+
     def _checked_pieces(self) -> dict[str, list[Piece]]:
-        source, found, used = self._source, {}, {stored_names.HEAD}
+        source = self._source
+        found = {}
+        used = {stored_names.HEAD}
         for path, param in self._plain.items():
             found[path] = source.pieces(path, param)
             for piece in found[path] if source.folder else ():
@@ -205,7 +217,8 @@ def _overlaps(
     """Where the wanted `runs` meet a piece's `box`: each meeting's place in the result, and in the piece."""
     axes = []
     for axis, (wanted, span) in enumerate(zip(runs, box, strict=True)):
-        meetings, offset = [], 0
+        meetings = []
+        offset = 0
         for start, stop in wanted:
             low, high = max(start, span.start), min(stop, span.stop)
             step = 1 if one_expert_at_a_time and axis == 0 else max(1, high - low)

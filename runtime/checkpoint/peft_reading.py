@@ -80,6 +80,11 @@ def named_sites(config: models.Config) -> list[Site]:
     return [site if uses[site.module] == 1 else with_key(site) for site in every]
 
 
+def is_expert_parameter(site: Site) -> bool:
+    """Whether it is `gate_up_proj` or `down_proj` of the built-in experts, which PEFT adapts as bare parameters."""
+    return ".moe.experts." in site.path
+
+
 def _check_options(settings: Options) -> None:
     for key in ("peft_type", "r", "lora_alpha"):
         if settings.get(key) is None and (key == "peft_type" or settings["peft_type"] == "LORA"):
@@ -132,7 +137,7 @@ def _place(config: models.Config, settings: Options, stored: dict[str, dict[str,
     modules = []
     idle = 0
     for key, pair in stored.items():
-        module = _adapted_module(key, stored, settings)
+        module = key if key in by_module else _adapted_module(key, stored, settings)
         modules.append(module)
         name = stored_names.canonical(module)
         site = by_module.get(name)
@@ -153,7 +158,9 @@ def _place(config: models.Config, settings: Options, stored: dict[str, dict[str,
         log.info("the LoRA matrices of %d modules outside the text model are zero, and were left out", idle)
     # Zeros that stand in for one of the experts' two matrices change nothing, and could never train.
     fillers = {
-        name for name, pair in placed.items() if by_module[name].routed and not (pair["a"].any() or pair["b"].any())
+        name
+        for name, pair in placed.items()
+        if is_expert_parameter(by_module[name]) and not (pair["a"].any() or pair["b"].any())
     }
     kept = placed.keys() - fillers or placed.keys()
     return lora.assemble(config, [(site, placed[name]) for name, site in by_module.items() if name in kept])

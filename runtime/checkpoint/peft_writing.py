@@ -15,7 +15,7 @@ from ...functional.ops.linear import Params
 from ...models import stored_names
 from ...models.lora.targets import Site
 from ...models.projections import projections
-from .peft_reading import KEY_PREFIX, named_sites
+from .peft_reading import KEY_PREFIX, is_expert_parameter, named_sites
 from .source import Source
 
 PEFT_VERSION = "0.22.0"  # whose layout of routed experts is written
@@ -42,9 +42,10 @@ def peft_files(
     tensors = {}
     for site, (a, b) in matrices.items():
         key = site.module
-        if site.routed:
+        if is_expert_parameter(site):
             # PEFT wraps the experts' module once for each parameter, so the first one ends up inside the second.
             key = key.rpartition(".")[0] + (".base_layer" if site.name == "gate_up_proj" else "")
+        if site.routed:
             a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
         tensors[f"{KEY_PREFIX}{spelled(key)}.lora_A.weight"] = a.contiguous().clone()
         tensors[f"{KEY_PREFIX}{spelled(key)}.lora_B.weight"] = b.contiguous().clone()
@@ -118,11 +119,11 @@ def _with_one_rank_and_scale(updates: dict[Site, Params]) -> tuple[int, float, M
 
 def _missing_expert_matrices(matrices: Matrices, every: list[Site], rank: int) -> Matrices:
     """Zeros for `gate_up_proj` or `down_proj` of experts that have only the other adapted. vLLM needs both."""
-    adapted = {site.module.rpartition(".")[0]: a for site, (a, _) in matrices.items() if site.routed}
+    adapted = {site.module.rpartition(".")[0]: a for site, (a, _) in matrices.items() if is_expert_parameter(site)}
     zeros = {}
     for site in every:
         like = adapted.get(site.module.rpartition(".")[0])
-        if site.routed and site not in matrices and like is not None:
+        if is_expert_parameter(site) and site not in matrices and like is not None:
             experts, outputs, inputs = site.piece.shape
             zeros[site] = like.new_zeros(experts, rank, inputs), like.new_zeros(experts, outputs, rank)
     return zeros

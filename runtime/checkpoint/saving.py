@@ -14,15 +14,16 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models, parallel
-from ...functional.core.dispatch import implementations, resolve
+from ...functional.core.dispatch import implementations, resolve, say_once
 from ...functional.ops.linear import Params
 from ...functional.ops.weight_formats import quantized_leaves, side_leaf
+from ...models import stored_names
 from ...models.families import config_json
 from ...models.families.family import Json
 from ..settings import user_path
 from ..system.files import STAGING, staged, write_json
 from ..text.tokenizer import TEMPLATE
-from .dtypes import dtype_name, parse_dtype
+from .dtypes import STORED, dtype_name, parse_dtype
 from .exporting import Fetch, StoredTensors
 from .loading import Checkpoint, Unread, load, load_unread
 from .peft_reading import ADAPTER_WEIGHTS
@@ -76,11 +77,9 @@ def _save(
 ) -> None:
     source = ckpt.source or Source("", ckpt.config, ckpt.tokenizer)
     config = ckpt.config if "mtp" in ckpt.params else ckpt.config.with_mtp_heads(0)
-    heads = len(config.mtp_blocks) or (len(source.config.mtp_blocks) if source.tensors else 0)
-    settings = config_json.to_json(config.with_mtp_heads(heads), source.settings)
+    source, settings = _as_saved(source, config)
     if ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
         settings = _with_stop_tokens(settings, ckpt.tokenizer.stop_tokens, is_new=source.settings is None)
-    source = dataclasses.replace(source, naming=config_json.family_of(settings).naming)
     _check_leaves(config, ckpt.params, check_shapes=not sharded)
     tensors = StoredTensors(config, ckpt.params, source, parse_dtype(dtype), fetch, run)
     if source.fp8 and not tensors.fp8 and dtype is None:
@@ -94,6 +93,22 @@ def _save(
             (staging / CARD).write_text(_card(source, config, settings, ckpt.params, tensors), encoding="utf-8")
         unquantized = tensors.unquantized if tensors.fp8 else None
         write_json(staging / CONFIG, config_json.with_storage(settings, dtype_name(tensors.dtype), unquantized))
+
+
+def _as_saved(source: Source, config: models.Config) -> tuple[Source, Json]:
+    """The source under the names of the new folder, and that folder's `config.json`."""
+    settings = config_json.to_json(config, source.settings)
+    family = config_json.family_of(settings)
+    if family.library != "transformers" and not (source.settings and config_json.family_of(source.settings) is family):
+        say_once("no Hugging Face architecture describes this model, so only deltafold will load its folder")
+    if family.naming != source.naming:  # the source's MTP heads cannot be copied under other names
+        tensors = {name: stored for name, stored in source.tensors.items() if not stored_names.in_mtp(name)}
+        return dataclasses.replace(source, naming=family.naming, tensors=tensors), settings
+    if source.tensors and not config.mtp_blocks:  # they are copied, so they must be declared
+        settings = config_json.to_json(
+            dataclasses.replace(config, mtp_blocks=source.config.mtp_blocks), source.settings
+        )
+    return source, settings
 
 
 def save_adapter(
@@ -181,6 +196,8 @@ def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> 
                 f"{path} has the shape {list(leaves[path].shape)}, but the config implies {list(param.shape)}. "
                 "Sharded parameters are saved with their plan."
             )
+        if leaves[path].dtype not in STORED.values():
+            raise F.InputError(f"{path} is {leaves[path].dtype}, but a model folder holds only floating-point weights")
         if leaves[path].dtype.itemsize == 1 and path not in quantized:
             raise F.InputError(f"{path} is in FP8 but has no scale. Quantise with models.fp8.quantize.")
     if extra := [path for path in leaves if path not in spec and not (path in quantized and side_leaf(path))]:
@@ -196,7 +213,7 @@ def _card(source: Source, config: models.Config, settings: Json, params: Params,
     }
     if models.lora.split(params)[0]:
         facts["Adapter"] = "a LoRA adapter is merged into the weights"
-    return model_card(source, facts, "transformers")
+    return model_card(source, facts, config_json.family_of(settings).library)
 
 
 def _with_stop_tokens(settings: Json, stop_tokens: tuple[int, ...], is_new: bool) -> Json:

@@ -15,9 +15,9 @@ from ... import functional as F
 from ... import models, parallel
 from ...functional.batches.batch import MAX_LOOKAHEAD
 from ...models import fp8, stored_names
-from ...models.families import PRESETS, config_json
+from ...models.families import PRESETS, composed, config_json
 from ..system.devices import DTYPES
-from ..system.files import blaming, read_json
+from ..system.files import blaming, check_version, read_json
 from ..text.tokenizer import Tokenizer, with_template_in
 from . import hub
 from .dtypes import STORED
@@ -47,7 +47,7 @@ class Source:
     seed: int | None = None  # of a preset's weights, once it is settled: a checkpoint or an adapter brings its own
     # Of a run's checkpoint: the saved state that has each trained leaf.
     trained: Mapping[str, StoredState] = field(default_factory=dict, repr=False)
-    naming: stored_names.Naming = field(default_factory=stored_names.Naming, repr=False)
+    naming: stored_names.Naming = field(default=composed.NAMING, repr=False)  # with no files, any that is unambiguous
     repository: str | None = None  # the hub id, if `folder` is a snapshot of one
 
     @property
@@ -185,6 +185,10 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
     _require_config(folder)
     settings = read_json(folder / CONFIG)
     with blaming(folder / CONFIG):
+        family = config_json.family_of(settings)
+    if family.version is not None:
+        check_version(settings, folder / CONFIG, family.version)
+    with blaming(folder / CONFIG):
         config = config_json.from_json(settings)
     if weights and repository:
         hub.download_weights(repository, folder)
@@ -207,7 +211,7 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
         folder,
         settings,
         tensors,
-        naming=config_json.family_of(settings).naming,
+        naming=family.naming,
         repository=repository,
     )
 

@@ -91,6 +91,7 @@ def test_refusals(changes, message):
 
 CHANGES = {
     "blocks": ((models.DELTA_NET, models.ATTENTION),),
+    "mtp_blocks": ((models.ATTENTION.with_settings(attention_window=4), models.MOE),),
     "qk_norm": False,
     "norm_offset": 0.5,
     "attention_window": 8,
@@ -100,11 +101,11 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_no_family_describes_what_it_would_lose(name):
+def test_no_architecture_describes_what_it_would_lose(name):
     config = dataclasses.replace(models.preset("tiny-moe"), **{name: CHANGES[name]})
     for original in (None, TINY):
-        with pytest.raises(F.InputError, match=name):
-            to_json(config, original)
+        written = to_json(config, original)
+        assert written["model_type"] == "deltafold" and from_json(written) == config
 
 
 def test_sizes_that_no_layer_reads_need_not_be_stored():
@@ -160,7 +161,7 @@ def test_any_json_is_a_model_or_an_input_error():
     [
         ("tiny", {"hiden_size": 8}, "no setting 'hiden_size'.*hidden_size"),
         ("tiny", {"mlp_size": 0}, "'mlp', 'embed'.*empty shape"),
-        ("tiny-moe", {"shared_expert_size": 0, "mlp_size": 8}, "empty shape"),
+        ("tiny-moe", {"expert_size": 0, "mlp_size": 8}, "empty shape"),
         ("tiny-moe", {"experts_per_token": 0}, "Set experts_per_token"),
     ],
 )
