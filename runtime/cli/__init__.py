@@ -23,6 +23,7 @@ _COMMANDS = {
     "eval": ("eval", "evaluate"),
     "report": ("report", "report"),
     "generate": ("generate", "generate"),
+    "chat": ("generate", "chat"),
     "export": ("export", "export"),
     "plan": ("plan", "plan"),
     "doctor": ("doctor", "doctor"),

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 
 from ...functional import Batch, pack_rows
+from ...functional.batches.row_assignment import best_fit
 from ...functional.core.errors import InputError
 from ..settings import checked_number
 from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, TRUNCATED
 from .mixing import draws, shares_of
-from .packing import pack
 from .records import Record
 from .store import Store
 
@@ -145,7 +145,7 @@ class Dataset:
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
-        return pack(self._column("size"), self.length)
+        return best_fit(self._column("size"), self.length)
 
     def row(self, number: int) -> Row:
         order, starts = self._rows

@@ -92,7 +92,9 @@ def _as_builtin(value: Any) -> Any:
     raise TypeError(f"it holds {reprlib.repr(value)}, and a record can hold only text, numbers, lists and dicts")
 
 
-def read_records(paths: Paths | GivenRecords, *, is_header: IsHeader | None = None, on_read: OnRead | None = None) -> Iterator[Record]:
+def read_records(
+    paths: Paths | GivenRecords, *, is_header: IsHeader | None = None, on_read: OnRead | None = None
+) -> Iterator[Record]:
     """The records of files, folders and patterns, in order. A file without any is an error.
 
     `is_header` recognises a table's header by its names, so that titles above it can be passed over.

@@ -118,9 +118,25 @@ def _text(value: Any, part: str) -> str:
 
 def _chat(parts: dict[str, Any], report: Report) -> Chat | PlainText:
     if "messages" in parts:
-        entries = [turn for entry in _list(parts["messages"], "messages") for turn in _exchange(entry)]
+        entries = _list(parts["messages"], "messages")
         if entries and all(role_of(entry) == "pretrain" for entry in entries):  # xtuner's form of plain text
             return _as_text(read_turns([entry | {"role": "assistant"} for entry in entries]), report)
+        parts = parts | {"messages": entries}
+    turns, tools, variables = read_chat(parts)
+    is_bare = not tools and not any(turn.message.keys() & {"reasoning_content", "tool_calls"} for turn in turns)
+    if is_bare and [turn.message["role"] for turn in turns] == ["assistant"]:  # ms-swift's form of plain text
+        return _as_text(turns, report)
+    turns = join_split_answers(turns, report)
+    messages = [turn.message for turn in turns]
+    answers = learned_answers(turns, report)
+    is_pair = isinstance(parts.get("prompt"), str) and is_bare and len(messages) == 2 and answers == {1: []}
+    return Chat(messages, answers, tools, variables, is_pair)
+
+
+def read_chat(parts: dict[str, Any]) -> tuple[list[Turn], list[dict[str, Any]] | None, dict[str, Any]]:
+    """The turns, tools and template variables in the parts of a chat or a pair."""
+    if "messages" in parts:
+        entries = [turn for entry in _list(parts["messages"], "messages") for turn in _exchange(entry)]
         turns = read_turns(entries)
         is_sharegpt = "from" in (str(key).lower() for key in entries[0])
     else:
@@ -135,15 +151,7 @@ def _chat(parts: dict[str, Any], report: Report) -> Chat | PlainText:
     if not isinstance(variables, dict):
         raise InputError(f"its chat_template_kwargs must be an object, not {reprlib.repr(variables)}")
     tools = normalize_tools(parts.get("tools"))
-    tools = tools and [_as_served(tool, is_sharegpt) for tool in tools]
-    is_bare = not tools and not any(turn.message.keys() & {"reasoning_content", "tool_calls"} for turn in turns)
-    if is_bare and [turn.message["role"] for turn in turns] == ["assistant"]:  # ms-swift's form of plain text
-        return _as_text(turns, report)
-    turns = join_split_answers(turns, report)
-    messages = [turn.message for turn in turns]
-    answers = learned_answers(turns, report)
-    is_pair = isinstance(parts.get("prompt"), str) and is_bare and len(messages) == 2 and answers == {1: []}
-    return Chat(messages, answers, tools, variables, is_pair)
+    return turns, tools and [_as_served(tool, is_sharegpt) for tool in tools], variables
 
 
 def _as_text(turns: list[Turn], report: Report) -> PlainText:

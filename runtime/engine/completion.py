@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from ... import functional as F
 from ...models import Config
+from ..settings import checked_number
 from ..text import Tokenizer
 from .engine import Engine, check_drafts, check_fits, default_page_size
-from .request import Prompt, Request, check_settings, check_whole, encode_prompt, token_ids
+from .request import Prompt, Request, check_settings, encode_prompt, token_ids
 from .scheduler import pages_for
+from .stop_strings import stop_strings
 
 if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
@@ -31,18 +33,33 @@ def generate(
     max_batch: int = 32,
     on_tokens: Callable[[int, Request], None] | None = None,
     run: F.Run = F.Run(),
+    stop: str | Iterable[str] | None = None,
 ) -> list[Request]:
-    """The finished request of each prompt, in order. Prompt i samples with `seed + i`.
+    """The finished request of each prompt, in order.
 
-    `on_tokens(i, request)` is called whenever prompt i has got more tokens.
+    Args:
+        ckpt: The model and its tokenizer.
+        prompts: Each is a string, which is taken as it is; token ids; or a list of messages.
+        max_new_tokens: The most tokens for each prompt.
+        drafts: The tokens that the model's MTP head guesses in each round.
+        stop_tokens: Ids that end a request; by default the tokenizer's `stop_tokens`.
+        temperature: 0 is greedy; above 0 samples.
+        top_k: Sample among this many of the likeliest tokens.
+        top_p: Sample among the likeliest tokens whose probabilities add up to this.
+        seed: Prompt i samples with `seed + i`.
+        max_batch: The most prompts that run at once.
+        on_tokens: `on_tokens(i, request)` is called whenever prompt i has got more tokens.
+        run: The back end, and under tensor parallelism the plan's exchange.
+        stop: Strings that end a request as soon as its text has one. They are no part of `text`.
     """
     prompts = _listed(prompts)
     check_settings(max_new_tokens, temperature, top_k, top_p, seed)
-    check_whole("max_batch", max_batch, 1)
+    checked_number("max_batch", max_batch, int, least=1)
+    stop = stop_strings(stop, ckpt.tokenizer)
     check_drafts(drafts, len(ckpt.params.get("mtp", ())))
     if stop_tokens is not None:
         stop_tokens = token_ids(stop_tokens, ckpt.config.vocab_size, "stop_tokens")
-    encoded = encode_prompts(ckpt.config, ckpt.tokenizer, prompts, max_new_tokens)
+    encoded = _encoded(ckpt.config, ckpt.tokenizer, prompts, max_new_tokens)
     if not encoded:
         return []
     page = default_page_size(ckpt, run)
@@ -52,7 +69,7 @@ def generate(
         numbers = {
             engine.submit(
                 ids, max_new_tokens, stop_tokens=stop_tokens, temperature=temperature, top_k=top_k, top_p=top_p,
-                seed=seed + number,
+                seed=seed + number, stop=stop,
             ): number
             for number, ids in enumerate(encoded)
         }  # fmt: skip
@@ -72,7 +89,7 @@ def _listed(prompts: Any) -> list[Prompt]:
     raise F.InputError("prompts must be a list of prompts. For one string, list of ids or chat, write [prompt].")
 
 
-def encode_prompts(
+def _encoded(
     config: Config, tokenizer: Tokenizer | None, prompts: Sequence[Prompt], max_new_tokens: int
 ) -> list[list[int]]:
     encoded = []

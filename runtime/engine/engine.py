@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ... import functional as F
 from ...functional.batches.batch import MAX_LOOKAHEAD
 from ...functional.core.dispatch import resolve, say_once
-from .request import Prompt, Request, check_settings, check_whole, encode_prompt, token_ids
+from ..settings import checked_number
+from .request import Prompt, Request, check_settings, encode_prompt, token_ids
 from .runner import Runner
 from .scheduler import Scheduler, pages_for
+from .stop_strings import stop_strings
 
 if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
@@ -19,10 +21,18 @@ TOKENS_PER_REQUEST = 2048  # sizes the cache where the caller does not
 class Engine:
     """Generates for up to `max_batch` requests at once; the others wait.
 
-    `drafts` tokens a round come from the model's MTP head. The running requests share pages for `cache_tokens`
-    tokens. A step reads at most `prefill_tokens` of prompts, which bounds both its memory and the pause that running
-    requests see. `graphs=False` launches every kernel by itself. Under tensor parallelism, every rank makes the same
-    calls, with its own parameters in `ckpt` and the plan's `run`.
+    The engine shares the parameters' memory. If they are updated in place, as by `F.step(..., donate=True)`, every
+    later request uses the new values of all leaves. Update them only while `busy` is false.
+
+    Args:
+        ckpt: The model. Under tensor parallelism, every rank makes the same calls, with its own parameters here.
+        drafts: The tokens that the model's MTP head guesses in each round.
+        max_batch: The most requests that run at once.
+        cache_tokens: The running requests share pages for this many tokens; by default 2,048 for each.
+        page_size: The tokens in a page; by default what the back end prefers.
+        prefill_tokens: The most prompt tokens in one step, which bounds its memory and the pause that others see.
+        graphs: On CUDA, whether to replay each round as one graph.
+        run: The back end, and under tensor parallelism the plan's exchange.
     """
 
     def __init__(
@@ -38,10 +48,11 @@ class Engine:
         run: F.Run = F.Run(),
     ) -> None:
         page_size = default_page_size(ckpt, run) if page_size is None else page_size
-        for name, value in ("max_batch", max_batch), ("page_size", page_size), ("prefill_tokens", prefill_tokens):
-            check_whole(name, value, 1)
+        max_batch = checked_number("max_batch", max_batch, int, least=1)
+        page_size = checked_number("page_size", page_size, int, least=1, most=1 << 20)
+        self._prefill_tokens = checked_number("prefill_tokens", prefill_tokens, int, least=1)
         cache_tokens = max_batch * TOKENS_PER_REQUEST if cache_tokens is None else cache_tokens
-        check_whole("cache_tokens", cache_tokens, 1)
+        self._cache_tokens = checked_number("cache_tokens", cache_tokens, int, least=1)
         check_drafts(drafts, heads := len(ckpt.params.get("mtp", ())))
         if drafts > 1 and heads > 1:
             say_once(
@@ -50,13 +61,14 @@ class Engine:
             )
         if ckpt.config.bidirectional_prompt:
             say_once("This model was trained to read a prompt in both directions, but generation reads it causally.")
-        pages, length = pages_for(cache_tokens, drafts, page_size), min(cache_tokens, ckpt.config.max_positions)
-        self._config, self._tokenizer = ckpt.config, ckpt.tokenizer
-        self._cache_tokens, self._prefill_tokens = cache_tokens, prefill_tokens
-        self._scheduler = Scheduler(max_batch, pages, page_size, drafts)
+        self._config = ckpt.config
+        self._tokenizer = ckpt.tokenizer
+        pages = pages_for(self._cache_tokens, drafts, page_size)
+        length = min(self._cache_tokens, ckpt.config.max_positions)
         self._runner: Runner | None = Runner(
             ckpt.config, ckpt.params, max_batch, pages, length, page_size, drafts, graphs, run
         )
+        self._scheduler = Scheduler(max_batch, pages, page_size, drafts)
 
     @property
     def busy(self) -> bool:
@@ -77,22 +89,42 @@ class Engine:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int = 0,
+        stop: str | Iterable[str] | None = None,
     ) -> Request:
-        """Queue a string, token ids or a list of messages. `stop_tokens` default to the tokenizer's.
+        """Queue a request. One that can never run raises `InputError`, and leaves the others alone.
 
-        A request that can never run raises `InputError`, and leaves the others alone.
+        Args:
+            prompt: A string, which is taken as it is; token ids; or a list of messages.
+            max_new_tokens: The most tokens to generate.
+            stop_tokens: Ids that end the request; by default the tokenizer's `stop_tokens`.
+            temperature: 0 is greedy; above 0 samples.
+            top_k: Sample among this many of the likeliest tokens.
+            top_p: Sample among the likeliest tokens whose probabilities add up to this.
+            seed: Decides the samples, whatever else is in the batch.
+            stop: Strings that end the request as soon as its text has one. They are no part of `text`.
         """
         self._open_runner()
         check_settings(max_new_tokens, temperature, top_k, top_p, seed)
-        vocabulary, tokenizer = self._config.vocab_size, self._tokenizer
+        vocabulary = self._config.vocab_size
+        tokenizer = self._tokenizer
         ids = encode_prompt(prompt, tokenizer, vocabulary)
         check_fits(len(ids), max_new_tokens, self._config.max_positions, self._cache_tokens)
         if stop_tokens is None:
             stops = frozenset(() if tokenizer is None else tokenizer.stop_tokens)
         else:
             stops = frozenset(token_ids(stop_tokens, vocabulary, "stop_tokens"))
-        request = Request(ids, max_new_tokens, stops, float(temperature), top_k, float(top_p), int(seed), tokenizer)
-        self._scheduler.waiting.append(request)
+        request = Request(
+            ids,
+            max_new_tokens,
+            stops,
+            float(temperature),
+            top_k,
+            float(top_p),
+            int(seed),
+            tokenizer,
+            stop=stop_strings(stop, tokenizer),
+        )
+        self._scheduler.waiting[request] = None
         return request
 
     def step(self) -> list[Request]:
@@ -100,7 +132,9 @@ class Engine:
 
         If it fails or is interrupted, the cache is in doubt, so the admitted requests are cancelled. Waiting ones stay.
         """
-        runner, scheduler, advanced = self._open_runner(), self._scheduler, []
+        runner = self._open_runner()
+        scheduler = self._scheduler
+        advanced = []
         try:
             if slots := scheduler.decoding():
                 for slot, tokens in zip(slots, runner.round(slots), strict=True):
@@ -152,7 +186,7 @@ def default_page_size(ckpt: "Checkpoint", run: F.Run) -> int:
 
 
 def check_drafts(drafts: int, heads: int) -> None:
-    check_whole("drafts", drafts, 0)
+    checked_number("drafts", drafts, int, least=0)
     if drafts > MAX_LOOKAHEAD:
         raise F.InputError(f"drafts must be at most {MAX_LOOKAHEAD}, not {drafts}. From 1 to 4 is usual.")
     if drafts and not heads:

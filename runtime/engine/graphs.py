@@ -25,9 +25,11 @@ class RoundGraph:
     def __init__(
         self, advance: Callable[[Tensor], Tensor], size: int, spare: int, device: torch.device, pool: Any
     ) -> None:
-        self._spare, self._chosen = spare, [spare] * size
+        self._spare = spare
+        self._chosen = [spare] * size
         self._slots = torch.tensor(self._chosen, device=device)
-        self._graph, stream = torch.cuda.CUDAGraph(), _capture_stream(device)
+        self._graph = torch.cuda.CUDAGraph()
+        stream = _capture_stream(device)
         with torch.cuda.device(device):
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):

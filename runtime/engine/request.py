@@ -1,14 +1,15 @@
 """A prompt with its settings, and what has been generated for it."""
 
 import reprlib
-import sys
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Any
 
 from ...functional.core.errors import InputError
+from ..settings import checked_number
 from ..text import Tokenizer
+from .stop_strings import StopStrings, before_stop
 
 Prompt = Any  # a string, token ids, or a list of messages
 
@@ -28,15 +29,27 @@ class Request:
     tokens: list[int] = field(default_factory=list)
     finish_reason: str | None = None  # "stop", "length" or "cancelled"
     rounds: int = 0
+    stop: tuple[str, ...] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        self._watch = None
+        if self.stop and self.tokenizer is not None:
+            self._watch = StopStrings(self.stop, self.tokenizer.stream(after=self.prompt))
 
     @property
     def text_tokens(self) -> list[int]:
-        return self.tokens[:-1] if self.finish_reason == "stop" else self.tokens
+        return self.tokens[:-1] if self.tokens and self.tokens[-1] in self.stop_tokens else self.tokens
 
     @property
     def text(self) -> str | None:
-        """The new text without the stop token, or None if the model has no tokenizer."""
-        return None if self.tokenizer is None else self.tokenizer.decode(self.text_tokens, after=self.prompt)
+        """The new text up to the stop token or string, or None if the model has no tokenizer.
+
+        While the request runs, an ending that may still become a stop string is left out.
+        """
+        if self.tokenizer is None:
+            return None
+        text = self.tokenizer.decode(self.text_tokens, after=self.prompt)
+        return before_stop(text, self.stop, is_complete=self.finish_reason is not None)
 
     @property
     def tokens_per_round(self) -> float:
@@ -47,25 +60,21 @@ class Request:
         """Append `tokens`, up to the first that ends the request."""
         for token in tokens:
             self.tokens.append(token)
-            if token in self.stop_tokens or len(self.tokens) == self.max_new_tokens:
-                self.finish_reason = "stop" if token in self.stop_tokens else "length"
+            if token in self.stop_tokens or (self._watch is not None and self._watch.is_reached_by(token)):
+                self.finish_reason = "stop"
+                return
+            if len(self.tokens) == self.max_new_tokens:
+                self.finish_reason = "length"
                 return
 
 
-def check_whole(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name} must be a whole number of at least {least}, not {reprlib.repr(value)}")
-
-
 def check_settings(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> None:
-    check_whole("max_new_tokens", max_new_tokens, 1)
-    check_whole("seed", seed, 0)
+    checked_number("max_new_tokens", max_new_tokens, int, least=1)
+    checked_number("seed", seed, int, least=0)
+    checked_number("temperature", temperature, float, least=0)
+    checked_number("top_p", top_p, float, above=0, most=1)
     if top_k is not None:
-        check_whole("top_k", top_k, 1)
-    if not isinstance(temperature, Real) or not 0 <= float(temperature) <= sys.float_info.max:
-        raise InputError(f"temperature must be 0 (greedy) or a positive number, not {reprlib.repr(temperature)}")
-    if not isinstance(top_p, Real) or not 0 < float(top_p) <= 1:
-        raise InputError(f"top_p must be above 0 and at most 1, not {reprlib.repr(top_p)}")
+        checked_number("top_k", top_k, int, least=1)
 
 
 def token_ids(values: Any, vocabulary: int, what: str) -> list[int]:

@@ -1,5 +1,7 @@
 """The engine's tensors: it runs what the scheduler has decided."""
 
+import os
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -16,6 +18,7 @@ from ...models import Config
 from ...models.inference import speculative
 from ...models.inference.cache import for_decoding, init_cache, place_prefill
 from ...models.inference.speculative import NO_TOKEN, NOT_A_NUMBER
+from ..system.devices import device_module
 from .graphs import RoundGraph, padded_size
 from .request import Request
 from .scheduler import Chunk, Slot
@@ -43,6 +46,25 @@ def _checked(tokens: list[int]) -> list[int]:
     return [token for token in tokens if token != NO_TOKEN]
 
 
+def _require_room(new_cache: Callable[[int, int, int], Params], slots: int, pages: int, device: torch.device) -> None:
+    """Refuse a cache that is larger than the device, by the sizes of three small ones. Trying may kill the process."""
+    smallest, two_slots, two_pages = (
+        sum(leaf.nbytes for leaf in F.tree.leaves(new_cache(*sizes, 1))) for sizes in ((1, 1), (2, 1), (1, 2))
+    )
+    for_slots, for_pages = slots * (two_slots - smallest), pages * (two_pages - smallest)
+    if (memory := _total_memory(device)) and for_slots + for_pages > memory:
+        raise F.InputError(
+            f"the cache would take {for_slots >> 30:,} GiB for max_batch={slots:,} and {for_pages >> 30:,} GiB for "
+            f"cache_tokens, but {device} has {memory >> 30:,} GiB in all. Lower max_batch or cache_tokens."
+        )
+
+
+def _total_memory(device: torch.device) -> int | None:
+    if device.type in ("cuda", "npu"):
+        return device_module(device).get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else None
+
+
 class Runner:
     """A cache with one slot and one page more than the scheduler knows of, for the rows that pad a graph's batch."""
 
@@ -61,14 +83,24 @@ class Runner:
         self.config = config
         self.run = for_decoding(run)
         self.spare = slots
-        cache = init_cache(
-            config, params, slots + 1, length + drafts, drafts=drafts, page_size=page_size, pages=pages + 1, run=run
-        )
-        self.cache = speculative.with_generation(config, params, cache, run)
+        self.device = params["norm"].device
+
+        def new_cache(slots: int, pages: int, length: int) -> Params:
+            cache = init_cache(config, params, slots, length, drafts=drafts, page_size=page_size, pages=pages, run=run)
+            return speculative.with_generation(config, params, cache, run)
+
+        _require_room(new_cache, slots, pages, self.device)
+        self.cache = new_cache(slots + 1, pages + 1, length + drafts)
         self.cache["table"][self.spare] = pages
-        dtype, self.device = cache["sizes"].dtype, cache["table"].device
+        dtype = self.cache["sizes"].dtype
         # Adapters are stored in float32, and would otherwise be converted at every step.
         self.params = F.tree.map_with_path(lambda path, x: x.detach().to(dtype) if is_adapter_path(path) else x, params)
+        converted = F.tree.paths(self.params)
+        self._copies = [
+            (converted[path], leaf.detach())
+            for path, leaf in F.tree.paths(params).items()
+            if is_adapter_path(path) and leaf.dtype != dtype
+        ]
         kinds = torch.int32, torch.float32, torch.int64, torch.float32
         self.settings = [torch.ones(slots + 1, dtype=kind, device=self.device) for kind in kinds]
         self.graphs: dict[tuple[int, int], RoundGraph] = {}
@@ -82,6 +114,9 @@ class Runner:
 
     def admit(self, slots: list[Slot]) -> None:
         """Give each slot its pages and settings. Its first prefill ignores whatever else the slot holds."""
+        with torch.inference_mode():  # which may also write to a copy that was made in it
+            for copy, leaf in self._copies:  # like the leaves that are shared, they follow an update in place
+                copy.copy_(leaf)
         indices = self._sent([slot.index for slot in slots])
         table = self.cache["table"]
         width = max(len(slot.pages) for slot in slots)
@@ -107,11 +142,13 @@ class Runner:
         starts = [chunk.start for chunk in chunks]
         documents = [slot.request.prompt[start:stop] for slot, start, stop in chunks]
         following = self._sent([NO_TOKEN if c.is_last else c.slot.request.prompt[c.stop] for c in chunks])
-        config, cache, run = self.config, self.cache, self.run
-        tokens, place = place_prefill(config, cache, documents, [slot.index for slot in slots], starts, run)
+        indices = [slot.index for slot in slots]
+        tokens, place = place_prefill(self.config, self.cache, documents, indices, starts, self.run)
         sampling = self._sampling(place.slots, _mode(slots))
         with full_precision(self.device):
-            chosen = speculative.read_prompts(config, self.params, cache, tokens, place, following, sampling, run)
+            chosen = speculative.read_prompts(
+                self.config, self.params, self.cache, tokens, place, following, sampling, self.run
+            )
         return _checked(chosen.tolist())
 
     def _advance(self, mode: int, slots: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Decides which requests run, and gives them slots and pages. It holds no tensors."""
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,27 +31,30 @@ class Chunk(NamedTuple):
 
 def pages_for(tokens: int, drafts: int, page_size: int) -> int:
     """The pages of a request of `tokens` in all. Its last round may write `drafts` more before it is cut short."""
-    return -(-(tokens + drafts) // page_size)
+    return (tokens + drafts + page_size - 1) // page_size
 
 
 class Scheduler:
     """First come, first served: a long request at the head of the queue is not overtaken, so none starves."""
 
     def __init__(self, slots: int, pages: int, page_size: int, drafts: int) -> None:
-        self.page_size, self.drafts = page_size, drafts
-        self.free_slots, self.free_pages = list(range(slots)), list(range(pages))
-        self.waiting: deque[Request] = deque()
+        self.page_size = page_size
+        self.drafts = drafts
+        self.free_slots = list(range(slots))
+        self.free_pages = list(range(pages))
+        self.waiting: OrderedDict[Request, None] = OrderedDict()  # a queue that any request can leave at once
         self.running: dict[Request, Slot] = {}
 
     def admit(self) -> list[Slot]:
         """Admit waiting requests while a slot and enough pages are free."""
         admitted = []
         while self.waiting and self.free_slots:
-            request = self.waiting[0]
+            request = next(iter(self.waiting))
             count = pages_for(len(request.prompt) + request.max_new_tokens, self.drafts, self.page_size)
             if count > len(self.free_pages):
                 break
-            self.running[request] = Slot(self.waiting.popleft(), self.free_slots.pop(), self.free_pages[-count:])
+            del self.waiting[request]
+            self.running[request] = Slot(request, self.free_slots.pop(), self.free_pages[-count:])
             del self.free_pages[-count:]
             admitted.append(self.running[request])
         return admitted
@@ -65,7 +68,8 @@ class Scheduler:
         for slot in self.running.values():
             if count := min(len(slot.request.prompt) - slot.read, budget):
                 chunks.append(Chunk(slot, slot.read, slot.read + count))
-                slot.read, budget = slot.read + count, budget - count
+                slot.read += count
+                budget -= count
         return chunks
 
     def release(self, request: Request) -> bool:
@@ -74,7 +78,7 @@ class Scheduler:
             self.free_slots.append(slot.index)
             self.free_pages += slot.pages
         elif request in self.waiting:
-            self.waiting.remove(request)
+            del self.waiting[request]
         else:
             return False
         return True

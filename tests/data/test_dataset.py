@@ -10,8 +10,9 @@ import tokenizers
 
 from deltafold import functional as F
 from deltafold import runtime
+from deltafold.functional.batches import row_assignment
 from deltafold.functional.core.errors import InputError
-from deltafold.runtime.data import documents, packing, prefetch, prepare, store
+from deltafold.runtime.data import documents, prefetch, prepare, store
 from deltafold.runtime.text import Tokenizer
 from support.data_files import BYTES, jsonl, lessons
 
@@ -81,9 +82,9 @@ def test_split_is_a_seeded_partition(path):
 
 @pytest.mark.parametrize("window", [500, 1 << 16])
 def test_packing_is_a_tight_partition(monkeypatch, window):
-    monkeypatch.setattr(packing, "_WINDOW", window)
+    monkeypatch.setattr(row_assignment, "_WINDOW", window)
     sizes = np.random.default_rng(0).lognormal(5.5, 0.9, 3000).clip(2, 2048).astype(np.int32)
-    order, starts = packing.pack(sizes, 2048)
+    order, starts = row_assignment.best_fit(sizes, 2048)
     used = np.add.reduceat(sizes[order], starts[:-1])
     assert sorted(order) == list(range(3000))
     assert used.max() <= 2048

@@ -13,13 +13,16 @@ import torch
 from deltafold import functional as F
 from deltafold import runtime
 from deltafold.functional.core.dispatch import say_once
+from deltafold.runtime.engine import Request
 from deltafold.runtime.engine.runner import Runner
+from deltafold.runtime.engine.streaming import GrowingText
 from deltafold.runtime.text import Tokenizer
 from support.decoding_models import (
     EXPERTS,
     finish,
     greedy_regret,
     in_fp8,
+    moved,
     random_model,
     trained_model,
     with_adapter,
@@ -170,6 +173,7 @@ def test_seeds_repeat_and_differ():
         ([1], {"top_k": 0}, "top_k"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"stop_tokens": "\n"}, "stop_tokens"),
+        ([1], {"stop": [10]}, "stop must be a string or a list of strings"),
     ],
 )
 def test_a_bad_request_is_refused_and_the_others_go_on(prompt, options, message):
@@ -185,7 +189,7 @@ def test_a_bad_request_is_refused_and_the_others_go_on(prompt, options, message)
 
 def test_what_generate_refuses():
     ckpt = random_model(mtp_heads=0)
-    with pytest.raises(F.InputError, match="drafts=2 needs a multi-token prediction head"):
+    with pytest.raises(F.InputError, match="drafts=2 needs a multi-token prediction \\(MTP\\) head"):
         runtime.generate(ckpt, ["a"], drafts=2)
     with pytest.raises(F.InputError, match="prompt 2: the prompt is empty"):
         runtime.generate(ckpt, ["a", ""])
@@ -253,3 +257,69 @@ def test_closing_or_dropping_an_engine_frees_its_cache_at_once():
     assert requests[0].finish_reason == "cancelled"
     with pytest.raises(F.InputError, match="closed"):
         closed.submit("a")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_later_requests_see_an_update_in_place_of_every_leaf(dtype):
+    ckpt = with_adapter(moved(random_model(), "cpu", dtype))
+    engine = runtime.Engine(ckpt, max_batch=1)
+    before = engine.submit("a river", 8)
+    finish(engine)
+    for path, leaf in F.tree.paths(ckpt.params).items():
+        leaf.mul_(4 if ".lora." in path else 1.25)
+    after = engine.submit("a river", 8)
+    finish(engine)
+    assert before.tokens != after.tokens == runtime.generate(ckpt, ["a river"], 8)[0].tokens
+
+
+@pytest.mark.parametrize(
+    "size", [{"max_batch": 10**10}, {"max_batch": 10**30, "cache_tokens": 64}, {"cache_tokens": 10**15}]
+)
+def test_a_cache_larger_than_the_device_is_refused(size):
+    with pytest.raises(F.InputError, match="Lower max_batch or cache_tokens"):
+        runtime.Engine(random_model(), **size)
+
+
+def test_cancelling_a_waiting_request_looks_at_no_other(monkeypatch):
+    engine = runtime.Engine(random_model(), max_batch=1)
+    requests = [engine.submit([1], 1) for _ in range(50)]
+    monkeypatch.setattr(Request, "__eq__", lambda *_: pytest.fail("the queue was searched"), raising=False)
+    for request in requests[:0:-1]:
+        engine.cancel(request)
+    finish(engine)
+    assert [request.finish_reason for request in requests] == ["length", *["cancelled"] * 49]
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_stop_string_ends_text_and_tokens_even_inside_a_round(drafts):
+    ckpt = trained_model()
+    (whole,) = runtime.generate(ckpt, ["a river "], 20)
+    stops = [whole.text[start : start + 3] for start in range(2, 8)]
+    with runtime.Engine(ckpt, drafts=drafts) as engine:
+        requests = [engine.submit("a river ", 20, stop=stop) for stop in stops]
+        finish(engine)
+    for request, position in zip(requests, map(whole.text.index, stops), strict=True):
+        assert (request.text, request.tokens) == (whole.text[:position], whole.tokens[: position + 3])
+        assert request.finish_reason == "stop"
+    assert (
+        runtime.generate(ckpt, ["a river "], 20, stop=["river", "a r"])[0].text
+        == whole.text.split("river")[0].split("a r")[0]
+    )
+
+
+@pytest.mark.parametrize(
+    ("written", "limit", "pieces", "reason"),
+    [
+        ("aéxé!b", 99, ["a", "", "", "éx", "", "", ""], "stop"),
+        ("aé", 3, ["a", "", "é"], "length"),
+        ("é!", 3, ["", "", ""], "stop"),
+    ],
+)
+def test_a_stream_holds_back_what_may_become_a_stop_string(written, limit, pieces, reason):
+    request = Request([1], limit, tokenizer=Tokenizer.byte_level(), stop=("é!",))
+    text, shown = GrowingText(request), []
+    for token in written.encode()[: len(pieces)]:
+        request.receive([token])
+        shown.append(text.new())
+        assert request.text.rstrip("\ufffd") == "".join(shown)
+    assert (shown, request.finish_reason) == (pieces, reason)

@@ -15,6 +15,7 @@ from deltafold.runtime.cli import main
 from deltafold.runtime.engine.request import Request
 from deltafold.runtime.engine.streaming import InOrder
 from deltafold.runtime.system.terminal import printable
+from support.data_files import BYTES, assistant, jsonl, user
 from support.decoding_models import EXPERTS, in_fp8, random_model, trained_model, with_adapter, words
 from support.ranks import on_ranks
 
@@ -70,12 +71,12 @@ def test_generated_escapes_do_not_reach_the_terminal(capfd, folder):
 
 def test_streaming_keeps_characters_whole_and_prompts_in_order():
     pieces = []
-    show = InOrder(runtime.Tokenizer.byte_level(), 2, pieces.append)
-    first, second = Request([1], 9, frozenset([256])), Request([1], 2)
+    show = InOrder(2, pieces.append)
+    first, second = Request([1], 9, frozenset([256]), tokenizer=BYTES), Request([1], 2, tokenizer=BYTES)
     for number, request, tokens in (0, first, b"a\xc3"), (1, second, b"z\xc3"), (0, first, [0xA9, 256]):
         request.receive(list(tokens))
         show(number, request)
-    assert pieces == ["a", "é", "\n\n", "z", "\ufffd\n"]
+    assert pieces == ["a", "é", "\n\n", "z\ufffd", "\n"]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,10 @@ def test_streaming_keeps_characters_whole_and_prompts_in_order():
     [
         (["--prompt", ""], "prompt 1: the prompt is empty"),
         (["--prompt", "a", "--top-k", "5"], "Add --temperature"),
-        (["--prompt", "a", "--temperature", "1", "--top-p", "2"], "top_p must be"),
+        (["--prompt", "a", "--temperature", "1", "--top-p", "2"], "top_p 2.0 must be at most 1"),
+        ([], "Give --prompt TEXT or --prompts FILE"),
+        (["--prompt", "a", "--raw", "--system", "S"], "--raw does not use"),
+        (["--prompt", "a", "--stop", ""], "must not be empty"),
         (["--prompt", "a", "--max-new-tokens", "300000"], "exceed the model's context"),
     ],
 )
@@ -91,6 +95,97 @@ def test_mistakes_exit_with_2(capfd, folder, args, message):
     with pytest.raises(SystemExit, match="2"):
         generate(capfd, folder, *args)
     assert message in capfd.readouterr().err
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The text of every prompt that reaches an engine."""
+    prompts, submit = [], runtime.Engine.submit
+
+    def recording(self, prompt, *args, **options):
+        prompts.append(BYTES.decode(prompt))
+        return submit(self, prompt, *args, **options)
+
+    monkeypatch.setattr(runtime.Engine, "submit", recording)
+    return prompts
+
+
+SYSTEM = {"role": "system", "content": "S"}
+
+
+def prompt_text(*messages, tools=None, **variables):
+    return BYTES.render(messages, tools, True, **variables)
+
+
+def test_a_file_of_prompts_is_answered_in_order_with_the_system_prompt_and_thinking(capfd, folder, tmp_path, asked):
+    tools = [{"name": "f"}]
+    records = ["one", {"instruction": "two", "input": "I", "output": "unused"}, {"text": "three"}]
+    records += [{"messages": [user("q"), assistant("a"), user("four"), assistant("unused")], "tools": tools}]
+    options = ["--prompts", str(jsonl(tmp_path, records)), "--system", "S", "--think", "--json"]
+    lines = [json.loads(line) for line in generate(capfd, folder, *options).out.splitlines()]
+    expected = [prompt_text(SYSTEM, user(text), enable_thinking=True) for text in ("one", "two\nI", "three")]
+    expected += [prompt_text(SYSTEM, user("q"), assistant("a"), user("four"), tools=tools, enable_thinking=True)]
+    assert asked == expected
+    assert [line["tokens"] for line in lines] == [
+        done.tokens for done in runtime.generate(trained_model(), expected, 20)
+    ]
+    assert [line["line"] for line in lines] == [1, 2, 3, 4]
+
+
+def test_a_text_file_has_a_prompt_on_each_line_and_a_mistake_names_its_place(capfd, folder, tmp_path, asked):
+    (tmp_path / "a.txt").write_text("a river \n\nmany \n")
+    generate(capfd, folder, "--raw", "--prompts", str(tmp_path / "a.txt"))
+    assert asked == ["a river ", "many "]
+    for record, cause in ({"body": "b"}, "holds no prompt"), ([SYSTEM, user("b")], "a system message already"):
+        with pytest.raises(SystemExit, match="2"):
+            generate(capfd, folder, "--system", "other", "--prompts", str(jsonl(tmp_path, ["a", record])))
+        assert re.search(f"data.jsonl, line 2: .*{cause}", capfd.readouterr().err)
+
+
+def test_options_that_the_template_ignores_are_reported(capfd, tmp_path):
+    ckpt = trained_model()
+    runtime.save(dataclasses.replace(ckpt, tokenizer=BYTES.with_template("{{ messages[-1].content }}")), tmp_path)
+    warnings = generate(capfd, str(tmp_path), "--prompt", "a", "--system", "S", "--no-think").err
+    assert "leaves out the system prompt" in warnings
+    assert "--no-think has no effect" in warnings
+
+
+def test_an_adapter_alone_finds_its_base_and_stop_strings_end_the_stream(capfd, folder, tmp_path):
+    ckpt = with_adapter(runtime.load(folder))
+    runtime.save_adapter(dataclasses.replace(ckpt, source=runtime.load(folder).source), tmp_path)
+    text = runtime.generate(ckpt, ["a river "], 20)[0].text
+    options = ["--raw", "--prompt", "a river ", "--stop", text[6:9], "--stop", "never", "--device", "cpu"]
+    main(["generate", "--adapter", str(tmp_path), *options])
+    assert capfd.readouterr().out == text[: text.index(text[6:9])] + "\n"
+
+
+def test_a_chat_remembers_its_turns_until_they_are_cleared(capfd, folder, monkeypatch, asked):
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n\ntwo\\\nlines\n/clear\n/claer\nthree\n/exit\nunread\n"))
+    main(["chat", "--model", folder, "--device", "cpu", "--max-new-tokens", "5", "--system", "S"])
+    shown = capfd.readouterr()
+    first, second, third = asked
+    answers = [done.text for done in runtime.generate(trained_model(), [first, second, third], 5)]
+    assert first == prompt_text(SYSTEM, user("one"))
+    assert second == prompt_text(SYSTEM, user("one"), assistant(answers[0].strip()), user("two\nlines"))
+    assert third == prompt_text(SYSTEM, user("three"))
+    assert shown.out == "".join(f"{printable(answer)}\n" for answer in answers)
+    assert "/claer is no command" in shown.err
+
+
+def test_a_chat_outlives_an_interrupted_answer_and_keeps_reasoning_apart(capfd, folder, monkeypatch, asked):
+    scripted = iter([None, "R\n</think>\n\nA", "B"])
+
+    def step(engine):
+        if (text := next(scripted)) is None:
+            raise KeyboardInterrupt
+        (request,) = engine._scheduler.waiting
+        engine._deliver(request, BYTES.encode(text + "<|im_end|>"))
+
+    monkeypatch.setattr(runtime.Engine, "step", step)
+    monkeypatch.setattr("sys.stdin", io.StringIO("lost\none\ntwo\n"))
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    main(["chat", "--model", folder, "--device", "cpu", "--think"])
+    assert asked[2] == prompt_text(user("one"), assistant("A"), user("two"), enable_thinking=True)
 
 
 def test_the_example_trains_a_head_whose_drafts_save_rounds(capsys):
@@ -110,11 +205,11 @@ def test_two_ranks_equal_one():
             adapter = models.lora.spec(ckpt.config, rank=4, alpha=1)
             plan = parallel.plan(mesh, F.tree.merge(models.spec(ckpt.config), adapter))
             params, run = plan.local(parallel.shard(plan, ckpt.params))
-            own = dataclasses.replace(ckpt, params=params)
+            local = dataclasses.replace(ckpt, params=params)
             assert len(params["layers"][0]["delta_net"]["a_log"]) == 2
             for options in {"drafts": 0}, {"drafts": 2}, {"drafts": 2, "temperature": 1.0}:
                 split, whole = (
-                    runtime.generate(own, prompts, 8, **options, run=run),
+                    runtime.generate(local, prompts, 8, **options, run=run),
                     runtime.generate(ckpt, prompts, 8, **options),
                 )
                 assert [(done.tokens, done.rounds) for done in split] == [(done.tokens, done.rounds) for done in whole]
