@@ -29,10 +29,11 @@ from .optim.clipping import clip_by_global_norm
 from .optim.combinators import average_weights, averaged, chain, partition
 from .optim.muon import muon
 from .optim.precision import master_weights, stochastic_rounding
-from .optim.protocol import Optimizer, Update, global_norm
+from .optim.protocol import Optimizer, Update
 from .optim.schedules import schedule
 from .optim.sgd import sgd
 from .optim.step import step
+from .optim.step_info import global_norm
 
 sys.modules[f"{__name__}.tree"] = tree  # as `os.path` does, so that `from deltafold.functional.tree import ...` works
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..functional import InputError, Param, Run, global_norm, tree
 from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
-from ..functional.optim.shards import MatrixMap, Shard, mark
+from ..functional.optim.shards import MatrixMap, ShardOrigin, mark
 from .comm.collectives import Group
 from .comm.layout import Span
 from .comm.mesh import Mesh
@@ -79,28 +79,30 @@ class Plan:
         this rank's tensor, or of the `whole` one, the parameter's path may lie anywhere, as in `embed.weight.mu`; and
         state of another shape than its parameter's, such as a factored moment, is not sharded.
         """
-        if shape is not None and not len(shape):
+        if shape is None:
+            return self._find(path) or next((place for _, at_end, place in self._parameters_in(path) if at_end), None)
+        found = next(self._parameters_in(path), None)
+        if found is None or not len(shape):
             return None
-        if place := self._find(path):
+        run, at_end, place = found
+        wanted, other_form = (place.param.shape, place.shape) if whole else (place.shape, place.param.shape)
+        # A parameter itself must fit. So must state that is whole where a shard belongs, or the reverse.
+        if run == path or (at_end and tuple(shape) == other_form):
             _check_shape(path, shape, place, whole)
-            return place
+        return place if tuple(shape) == wanted else None
+
+    def _parameters_in(self, path: str) -> Iterator[tuple[str, bool, Placement]]:
+        """Each run of the path's words that names a parameter, and whether it ends the path. The longest come first."""
         words = path.split(".")
-        for length in range(len(words) - 1, 0, -1):
-            last = len(words) - length
-            for first in range(last, -1 if shape is not None else last - 1, -1):
-                if place := self._find(".".join(words[first : first + length])):
-                    wanted, other = (place.param.shape, place.shape) if whole else (place.shape, place.param.shape)
-                    if shape is None or tuple(shape) == wanted:
-                        return place
-                    if first == last and tuple(shape) == other:  # whole where a shard belongs, or the reverse
-                        _check_shape(path, shape, place, whole)
-                    return None
-        return None
+        for length in range(len(words), 0, -1):
+            for first in range(len(words) - length, -1, -1):
+                if place := self._find(run := ".".join(words[first : first + length])):
+                    yield run, first + length == len(words), place
 
     def marked(self, path: str, shard: Tensor, place: Placement) -> Tensor:
         """`shard`, which optimizers now know for a part of the leaf at `path`, unless it is all of it."""
         if place.shape != place.param.shape:
-            mark(shard, Shard(self, path))
+            mark(shard, ShardOrigin(self, path))
         return shard
 
     def init(self, spec: Tree, seed: int = 0, dtype: torch.dtype = torch.float32) -> Tree:
@@ -151,7 +153,7 @@ class Plan:
         return place.take(whole.__getitem__, whole.dtype, self.mesh.device)
 
     def map_matrices(
-        self, f: MatrixMap, leaves: Iterable[tuple[str, Shard | None, Tensor]]
+        self, f: MatrixMap, leaves: Iterable[tuple[str, ShardOrigin | None, Tensor]]
     ) -> Iterator[tuple[str, Tensor]]:
         """This rank's part of `f(name, whole matrices)` for each `(name, shard, x)`. `f` keeps shapes and dtypes.
 
@@ -175,7 +177,9 @@ class Plan:
             return result
         return torch.cat([result.narrow(dim, run.start, len(run)) for run in place.ranges[dim]], dim)
 
-    def _map_round(self, f: MatrixMap, leaves: list[tuple[str, Shard | None, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def _map_round(
+        self, f: MatrixMap, leaves: list[tuple[str, ShardOrigin | None, Tensor]]
+    ) -> Iterator[tuple[str, Tensor]]:
         rank, kept = self.mesh.rank, None
         for owner, (_, shard, x) in enumerate(leaves):
             whole = shard.plan.whole(shard.path, x) if shard else x
@@ -214,7 +218,7 @@ class Plan:
         """The L2 norm of a sharded tree as if it were whole: values that several ranks hold count once."""
         return self._norm((self._known(path, x.shape, whole=False), x) for path, x in tree.paths(grads).items())
 
-    def joint_norm(self, leaves: Iterable[tuple[Shard | None, Tensor]]) -> Tensor:
+    def joint_norm(self, leaves: Iterable[tuple[ShardOrigin | None, Tensor]]) -> Tensor:
         """`norm` for tensors that are shards, or else the same on every rank."""
         return self._norm((shard and shard.plan.placement(shard.path), x) for shard, x in leaves)
 
@@ -275,9 +279,9 @@ def _stacked(group: Group, x: Tensor) -> Tensor:
     return group.all_gather(x.contiguous().view(torch.uint8))().view(x.dtype)
 
 
-def _check_shape(path: str, shape: Sequence[int] | None, place: Placement, whole: bool) -> None:
+def _check_shape(path: str, shape: Sequence[int], place: Placement, whole: bool) -> None:
     wanted = place.param.shape if whole else place.shape
-    if shape is not None and tuple(shape) != wanted:
+    if tuple(shape) != wanted:
         cure = "Was it sharded already?" if whole else "Shard it with parallel.shard, or load or init it with plan=."
         kind = "whole leaf" if whole else "rank's shard"
         raise InputError(f"{path!r} has the shape {tuple(shape)}, but in the plan this {kind} is {wanted}. {cure}")
@@ -295,7 +299,8 @@ def shard(plan: Plan, values: Tree) -> Tree:
         if not isinstance(value, Tensor):
             return value
         part = plan.shard_of(path, value)
-        return plan.marked(path, part, place) if (place := plan.placements.get(path)) else part
+        place = plan.placement(path)
+        return plan.marked(path, part, place) if place and part.shape == place.shape else part
 
     return tree.map_with_path(leaf, values)
 

@@ -13,8 +13,9 @@ from ..core.numerics import scramble, widen
 from ..core.tree import Tree
 from ..ops.adamw import MU_KEY, NU_KEY, AdamLeaf, AdamStep, adam_direction, adamw_update_all, stored
 from .buffers import Buffers, salt
-from .protocol import Commit, Optimizer, StepInfo, Update, check_moment_dtype, check_state, zero_count, zero_moments
+from .protocol import Commit, Optimizer, Update, check_moment_dtype, check_state, zero_count, zero_moments
 from .schedules import Rate, check_rate, rate_at
+from .step_info import StepInfo
 
 Mask = Tree | Callable[[Tree], Tree]
 

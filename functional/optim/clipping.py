@@ -9,7 +9,8 @@ from ..core.errors import InputError
 from ..core.numerics import widen
 from ..core.tree import Tree
 from .buffers import Buffers, Norm
-from .protocol import Optimizer, StepInfo, Update, global_norm
+from .protocol import Optimizer, Update
+from .step_info import StepInfo, global_norm
 
 
 def custom_norm(norm: Norm | None) -> Norm | None:

@@ -15,7 +15,8 @@ from ..core.numerics import widen
 from ..core.tree import Tree
 from .buffers import Buffers, Rounded
 from .clipping import Clip
-from .protocol import Commit, Optimizer, StepInfo, Update, Wrapper, check_state, unpack_optimizer, zero_count
+from .protocol import Commit, Optimizer, Update, Wrapper, check_state, unpack_optimizer, zero_count
+from .step_info import StepInfo
 
 Labels = Tree | Callable[[str, Tensor], str]
 _AVERAGE = "weight_average"
@@ -51,7 +52,7 @@ class Chain(Update):
         for stage, old in zip(self.stages[:-1], state, strict=False):
             if isinstance(stage, Clip):
                 buffers = stage.scaled(buffers, info)
-                commits.append(dict)
+                commits.append(dict)  # its state is empty
             else:
                 grads, new = stage._checked(buffers.as_tree(buffers.grad), old, buffers.as_tree(buffers.value), info)
                 _refuse_rounded(grads)

@@ -19,16 +19,15 @@ from .combinators import partition
 from .protocol import (
     Commit,
     Optimizer,
-    StepInfo,
     Update,
     check_moment_dtype,
     check_state,
-    params_by_path,
     unpack_optimizer,
     zero_count,
     zero_moments,
 )
 from .schedules import Rate, check_rate, rate_at
+from .step_info import StepInfo, params_by_path
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5

@@ -11,7 +11,8 @@ from ..core.numerics import scramble, widen
 from ..core.tree import Tree
 from ..ops.adamw import stored
 from .buffers import Buffers, Rounded, is_16_bit, salt
-from .protocol import Commit, Optimizer, StepInfo, Wrapper, check_state, unpack_optimizer, zero_count
+from .protocol import Commit, Optimizer, Wrapper, check_state, unpack_optimizer, zero_count
+from .step_info import StepInfo
 
 
 class MasterWeights(Wrapper):

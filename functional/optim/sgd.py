@@ -6,8 +6,9 @@ from ..core import tree
 from ..core.numerics import widen
 from ..core.tree import Tree
 from .buffers import Buffers
-from .protocol import Commit, Optimizer, StepInfo, Update, check_state, zero_count, zero_moments
+from .protocol import Commit, Optimizer, Update, check_state, zero_count, zero_moments
 from .schedules import Rate, check_rate, rate_at
+from .step_info import StepInfo
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from ..core.errors import InputError
 MatrixMap = Callable[[str, Tensor], Tensor]
 
 
-class Sharding(Protocol):
+class ShardPlan(Protocol):
     """The part of a `parallel.Plan` that optimizers need. Paths are the plan's. All ranks call a method together."""
 
     def placement(self, path: str) -> Any: ...
@@ -28,32 +28,32 @@ class Sharding(Protocol):
 
     def shard_of(self, path: str, whole: Tensor) -> Tensor: ...
 
-    def joint_norm(self, leaves: Iterable[tuple["Shard | None", Tensor]]) -> Tensor: ...
+    def joint_norm(self, leaves: Iterable[tuple["ShardOrigin | None", Tensor]]) -> Tensor: ...
 
     def on_any_rank(self, flag: Tensor) -> Tensor: ...
 
     def map_matrices(
-        self, f: MatrixMap, leaves: Iterable[tuple[str, "Shard | None", Tensor]]
+        self, f: MatrixMap, leaves: Iterable[tuple[str, "ShardOrigin | None", Tensor]]
     ) -> Iterator[tuple[str, Tensor]]: ...
 
 
-class Shard(NamedTuple):
+class ShardOrigin(NamedTuple):
     """Says that a tensor is this rank's part of the leaf at `path` in `plan`."""
 
-    plan: Sharding
+    plan: ShardPlan
     path: str
 
 
-_SHARDS: dict[int, tuple[Shard, weakref.ref[Tensor]]] = {}  # by the tensor's id
+_SHARDS: dict[int, tuple[ShardOrigin, weakref.ref[Tensor]]] = {}  # by the tensor's id
 
 
-def mark(tensor: Tensor, shard: Shard) -> None:
+def mark(tensor: Tensor, shard: ShardOrigin) -> None:
     key, forget = id(tensor), _SHARDS.pop
     _SHARDS[key] = shard, weakref.ref(tensor, lambda _: forget(key, None))
 
 
-def find_shards(*trees: tree.Tree) -> dict[str, Shard | None]:
-    """For each path of these trees, what one of its leaves is a shard of, or None. It is empty if there is no shard."""
+def find_shards(*trees: tree.Tree) -> dict[str, ShardOrigin | None]:
+    """Each path of these trees, with its origin if any of them has a shard there. Without shards it is empty."""
     if not _SHARDS:
         return {}
     leaves = [item for values in trees if values is not None for item in tree.paths(values).items()]

@@ -10,8 +10,9 @@ from ..core.run import Run
 from ..core.tree import Tree
 from .buffers import Buffers, Norm, apply_updates
 from .clipping import custom_norm
-from .protocol import Optimizer, StepInfo, check_updates, unpack_optimizer
+from .protocol import Optimizer, check_updates, unpack_optimizer
 from .shards import find_shards, mark
+from .step_info import StepInfo
 
 
 def step(
