@@ -56,6 +56,8 @@ def peft_files(
         for name in (source.tensors if source else ())
         if not stored_names.in_backbone(name)
     ]
+    # PEFT takes a bare `up_proj` to mean the routed experts' too, since transformers 4 had modules of that name.
+    others += [f"experts.{part.name}" for site in every if is_expert_parameter(site) for part in site.piece.parts]
     others = [module for module in others if not module.startswith("mtp.")]
 
     def targets(routed: bool) -> list[str]:
@@ -142,7 +144,7 @@ def _shortest(site: Site, others: list[str]) -> str | None:
         return site.module
     for count in range(3 if site.routed else 1, len(words)):
         ending = ".".join(words[-count:])
-        if not any(other.endswith(f".{ending}") for other in others):
+        if not any(f".{other}".endswith(f".{ending}") for other in others):
             return ending
     return None
 
