@@ -5,10 +5,10 @@ from typing import Any
 
 from ...functional import InputError
 from ..config import Config
-from . import composed, llama, qwen3_5
+from . import composed, llama, qwen3, qwen3_5
 
 # A model is saved as the first family that describes all of it. The last describes any model of registered layers.
-FAMILIES = (qwen3_5.FAMILY, llama.FAMILY, composed.FAMILY)
+FAMILIES = (qwen3_5.FAMILY, qwen3.FAMILY, llama.FAMILY, composed.FAMILY)
 
 PRESETS = {name: build for family in FAMILIES for name, build in family.presets.items()}
 
