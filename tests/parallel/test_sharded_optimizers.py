@@ -25,11 +25,11 @@ SPEC = {
 }
 
 
-def trained(optimizer, plan=None, spec=SPEC, donate=True):
-    """Three steps in float64. Each tree is a copy of the one that the plan made, as after a user's `tree.map`."""
+def trained(optimizer, plan=None, spec=SPEC, donate=True, dtype=torch.float64):
+    """Three steps. The gradients are copies of the tensors that the plan made, as after a user's `tree.map`."""
 
     def drawn(seed):
-        whole = F.init(spec, seed, torch.float64)
+        whole = F.init(spec, seed, dtype)
         return parallel.shard(plan, whole) if plan else whole
 
     params, norms = drawn(0), []
@@ -67,6 +67,9 @@ def check_meshes(*meshes):
             for optimizer in muon, wrapped, F.Optimizer(lambda params: {}, Normalized()):
                 for donate in False, True:
                     assert_same(trained(optimizer, plan, donate=donate), trained(optimizer), 1e-11)
+            mixed = F.master_weights(F.muon(0.1, spec=SPEC, others=F.adamw(0.01)))
+            actual, expected = (trained(mixed, on, dtype=torch.bfloat16)[0] for on in (plan, None))
+            assert_same(actual, expected, 1e-6)
 
 
 @on_ranks(2)
