@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .decisions.evaluation import calibrate, compare, decide
     from .diagnostics.doctor import diagnose
     from .engine import Engine, generate
+    from .objectives.protocol import Objective
     from .settings import Settings
     from .system.launch import spawn
     from .text import Tokenizer
@@ -25,6 +26,7 @@ _HOMES = {
     "save_state": "checkpoint.state",
     "load_state": "checkpoint.state",
     "Settings": "settings",
+    "Objective": "objectives.protocol",
     "train": "training.trainer",
     "evaluate": "training.evaluation",
     "decide": "decisions.evaluation",
@@ -38,8 +40,8 @@ _HOMES = {
     "generate": "engine",
 }
 __all__ = [
-    "Checkpoint", "Engine", "Settings", "Tokenizer", "batches", "calibrate", "compare", "decide", "diagnose",
-    "evaluate", "generate", "load", "load_state", "save", "save_adapter", "save_state", "spawn", "train",
+    "Checkpoint", "Engine", "Objective", "Settings", "Tokenizer", "batches", "calibrate", "compare", "decide",
+    "diagnose", "evaluate", "generate", "load", "load_state", "save", "save_adapter", "save_state", "spawn", "train",
 ]  # fmt: skip
 
 

@@ -7,11 +7,12 @@ Nothing here imports torch, so that `deltafold train --help` is quick.
 import os
 import reprlib
 import sys
+from array import array
 from collections.abc import Sequence
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import PurePath
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 PathName = str | os.PathLike[str]
 Paths = PathName | Sequence[PathName]
@@ -21,18 +22,19 @@ MAX_NPROC = 256
 _MAX_ROWS = 1 << 16
 USUAL_LENGTH = 2048  # of a row, unless the model has fewer positions
 
-# The name that --objective takes, and the module (relative to `runtime`) and class that serve it.
+# Short names for --objective, which takes any MODULE:NAME.
 OBJECTIVES = {
-    "lm": ("objectives.language_model", "LanguageModel"),
-    "decision": ("decisions.objective", "Decision"),
+    "lm": "deltafold.runtime.objectives.language_model:LanguageModel",
+    "decision": "deltafold.runtime.decisions.objective:Decision",
 }
 
 
 @dataclass(frozen=True)
 class Rule:
-    """What an option means and accepts. `kind` is int, float, bool, str, `os.PathLike`, `list` or `tuple`.
+    """What an option means and accepts. `kind` is int, float, bool, str, `os.PathLike`, or one of three sequences.
 
-    A `list` holds paths. A `tuple` holds words, and is stored as one string with commas between them.
+    A `list` holds paths. A `tuple` holds words, and is stored as one string with commas between them. An `array` holds
+    numbers, which may be given as such a string.
     """
 
     section: str
@@ -88,8 +90,7 @@ class Settings:
     data: Paths | None = _option(
         None, _DATA, list, "A file, folder or pattern. Repeat it for several.", "a built-in sample", may_change=True)
     objective: str = _option(
-        "lm", _DATA, str, "What is learned: text, or decision records, which have defaults of their own.",
-        choices=tuple(OBJECTIVES))
+        "lm", _DATA, str, "What is learned: lm for text, decision for decision records, or your own MODULE:NAME.")
     columns: str | None = _option(
         None, _DATA, str, "Name columns that are not recognised, as in prompt=Frage,completion=Antwort.",
         may_change=True)
@@ -118,7 +119,7 @@ class Settings:
     schedule: str | None = _option(
         None, _STEPS, str, "How the rate falls after warm-up.", "cosine", choices=("cosine", "linear", "constant"))
     final_lr: float = _option(0.0, _STEPS, float, "The rate that the schedule ends at.", least=0)
-    weight_decay: float = _option(0.0, _STEPS, float, "AdamW's decay, on matrices only.", least=0)
+    weight_decay: float = _option(0.0, _STEPS, float, "Decoupled weight decay, on matrices only.", least=0)
     beta1: float = _option(0.9, _STEPS, float, "AdamW's decay of the mean gradient.", least=0, below=1)
     beta2: float = _option(0.999, _STEPS, float, "AdamW's decay of the squared gradient.", least=0, below=1)
     eps: float = _option(1e-8, _STEPS, float, "AdamW's epsilon.", above=0)
@@ -181,6 +182,17 @@ class Settings:
     imports: str | Sequence[str] | None = _option(
         None, _MODEL, list, "A Python file or module to import first, which registers your own layers. Repeat it for "
         "several.", may_change=True)
+    revision: str | None = _option(None, _MODEL, str, "A hub model's branch, tag or commit.", may_change=True)
+    data_weights: Sequence[float] | None = _option(
+        None, _DATA, array, "Each --data entry's share of the training rows, as in 3,1.", "their sizes", above=0)
+    optimizer: str = _option(
+        "adamw", _STEPS, str, "muon is for the hidden matrices, and leaves the rest to AdamW.",
+        choices=("adamw", "muon"))
+    freeze: str | Sequence[str] | None = _option(
+        None, _STEPS, tuple, "Leaves that do not train, by any part of their path, as in embed,layers.0,*.mlp.down.")
+    extend: bool = _option(
+        False, _RESULTS, bool, "With --resume, go on to a higher --steps or --epochs, on a new schedule.",
+        may_change=True)
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -199,7 +211,11 @@ class Settings:
             _refuse(f"--batch times --accumulate is {rows:,}, and must be at most {_MAX_ROWS:,}. They count rows.")
         if self.resume and self.out is None:
             _refuse("--resume needs --out, the folder of the run to continue.")
-        if self.eval_every and not (self.eval_data or self.eval_split):
+        if self.extend and not self.resume:
+            _refuse("--extend continues a run, so it needs --resume and --out.")
+        if self.objective not in OBJECTIVES and not all(self.objective.partition(":")):
+            _refuse(f"--objective {self.objective!r} is unknown. Choose one of: {', '.join(OBJECTIVES)}, MODULE:NAME.")
+        if self.eval_every and not (self.eval_data or self.eval_split or self.resume):
             _refuse("--eval-every has nothing to evaluate. Add --eval-data FILE or --eval-split 0.05.")
         if self.warmup and self.warmup > 1 and self.warmup % 1:
             _refuse(f"--warmup {self.warmup} is neither a whole number of steps nor a share below 1.")
@@ -209,15 +225,47 @@ class Settings:
         return [flag(name) for name in names if getattr(self, name) != getattr(Settings, name)]
 
 
+if TYPE_CHECKING:
+
+    @dataclass(frozen=True, kw_only=True)
+    class Resolved(Settings):
+        """Settings with their defaults filled in. Only `steps` may still be None, until the data has been read."""
+
+        dtype: str
+        seq_len: int
+        steps: int
+        batch: int
+        accumulate: int
+        lr: float
+        warmup: float
+        schedule: str
+        lora_rank: int
+        mtp_depth: int
+        save_every: int
+
+else:  # users get these settings back, and compare them with their own
+    Resolved = Settings
+
+
 ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"))  # two ways to say one thing
 _EXCLUSIVE = (*ALTERNATIVES, ("mtp_only", "lora_rank"), ("mtp_only", "adapter"))
 SCORING = (  # the options that evaluation shares
     *("model", "adapter", "dtype", "device", "backend", "nproc", "mesh", "data", "columns", "chat_template"),
-    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss", "imports"),
+    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss", "imports", "revision"),
 )
 DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_"))), "out")  # and decisions
 RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Settings)}
 SHARDING = tuple(name for name, rule in RULES.items() if rule.section == _SHARDING)
+OF_THE_LM_LOSS = (  # and of its data. Other objectives refuse them
+    *("columns", "weighting", "data_weights"),
+    *(name for name, rule in RULES.items() if rule.section in (_MTP, _EXPERTS)),
+)
+
+
+def words(text: str | Sequence[str] | None) -> tuple[str, ...]:
+    """The words of an option that is stored with commas between them."""
+    listed = text.split(",") if isinstance(text, str) else text or ()
+    return tuple(word.strip() for word in listed if word.strip())
 
 
 def flag(name: str) -> str:
@@ -226,15 +274,23 @@ def flag(name: str) -> str:
 
 def _checked(option: Field[Any], value: Any) -> Any:
     """`value` in the one form that is stored and compared: paths as strings, and numbers in their option's type."""
-    rule, said = RULES[option.name], f"{flag(option.name)} {value!r}"
+    rule = RULES[option.name]
+    said = f"{flag(option.name)} {value!r}"
     if rule.kind is list:
         several = isinstance(value, Sequence) and not isinstance(value, str)
         return tuple(user_path(path, flag(option.name)) for path in (value if several else [value]))
     if rule.kind is tuple:
-        words = [value] if isinstance(value, str) else value
-        if not isinstance(words, Sequence) or not all(isinstance(word, str) for word in words):
+        listed = [value] if isinstance(value, str) else value
+        if not isinstance(listed, Sequence) or not all(isinstance(word, str) for word in listed):
             _refuse(f"{said} must be a string or a list of strings.")
-        return ",".join(words)
+        return ",".join(listed)
+    if rule.kind is array:
+        try:
+            items = [value] if isinstance(value, str) else list(value)
+            numbers = [x for item in items for x in (map(float, item.split(",")) if isinstance(item, str) else [item])]
+        except (TypeError, ValueError):
+            _refuse(f"{said} must be numbers with commas between them, or a list of numbers.")
+        return tuple(checked_number(flag(option.name), number, float, above=rule.above) for number in numbers)
     if rule.kind is os.PathLike:
         return user_path(value, flag(option.name))
     if rule.kind in (int, float):

@@ -46,7 +46,14 @@ class Command(TyperCommand):
             value = ctx.params.get(param.name)
             if value and param.metavar in _PATH_METAVARS:
                 ctx.params[param.name] = _expanded(value, param.opts[0])
-        return super().invoke(ctx)
+        try:
+            return super().invoke(ctx)
+        except ValueError as error:
+            from ...functional.core.errors import InputError
+
+            if not isinstance(error, InputError) or YAML_PATH not in ctx.meta or ctx.meta[YAML_PATH].name in str(error):
+                raise
+            raise InputError(f"{str(error).rstrip('.')}. (Options were read from {ctx.meta[YAML_PATH]}.)") from None
 
     def _take_yaml_path(self, args: list[str]) -> Path | None:
         valued = {flag for option in self.params if not getattr(option, "is_flag", True) for flag in option.opts}

@@ -4,10 +4,14 @@ Use a shared option as an annotation: `device: Device = "auto"`.
 """
 
 import inspect
+import logging
 import os
+from array import array
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import wraps
 from itertools import permutations
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,9 +19,10 @@ from typer import Option
 
 from ..settings import ALTERNATIVES, RULES, Settings, flag
 from ..system.terminal import command_output
+from .command import YAML_PATH
 
-_PARSED_AS: dict[Any, Any] = {list: list[str], tuple: list[str], os.PathLike: str}
-_METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH", tuple: "NAMES"}
+_PARSED_AS: dict[Any, Any] = {list: list[str], tuple: list[str], array: list[str], os.PathLike: str}
+_METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH", tuple: "NAMES", array: "X,X"}
 
 
 def option(name: str, reworded: str | None = None) -> Any:
@@ -34,7 +39,7 @@ def option(name: str, reworded: str | None = None) -> Any:
 
 Model = Annotated[str, option("model")]
 Adapter = Annotated[str | None, option("adapter")]
-Revision = Annotated[str | None, Option(metavar="TEXT", help="A hub model's branch, tag or commit.")]
+Revision = Annotated[str | None, option("revision")]
 Dtype = Annotated[str | None, option("dtype", "The dtype of the weights.")]
 Device = Annotated[str, option("device")]
 Backend = Annotated[str, option("backend")]
@@ -75,8 +80,8 @@ def takes_settings(
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Decorate `command(settings, ...)`: it gains these options beside its own. `helps` rewords some of them."""
 
-    if "model" in names and "imports" not in names:  # it may be made of the user's own layers
-        names = (*names, "imports")
+    if "model" in names:
+        names = tuple(dict.fromkeys([*names, "revision", "imports"]))
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
@@ -100,12 +105,45 @@ def _settings(context: typer.Context, values: dict[str, Any]) -> Settings:
         for typed, filed in permutations(pair):
             if (sources.get(typed), sources.get(filed)) == ("COMMANDLINE", "DEFAULT_MAP"):
                 named.pop(filed, None)
+    if sources.get("out") == "DEFAULT_MAP" and "out" in named:
+        named["out"] = _out_of_file(context.meta[YAML_PATH], named["out"])
     settings = Settings(**named)
-    if not settings.resume:
-        return settings
-    from ..training.run_record import recalled
+    if settings.resume:
+        from ..training.resuming import resumed_on_command_line
 
-    return recalled(settings, named)
+        return resumed_on_command_line(settings, named)
+    if settings.adapter and "model" not in named:
+        return replace(settings, model=_base_of(str(settings.adapter)))
+    return settings
+
+
+def _base_of(adapter: str) -> str:
+    """The adapter's own base. If that is unknown or gone, the default model serves an adapter that fits it."""
+    from ... import models
+    from ...functional import InputError
+    from ..checkpoint import base_of
+    from ..checkpoint.peft_reading import read_adapter
+
+    try:
+        return base_of(adapter)
+    except InputError as error:
+        try:
+            read_adapter(adapter, models.preset(str(Settings.model)))
+        except InputError:
+            raise error from None
+        logging.getLogger("deltafold").warning("%s Using the preset %s, which it fits.", error, Settings.model)
+        return str(Settings.model)
+
+
+def _out_of_file(path: Path, out: str) -> str:
+    """The `out` of a YAML file. A run's own file means the folder that it is in now, unless that line was edited."""
+    if path.name != "settings.yaml":
+        return out
+    from ..training.run_record import RECORD, RunRecord
+
+    if (path.parent / RECORD).is_file() and RunRecord.read(path.parent).settings.out == out:
+        return str(path.parent)
+    return out
 
 
 def _parameter(name: str, reworded: str | None = None) -> inspect.Parameter:

@@ -20,7 +20,8 @@ def train(settings: Settings, as_json: AsJson = False) -> None:
     with exiting_on_second_signal():
         result = trainer.train(settings)
     if as_json and is_first_rank():
-        print(json.dumps({"out": str(result.out), "folder": str(result.folder), **result.metrics}))
+        folders = {"out": result.out, "folder": result.folder, "best": result.best}
+        print(json.dumps(result.metrics | {name: str(path) for name, path in folders.items() if path}))
     elif result.settings.data is None and result.folder.name == "model" and "RANK" not in os.environ:
         from ..engine.streaming import show_sample
 

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ... import functional as F
-from ... import models
 from ...functional.core.tree import Tree
 from ...models.losses.candidates import candidate_loss
+from ..objectives.datasets import Data
 from ..objectives.protocol import Loss, Objective
-from ..settings import RULES, Paths, Settings
 from ..system.files import write_files
 from . import overlap
 from .audit import audit_trainable, checksums, require_unchanged
@@ -32,20 +31,15 @@ _RECIPE = {
 }  # fmt: skip
 _RECIPE_STEPS = 120
 _RECIPE_ADAPTER = {"lora_rank": 16, "lora_dropout": 0.05, "lora_targets": "attention"}
-_NOT_FOR_DECISIONS = [
-    name for name in RULES if name.startswith(("mtp_", "balance_", "router_", "columns", "weighting"))
-]
 
 
 class Decision(Objective):
     unit = "question"
 
-    @staticmethod
-    def defaults(settings: Settings, config: models.Config) -> dict[str, Any]:
-        if settings.data is None:
+    def defaults(self) -> dict[str, Any]:
+        settings = self.settings
+        if self.data is None:
             raise F.InputError("--objective decision needs --data. `deltafold records` makes it from a table.")
-        if given := settings.given(*(name for name in _NOT_FOR_DECISIONS if name != "mtp_depth" or settings.mtp_depth)):
-            raise F.InputError(f"{given[0]} has no effect with --objective decision. Leave it out.")
         if settings.lora_rank == 0 and not settings.adapter:
             raise F.InputError("--lora-rank 0: decisions train an adapter, never the whole model. Leave it out.")
         steps = {} if settings.epochs else {"steps": _RECIPE_STEPS}
@@ -55,19 +49,14 @@ class Decision(Objective):
     def _decider(self) -> DecisionModel:
         return DecisionModel.of(self.settings, self.model)
 
-    def datasets(self) -> tuple[QuestionSet, QuestionSet | None]:
-        settings = self.settings
-        data, held_out = self._read(settings.data or ()), None
-        if settings.eval_split:
-            data, held_out = data.split(settings.eval_split, settings.seed)
-        elif settings.eval_data is not None:
-            held_out = self._read(settings.eval_data)
+    def datasets(self) -> tuple[Data, Data | None]:
+        data, held_out = cast(tuple[QuestionSet, QuestionSet | None], super().datasets())
         if held_out is not None:
             self._trained_on(data).check(held_out.questions)
         return data, held_out
 
-    def _read(self, paths: Paths) -> QuestionSet:
-        questions = supervised(read_questions(paths))
+    def read(self, data: Any) -> QuestionSet:
+        questions = supervised(read_questions(data))
         prompts, letters = self._decider.prompts(questions), self._decider.readout.letters
         return QuestionSet(questions, prompts, letters, self.model.config.bidirectional_prompt)
 
@@ -85,9 +74,6 @@ class Decision(Objective):
 
     def weight(self, batch: QuestionSet) -> float:
         return len(batch)
-
-    def scored_tokens(self, batch: QuestionSet) -> int:
-        return 0  # 26 rows of the output matrix are next to nothing
 
     def audit(self, shapes: Mapping[str, tuple[int, ...]], frozen: Tree) -> None:
         self._trainable, self._checksums = audit_trainable(shapes), checksums(frozen)

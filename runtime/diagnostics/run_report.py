@@ -15,7 +15,7 @@ from ..settings import flag
 from ..system.files import require_writable, write_files
 from ..system.pages import render_page
 from ..training.run_folder import METRICS, metrics_lines
-from ..training.run_record import RECORD, Record
+from ..training.run_record import RECORD, RunRecord
 from . import charts
 
 log = logging.getLogger("deltafold")
@@ -105,7 +105,7 @@ def read_run(path: Path, name: str) -> LoggedRun:
     settings = {}
     if file.name == METRICS and os.path.exists(file.parent / RECORD):
         try:
-            settings = asdict(Record.read(file.parent).settings)
+            settings = asdict(RunRecord.read(file.parent).settings)
         except InputError as error:
             notes.append(f"Its settings are not shown: {error}")
     return LoggedRun(name, last_step or 0, curves, settings, notes)

@@ -1,8 +1,8 @@
-"""The `lm` objective: next-token prediction on packed rows, with the prediction heads' and routers' losses."""
+"""The `lm` objective: next-token prediction on packed rows, with the MTP heads' and routers' losses."""
 
 from dataclasses import fields
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ... import functional as F
 from ... import models
@@ -10,7 +10,8 @@ from ...functional.batches.batch import IGNORE, WEIGHTINGS
 from ...functional.core.dispatch import say_once
 from ...functional.core.tree import Tree
 from ..data import Dataset, prepare
-from ..settings import Paths, Settings
+from ..settings import OF_THE_LM_LOSS, Settings
+from .datasets import Data
 from .protocol import Loss, Objective
 
 LOSS_OPTIONS = tuple(option.name for option in fields(models.LossOptions))
@@ -18,29 +19,36 @@ _SAMPLE_RUN = {"seq_len": 256, "batch": 4}  # with _SAMPLE_STEPS, under a minute
 _SAMPLE_STEPS = 100
 
 
+def loss_options(settings: Settings) -> models.LossOptions:
+    return models.LossOptions(**{name: getattr(settings, name) for name in LOSS_OPTIONS})
+
+
 class LanguageModel(Objective):
-    @staticmethod
-    def defaults(settings: Settings, config: models.Config) -> dict[str, Any]:
-        if settings.data is not None:
+    unit = "row"
+    lm_options = OF_THE_LM_LOSS
+
+    def defaults(self) -> dict[str, Any]:
+        if self.data is not None:
             return {}
-        return _SAMPLE_RUN if settings.epochs else {**_SAMPLE_RUN, "steps": _SAMPLE_STEPS}
+        return _SAMPLE_RUN if self.settings.epochs else {**_SAMPLE_RUN, "steps": _SAMPLE_STEPS}
 
     @cached_property
     def options(self) -> models.LossOptions:
-        return models.LossOptions(**{name: getattr(self.settings, name) for name in LOSS_OPTIONS})
+        return loss_options(self.settings)
 
-    def datasets(self) -> tuple[Dataset, Dataset | None]:
-        settings, data = self.settings, self.read(self.settings.data)
-        if settings.eval_split:
-            return data.split(settings.eval_split, settings.seed)
-        return data, None if settings.eval_data is None else self.read(settings.eval_data)
-
-    def read(self, files: Paths | None) -> Dataset:
-        length, columns, vocabulary = self.settings.seq_len, self.settings.columns, self.model.config.vocab_size
-        assert length is not None
-        if self.model.config.bidirectional_prompt:
+    def read(self, data: Any) -> Dataset:
+        config, settings = self.model.config, self.settings
+        if config.bidirectional_prompt:
             say_once("This model was trained to read prompts both ways, but next-token prediction runs it causally.")
-        return prepare(files, self.model.tokenizer, length=length, vocab_size=vocabulary, columns=columns)
+        return prepare(
+            data, self.model.tokenizer, length=settings.seq_len, vocab_size=config.vocab_size, columns=settings.columns
+        )
+
+    def datasets(self) -> tuple[Data, Data | None]:
+        data, held_out = super().datasets()
+        if self.settings.data_weights:
+            data = cast(Dataset, data).mix(self.settings.data_weights)
+        return data, held_out
 
     def split(self, batch: F.Batch, parts: int) -> list[F.Batch]:
         if self.settings.weighting != "token":  # which packing has already done
@@ -59,6 +67,3 @@ class LanguageModel(Objective):
         power = 1 - WEIGHTINGS[self.settings.weighting]
         counts = (int(counted.sum()) for counted in F.unpack(batch, batch.labels != IGNORE))
         return sum(count**power for count in counts if count)
-
-    def scored_tokens(self, batch: F.Batch) -> int:
-        return len(batch.targets.index)

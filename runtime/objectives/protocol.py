@@ -1,61 +1,81 @@
-"""What is learned. The trainer knows batches and losses only through this seam."""
+"""What is learned. The trainer knows data, batches and losses only through this seam."""
 
+import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 from torch import Tensor
 
 from ... import functional as F
 from ...functional.core.tree import Tree
-from ...models import Config
 from ..checkpoint import Source
-from ..settings import OBJECTIVES, Settings
+from ..settings import OBJECTIVES, OF_THE_LM_LOSS, Resolved, Settings
+from ..system.user_code import import_code
+from .datasets import Data, PlainRecords
+from .live_model import LiveModel
 
 Loss = tuple[Tensor, dict[str, Tensor]]
 
 
-class Data(Protocol):
-    """A run's examples. `rows` counts whatever `--batch` counts, over a whole step; batches are on the host."""
-
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the contents, by which a resumed run notices a change."""
-
-    def describe(self) -> str: ...
-
-    def steps_per_epoch(self, rows: int) -> int: ...
-
-    def batch(self, step: int, *, rows: int, seed: int) -> Any:
-        """The whole batch of a step, counted from 0. It depends on these three alone."""
-
-    def in_order(self, rows: int) -> Iterator[Any]:
-        """Every example once, for evaluation."""
-
-
 class Objective(ABC):
-    """A micro-batch may be any value that has `.to(device)` and a `.context`."""
+    """Subclass it as a dataclass, whose fields are the objective's own settings. Only `loss` must be defined.
 
-    unit = "row"  # what --batch counts
+    A step goes `read(...).batch(step)`, `prepare`, `split`, `loss`. The trainer works on a copy of the objective, on
+    which it sets three attributes:
 
-    def __init__(self, settings: Settings, model: Source) -> None:
-        """`settings` have their defaults filled in, except the steps."""
-        self.settings, self.model = settings, model
+    - `settings`: the run's `Settings`.
+    - `model`: its `config` and `tokenizer`.
+    - `data`: the training files, or the records that were given in Python.
+    """
 
-    @staticmethod
-    @abstractmethod
-    def defaults(settings: Settings, config: Config) -> dict[str, Any]:
-        """Values for options that were left at None. They come before the trainer's own."""
+    unit: ClassVar[str] = "record"  # what --batch counts
+    lm_options: ClassVar[tuple[str, ...]] = ()  # those of `OF_THE_LM_LOSS` that it heeds; the others are refused
 
-    @abstractmethod
+    if TYPE_CHECKING:
+        settings: Resolved
+        model: Source
+        data: Any
+
+    def defaults(self) -> dict[str, Any]:
+        """Values for the `settings` that were left at None, which come before the trainer's own."""
+        return {}
+
+    def read(self, data: Any) -> Data:
+        """The examples in files or records. By default, a batch is a list of records as they were parsed."""
+        return PlainRecords.read(data)
+
     def datasets(self) -> tuple[Data, Data | None]:
         """The training data, and the held-out data if there is any."""
+        settings = self.settings
+        data: Any = self.read(self.data)
+        if settings.eval_split:
+            return data.split(settings.eval_split, settings.seed)
+        return data, None if settings.eval_data is None else self.read(settings.eval_data)
 
-    @abstractmethod
+    def prepare(self, batch: Any, model: LiveModel) -> Any:
+        """Turn a whole batch of the data into what `split` takes. It may score or sample with the current `model`.
+
+        It runs on the main thread of every rank, just before the step, and also for held-out batches. It must depend
+        on its arguments alone, so that all ranks agree and a resumed run repeats it.
+        """
+        return batch
+
     def split(self, batch: Any, parts: int) -> Sequence[Any]:
-        """A step's batch as micro-batches, weighted so that their losses add up to the step's."""
+        """A prepared batch as micro-batches, each with `.to(device)` and `.context`, whose losses add up."""
+        if not isinstance(batch, F.Batch):
+            name = type(self).__name__
+            raise F.InputError(
+                f"{name}.prepare gave a {type(batch).__name__}. Return an F.Batch from it, or define {name}.split."
+            )
+        if batch.context.rows % parts:
+            raise F.InputError(
+                f"{type(self).__name__}.prepare gave {batch.context.rows} rows, which do not divide into {parts} "
+                "micro-batches. Define `split`, and fill the batch up there with empty rows, as F.pack_rows can."
+            )
+        return F.split(batch, parts)
 
     @abstractmethod
     def loss(self, params: Tree, batch: Any, *, run: F.Run) -> Loss:
@@ -65,27 +85,59 @@ class Objective(ABC):
         """The same for evaluation. These are logged as `eval_loss` and `eval_NAME`."""
         return self.loss(params, batch, run=run)
 
-    @abstractmethod
     def weight(self, batch: Any) -> float:
-        """What a whole batch's loss is a mean over, so that the losses of several batches can be averaged."""
+        """What a prepared batch's loss is a mean over, so that held-out batches can be averaged."""
+        return self.scored_tokens(batch) if isinstance(batch, F.Batch) else 1
 
-    @abstractmethod
     def scored_tokens(self, batch: Any) -> int:
-        """How many of a whole batch's tokens go through the output matrix, for counting FLOPs."""
+        """How many of a prepared batch's tokens go through the LM head, for counting FLOPs."""
+        return len(batch.targets.index) if isinstance(batch, F.Batch) else 0
 
     def audit(self, shapes: Mapping[str, tuple[int, ...]], frozen: Tree) -> None:  # noqa: B027
         """Raise if the wrong leaves train; `shapes` are theirs, whole. Every rank calls it before the first step."""
 
     def annotate(self, data: Any, folder: Path) -> None:  # noqa: B027
-        """Add files to a checkpoint's or the result's `folder`, about the training `data`. One rank calls it."""
+        """Add files to a checkpoint's or a result's `folder`, about the training `data`. One rank calls it."""
 
     def finish(self, frozen: Tree, out: Path, result: Path | None, summary: Mapping[str, Any]) -> None:  # noqa: B027
-        """Check and add files after the last step. Every rank calls it; `result` is None on those that write nothing.
+        """Check and add files after the last step. Every rank calls it.
 
-        `result` is the new `model` or `adapter` folder in `out`, and `summary` is `Result.metrics`.
+        Args:
+            frozen: this rank's leaves that did not train.
+            out: the run's folder.
+            result: the new `model` or `adapter` folder in it, or None on the ranks that write nothing.
+            summary: the last step's metrics.
         """
 
 
-def objective_class(name: str) -> type[Objective]:
-    module, attribute = OBJECTIVES[name]
-    return getattr(import_module(f"..{module}", __package__), attribute)
+def bound(objective: Objective, settings: Settings, model: Source, records: Any = None) -> Objective:
+    """The copy of `objective` that a run uses. It may be a frozen dataclass."""
+    unheeded = [name for name in OF_THE_LM_LOSS if name not in objective.lm_options]
+    if given := settings.given(*(name for name in unheeded if name != "mtp_depth" or settings.mtp_depth)):
+        name = type(objective).__name__
+        said = f"the objective {name}" if settings.objective == "lm" else f"--objective {settings.objective}"
+        raise F.InputError(f"{given[0]} has no effect with {said}. Leave it out.")
+    objective = copy.copy(objective)
+    vars(objective).update(settings=cast(Resolved, settings), model=model, data=records or settings.data)
+    return objective
+
+
+def named_objective(name: str) -> Objective:
+    """What `--objective` names: one that comes with deltafold, or `MODULE:NAME`."""
+    module, _, attribute = OBJECTIVES.get(name, name).partition(":")
+    import_code([module])
+    return checked_objective(getattr(import_module(module), attribute, None), f"--objective {name}")
+
+
+def checked_objective(value: Any, said: str) -> Objective:
+    """`value` as an objective. A class stands for its instance with the default settings."""
+    if isinstance(value, type) and issubclass(value, Objective):
+        try:
+            value = value()
+        except TypeError as error:
+            raise F.InputError(f"{said} cannot be made as it is: {error}") from None
+    if not isinstance(value, Objective):
+        raise F.InputError(f"{said} must be a runtime.Objective, or a subclass of it, not {type(value).__name__}.")
+    if taken := sorted(vars(value).keys() & {"settings", "model", "data"}):
+        raise F.InputError(f"{said} has a field called {taken[0]!r}, which the trainer sets. Rename it.")
+    return value

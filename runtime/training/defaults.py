@@ -2,21 +2,23 @@
 
 import codecs
 import dataclasses
+import math
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ... import functional as F
 from ... import models
+from ...models.projections import projections
 from ..checkpoint import Source, describe
 from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.peft_reading import read_adapter
 from ..data.dataset import steps_in
-from ..objectives.protocol import objective_class
-from ..settings import RULES, USUAL_LENGTH, Settings
+from ..settings import RULES, USUAL_LENGTH, Resolved, Settings, flag
 from ..system.devices import choose_dtype
 from ..system.user_code import import_code
+from .given import Given
 
 _LORA = ("lora_alpha", "lora_dropout", "lora_targets")
 _MTP = tuple(name for name in RULES if name.startswith("mtp_") and name != "mtp_depth")
@@ -28,12 +30,16 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 def open_model(settings: Settings, weights: bool = True) -> Source:
     """The model that the settings name, with their chat template. No weights are read yet."""
     import_code(settings.imports or ())
-    source = describe(settings.model, weights, settings.adapter).with_seed(settings.seed)
+    source = describe(settings.model, weights, settings.adapter, settings.revision)
+    return with_given_template(source.with_seed(settings.seed), settings)
+
+
+def with_given_template(source: Source, settings: Settings) -> Source:
     template = _read_template(settings)
     if template is None:
         return source
     if source.tokenizer is None:
-        raise F.InputError(f"--chat-template needs a tokenizer, and {settings.model} has none.")
+        raise F.InputError(f"--chat-template needs a tokenizer, and {source.name or 'the model'} has none.")
     return dataclasses.replace(source, tokenizer=source.tokenizer.with_template(template))
 
 
@@ -53,13 +59,16 @@ def _read_template(settings: Settings) -> str | None:
         raise F.InputError(f"--chat-template {path} cannot be read as UTF-8 or UTF-16 text: {error}") from None
 
 
-def with_defaults(settings: Settings, source: Source, device: torch.device) -> Settings:
+def with_defaults(settings: Settings, source: Source, device: torch.device, given: Given = Given()) -> Resolved:
     """Settings that stay the same when they are given again. Only the steps may still be open: they need the data."""
     config = source.config
     settings = _filled(settings, {"adapter": source.adapter_folder})
-    if settings.adapter and (given := ["--lora-rank"] if settings.lora_rank else settings.given(*_LORA)):
-        raise F.InputError(f"{given[0]} cannot change the adapter {settings.adapter}. Leave out one of the two.")
-    settings = _filled(settings, objective_class(settings.objective).defaults(settings, config))
+    if settings.adapter:
+        settings = _without_the_adapters_options(settings, config)
+    objective = given.objective_for(settings, source)
+    settings = _filled(settings, objective.defaults())
+    if "mtp_depth" not in objective.lm_options:
+        settings = _filled(settings, {"mtp_depth": 0})
     adapts = bool(settings.lora_rank or settings.adapter)
     if settings.lora_rank:
         lora = {"lora_alpha": 2 * settings.lora_rank, "lora_dropout": 0, "lora_targets": "all-linear"}
@@ -77,30 +86,49 @@ def with_defaults(settings: Settings, source: Source, device: torch.device) -> S
         settings = dataclasses.replace(settings, mtp_depth=settings.mtp_heads or int(_heads_train(settings, config)))
     _check_precision(settings, frozen_base=adapts or settings.mtp_only)
     check_heads(settings, config, adapts)
-    if not adapts and (given := settings.given(*_LORA)):
-        raise F.InputError(f"{given[0]} has no effect without an adapter. Add --lora-rank 16.")
-    if not config.experts and (given := settings.given(*_EXPERTS)):
-        raise F.InputError(f"{given[0]} has no effect: this model has no experts. Leave it out.")
+    if not adapts and (named := settings.given(*_LORA)):
+        raise F.InputError(f"{named[0]} has no effect without an adapter. Add --lora-rank 16.")
+    if not config.experts and (named := settings.given(*_EXPERTS)):
+        raise F.InputError(f"{named[0]} has no effect: this model has no experts. Leave it out.")
     if settings.final_lr and settings.schedule == "constant":
         raise F.InputError("--final-lr has no effect with --schedule constant. Leave out one of the two.")
-    return settings
+    if settings.eval_every and not (settings.eval_data or settings.eval_split):
+        raise F.InputError("--eval-every has nothing to evaluate: this run has no held-out data.")
+    return cast(Resolved, settings)
+
+
+def _without_the_adapters_options(settings: Settings, config: models.Config) -> Settings:
+    """An adapter has its own rank and targets. Options may repeat them, as its run's settings.yaml does."""
+    named = [name for name in ("lora_rank", *_LORA) if getattr(settings, name) is not None]
+    if named in ([], ["lora_rank"]) and not settings.lora_rank:
+        return settings
+    leaves = F.tree.paths(adapter := read_adapter(str(settings.adapter), config)[1])
+    pairs = [pair for projection in projections(adapter).values() for pair in projection["lora"].values()]
+    held = {
+        "lora_rank": [pair["a"].shape[-2] for pair in pairs],
+        "lora_alpha": [pair["spec"].scale * pair["a"].shape[-2] for pair in pairs],
+        "lora_dropout": [pair["spec"].dropout for pair in pairs],
+    }
+    for name in named:
+        value = getattr(settings, name)
+        if name == "lora_targets":
+            is_same = F.tree.paths(models.lora.spec(config, targets=value)).keys() == leaves.keys()
+        else:
+            is_same = all(math.isclose(value, each) for each in held[name]) or (name == "lora_rank" and not value)
+        if not is_same:
+            raise F.InputError(
+                f"{flag(name)} {value} cannot change the adapter {settings.adapter}. Leave out one of the two."
+            )
+    return dataclasses.replace(settings, lora_rank=None, lora_alpha=None, lora_dropout=None, lora_targets=None)
 
 
 def row_length(settings: Settings, config: models.Config) -> int:
     return settings.seq_len or min(USUAL_LENGTH, config.max_positions)
 
 
-def with_steps(settings: Settings, steps_per_epoch: int) -> Settings:
+def with_steps(settings: Resolved, steps_per_epoch: int) -> Resolved:
     steps = settings.steps or steps_in(settings.epochs or 1, steps_per_epoch)
     return dataclasses.replace(settings, steps=steps, epochs=None)
-
-
-def warmup_steps(settings: Settings) -> int:
-    assert settings.steps is not None and settings.warmup is not None
-    warmup = round(settings.warmup * settings.steps if settings.warmup < 1 else settings.warmup)
-    if warmup > settings.steps:
-        raise F.InputError(f"--warmup {warmup} is longer than the run's {settings.steps} steps. Shorten it.")
-    return warmup
 
 
 def _filled(settings: Settings, values: dict[str, Any]) -> Settings:
@@ -114,9 +142,14 @@ def _heads_train(settings: Settings, config: models.Config) -> bool:
 
 
 def _usual_rate(source: Source, small_part: bool) -> float:
-    if source.folder is None:  # random weights, where wider models want lower rates
-        return float(f"{min(3e-3, 0.4 / source.config.hidden_size):.1g}")
+    if source.folder is None:
+        return rate_for_random_weights(source.config)
     return 2e-4 if small_part else 1e-5
+
+
+def rate_for_random_weights(config: models.Config) -> float:
+    """Wider models want lower rates."""
+    return float(f"{min(3e-3, 0.4 / config.hidden_size):.1g}")
 
 
 def _check_precision(settings: Settings, frozen_base: bool) -> None:
@@ -129,18 +162,20 @@ def _check_precision(settings: Settings, frozen_base: bool) -> None:
 
 
 def check_heads(settings: Settings, config: models.Config, adapts: bool) -> None:
-    own, depth = len(config.mtp_blocks), settings.mtp_depth or 0
-    heads, given = max(own, settings.mtp_heads or 0), settings.given(*_MTP)
+    stored = len(config.mtp_blocks)
+    heads = max(stored, settings.mtp_heads or 0)
+    depth = settings.mtp_depth or 0
+    given = settings.given(*_MTP)
     if not heads and (depth or given):
         asked = given[0] if given else f"--mtp-depth {depth}"
-        raise F.InputError(f"{asked}: this model has no prediction head. Add --mtp-heads 1 to train a new one.")
+        raise F.InputError(f"{asked}: this model has no MTP head. Add --mtp-heads 1 to train a new one.")
     if given and not depth:
         raise F.InputError(f"{given[0]} has no effect at --mtp-depth 0. Set --mtp-depth 1 or more.")
-    if settings.mtp_heads and settings.mtp_heads < own:
-        raise F.InputError(f"--mtp-heads {settings.mtp_heads}: the model has {own} already. Use --mtp-depth.")
-    if heads > own and adapts:
+    if settings.mtp_heads and settings.mtp_heads < stored:
+        raise F.InputError(f"--mtp-heads {settings.mtp_heads}: the model has {stored} already. Use --mtp-depth.")
+    if heads > stored and adapts:
         raise F.InputError("--mtp-heads: an adapter cannot hold a new head. Train the head first, with --mtp-only.")
-    if heads > own and heads > depth:
+    if heads > stored and heads > depth:
         raise F.InputError(f"--mtp-heads {heads} adds heads that --mtp-depth {depth} would never train. Raise that.")
     if 1 < heads < depth:
         raise F.InputError(

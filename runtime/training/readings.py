@@ -7,14 +7,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...functional.core.dispatch import say_once
 from ..system.devices import device_module
+
+# The trainer's own columns of metrics.jsonl, beside those that start with `eval_`.
+_TAKEN = frozenset((
+    "step", "epoch", "loss", "grad_norm", "lr", "skipped", "tokens", "seconds", "tokens_per_s", "tflops", "mfu",
+    "memory_gib", "initial_eval_loss",
+))  # fmt: skip
+
+
+def without_clashes(metrics: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A loss's metrics, with `user_` before each name that would overwrite one of the trainer's."""
+    renamed = {}
+    for name, value in metrics.items():
+        logged = str(name)
+        while logged in _TAKEN or logged.startswith("eval_") or (logged != name and logged in metrics):
+            logged = f"user_{logged}"
+        if logged != str(name):
+            say_once(f"The trainer has a metric of its own called {name!r}, so yours is logged as {logged!r}.")
+        renamed[logged] = value
+    return renamed
 
 
 class Moment:
     """The time at which the device gets as far as the work queued up to now."""
 
     def __init__(self, device: torch.device) -> None:
-        self._time, self._event = time.perf_counter(), None
+        self._time = time.perf_counter()
+        self._event = None
         if device.type != "cpu":
             self._event = device_module(device).Event(enable_timing=True)
             self._event.record(device_module(device).current_stream(device))
@@ -28,7 +49,7 @@ class Moment:
 
 
 def _by_depth(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Whichever of each depth's loss and acceptance the heads' loss does not give itself."""
+    """For each MTP depth: the total variation from the acceptance, or a bound on that from the cross-entropy."""
     if "mtp_acceptance" in values:
         return {"mtp_tv": 1 - values["mtp_acceptance"]}
     if "mtp_ce" not in values or "ce" not in values:
@@ -45,7 +66,11 @@ class Reading:
     def __init__(
         self, step: int, values: Mapping[str, Tensor], start: Moment, tokens: int, flops: float, peak: float | None
     ) -> None:
-        self.step, self._start, self._tokens, self._flops, self._peak = step, start, tokens, flops, peak
+        self.step = step
+        self._start = start
+        self._tokens = tokens
+        self._flops = flops
+        self._peak = peak
         self._shapes = {name: value.shape for name, value in values.items()}
         joined = torch.cat([value.float().flatten() for value in values.values()])
         self._host = torch.empty(joined.shape, pin_memory=joined.device.type != "cpu").copy_(joined, non_blocking=True)

@@ -19,13 +19,16 @@ from ... import parallel
 from ...functional.core.errors import InputError
 from ..checkpoint.state import StoredState
 from ..system.files import NewerVersion, json_lines, write_files, writing
-from .run_record import RECORD, Record
+from .run_record import RECORD, RunRecord
 
 log = logging.getLogger("deltafold")
 
 METRICS = "metrics.jsonl"
 _SETTINGS = "settings.yaml"
-_RESULTS = ("checkpoints", "model", "adapter")
+BEST = "best"
+INITIAL_MODEL = "initial-model"  # copies of what was given in Python
+INITIAL_ADAPTER = "initial-adapter"
+_RESULTS = ("checkpoints", "model", "adapter", BEST, "average")
 
 
 def checkpoint_path(out: Path, step: int) -> Path:
@@ -38,29 +41,23 @@ def checkpoint_steps(out: Path) -> list[int]:
     return sorted((int(name[1]) for name in names if name), reverse=True)
 
 
-def inspect(out: Path, resume: bool) -> tuple[Record | None, int]:
-    """The run in `out` that is to be continued and the step of its newest whole checkpoint; or refuse the folder."""
-    record = earlier_run(out, resume)
-    return record, resume_step(out) if record else 0
-
-
-def earlier_run(out: Path, resume: bool) -> Record | None:
+def earlier_run(out: Path, resume: bool) -> RunRecord | None:
     """The run in `out` that is to be continued, if any. A folder that does not suit `resume` is refused."""
     has_record = os.path.isfile(out / RECORD)
     if not resume:
         # A run that never finished a step has left nothing to lose.
-        names = _RESULTS if has_record else (*_RESULTS, _SETTINGS)
+        names = _RESULTS if has_record else (*_RESULTS, _SETTINGS, INITIAL_MODEL, INITIAL_ADAPTER)
         held = [name for name in names if os.path.exists(out / name)]
         held += [METRICS] if os.path.exists(out / METRICS) and os.path.getsize(out / METRICS) else []
         if held:
             cure = "Add --resume to continue it, or name" if has_record else "Name"
             raise InputError(f"--out {out} already holds a run ({', '.join(held)}). {cure} another folder.")
         if has_record:
-            Record.read(out)  # it may be another program's file
+            RunRecord.read(out)  # it may be another program's file
         return None
     if not has_record:
         raise InputError(f"--resume: there is no run in {out}. Check --out, or leave out --resume to start one.")
-    return Record.read(out)
+    return RunRecord.read(out)
 
 
 def resume_step(out: Path, mesh: parallel.Mesh | None = None) -> int:
@@ -101,7 +98,7 @@ class RunFolder:
                 raise InputError(f"--out {out} is in use by another run. Stop that, or name another folder.") from None
         self._board: Any = None
 
-    def begin(self, record: Record, done: int) -> None:
+    def begin(self, record: RunRecord, done: int) -> None:
         """Write down the run, and forget the steps after `done`, which will be taken again."""
         with writing(self.path):
             for damaged in (checkpoint_path(self.path, step) for step in checkpoint_steps(self.path) if step > done):

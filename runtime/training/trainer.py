@@ -1,276 +1,207 @@
-"""A whole run: prepare, step, evaluate, save, and stop without losing anything."""
+"""Setting up a run: its ranks, its folder, its model and its data."""
 
 import dataclasses
+import hashlib
 import logging
-import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ... import functional as F
-from ..checkpoint import Source
-from ..checkpoint.peft_reading import read_adapter
-from ..checkpoint.source import fingerprint, origin
-from ..checkpoint.state import load_state, save_state
+from ... import models
+from ..checkpoint import Checkpoint, Source
+from ..checkpoint.peft_reading import fetch_adapter
+from ..checkpoint.source import fingerprint
 from ..checkpoint.trained import folder_fingerprint
-from ..data import prefetch
+from ..data import GivenRecords
 from ..data.dataset import plural
-from ..objectives.protocol import Data, objective_class
-from ..settings import Settings
+from ..objectives.datasets import Data
+from ..objectives.protocol import Objective
+from ..settings import Resolved, Settings
 from ..system import launch
-from ..system.devices import OutOfMemory, device_name, is_out_of_memory, peak_memory, reset_peak_memory
-from ..system.signals import StopRequest, deferred_signals, exit_for
+from ..system.devices import OutOfMemory, device_name, is_out_of_memory, reset_peak_memory
 from ..system.terminal import expendable_output, logging_to_stderr
-from .defaults import open_model, warmup_steps, with_defaults, with_steps
-from .readings import Reading
-from .run_folder import RunFolder, checkpoint_path, inspect
-from .run_record import RECORD, Record, portable_name, recalled
-from .step_log import showing_steps
+from . import given_model
+from .defaults import open_model, with_defaults, with_steps
+from .given import Given, Trainable, describe_objective, describe_optimizer, name_of
+from .loop import Loop, Result
+from .optimizer import given_optimizer, rate_schedule, warmup_steps
+from .resuming import check_same_run, resumed_in_python, schedule_start
+from .run_folder import RunFolder, earlier_run, resume_step
+from .run_record import RunRecord
 from .train_step import Stepper
-from .trainable import is_adapter, write_result
+from .trainable import adapter_spec, trained_leaves
 from .worker import Worker, check_mesh, open_worker
 
 log = logging.getLogger("deltafold")
 
-OnStep = Callable[[dict[str, Any]], bool | None]
-_ASKED_BY_CALLBACK = 1000  # no signal's number
 
+def train(
+    settings: Settings,
+    loss: Callable[..., Any] | None = None,
+    on_step: Callable[..., bool | None] | None = None,
+    *,
+    model: models.Config | Checkpoint | None = None,
+    optimizer: Callable[[Any], F.Optimizer] | None = None,
+    trainable: Trainable | None = None,
+    data: Iterable[Mapping[str, Any]] | None = None,
+    objective: Objective | type[Objective] | None = None,
+) -> Result:
+    """`deltafold train`. With `settings.nproc`, the arguments are sent to new ranks, as by `runtime.spawn`.
 
-@dataclass(frozen=True)
-class Result:
-    out: Path
-    folder: Path  # `model` or `adapter` in `out`; the last checkpoint if `on_step` stopped the run
-    metrics: dict[str, Any]  # the last step's, with `initial_eval_loss` if there is held-out data
-    settings: Settings  # with every default filled in
+    Args:
+        settings: the command's options.
+        loss: `loss(config, params, batch, *, options, run)` replaces the objective's. It is shaped like `models.loss`.
+        on_step: `on_step(metrics)` gets each line of `metrics.jsonl`, and `on_step(metrics, model)` also the model
+            after that step. Returning True saves a checkpoint and stops.
+        model: a config, which gets random weights, or a checkpoint, which is left as it was. It replaces
+            `settings.model`.
+        optimizer: makes the optimizer from the learning-rate schedule, as `lambda rate: F.adamw(rate)` does.
+            Clipping and precision are put round it.
+        trainable: `trainable(path, leaf)` says which leaves train. The rest get no gradient, state or decay.
+        data: records in any shape that a file may hold, in place of `settings.data`.
+        objective: what is learned, in place of `settings.objective`.
 
-
-def train(settings: Settings, loss: Callable[..., Any] | None = None, on_step: OnStep | None = None) -> Result:
-    """`deltafold train`.
-
-    `loss(config, params, batch, *, options, run)` replaces the objective's, and is shaped like `models.loss`.
-    `on_step(metrics)` gets each line of `metrics.jsonl`; returning True saves a checkpoint and stops.
-    With `nproc`, both run on every new rank, so they must be picklable.
+    Returns:
+        The run's folder `out`, the result's `folder`, `best`, the last `metrics` and the filled-in `settings`.
     """
-    settings = recalled(settings)
+    if not isinstance(settings, Settings):
+        raise F.InputError(f"`settings` must be a runtime.Settings, not {type(settings).__name__}.")
+    given = Given(loss, on_step, model, optimizer, trainable, None if data is None else GivenRecords(data), objective)
+    given.check(settings)
+    settings = resumed_in_python(settings, given)
     if settings.tensorboard and find_spec("tensorboard") is None:
         raise F.InputError("--tensorboard needs the extra: pip install 'deltafold[tensorboard]'")
-    if launch.must_start(settings.nproc, settings.mesh, settings.device):
-        check_mesh(open_model(settings, weights=False).config, settings)
-        return launch.spawn(settings.nproc, train, settings, loss, on_step)
-    with logging_to_stderr(), expendable_output(), open_worker(settings) as worker, ExitStack() as stack:
-        folder: list[RunFolder] = []
+    config = None
+    if model is not None:
+        source = given_model.source_of(model, settings.seed)
+        given_model.check_savable(source)
+        config = source.config
+    if not launch.must_start(settings.nproc, settings.mesh, settings.device):
+        return _train_on_rank(settings, given, config)
+    check_mesh(config or open_model(settings, weights=False).config, settings)
+    given = dataclasses.replace(given, model=given_model.on_host(model))
+    return launch.spawn(settings.nproc, _train_on_rank, settings, given, config)
 
-        def claim() -> tuple[Path, Record | None, int]:
-            out = None if settings.out is None else Path(settings.out)
-            folder.append(stack.enter_context(closing(RunFolder(out, str(settings.model)))))
-            return folder[0].path, *inspect(folder[0].path, settings.resume)
 
-        out, earlier, done = worker.on_writer(claim)
-        if earlier is not None and settings.dtype is None:  # the default depends on the device, which may change
-            settings = dataclasses.replace(settings, dtype=earlier.settings.dtype)
+def _train_on_rank(settings: Settings, given: Given, config: models.Config | None) -> Result:
+    with logging_to_stderr(), expendable_output(), open_worker(settings, config) as worker, ExitStack() as stack:
+        folder = None
+
+        def claim_folder() -> tuple[Settings, RunRecord | None]:
+            nonlocal folder
+            name = str(settings.model) if given.model is None else "model"
+            folder = stack.enter_context(closing(RunFolder(Path(settings.out) if settings.out else None, name)))
+            earlier = earlier_run(folder.path, settings.resume)
+            claimed = dataclasses.replace(settings, out=folder.path)
+            if given.model is not None:
+                stack.callback(given_model.discard_unless_begun, folder.path)
+                claimed = given_model.stored(given.model, claimed, folder.path, is_new=earlier is None)
+            return claimed, earlier
+
+        settings, earlier = worker.on_writer(claim_folder)
+        out = Path(str(settings.out))
+        done = resume_step(out, worker.mesh) if earlier else 0
         source = open_model(settings)
-        settings = with_defaults(dataclasses.replace(settings, out=out), source, worker.device)
-        record, data, held_out = _read_data(settings, source, worker, loss)
+        resolved = with_defaults(settings, source, worker.device, given)
+        record, data, held_out = _describe_run(resolved, source, given, worker)
         if earlier is not None:
-            earlier.check_continued_by(record, out)
+            start = schedule_start(earlier, record.settings.steps, settings.extend, done)
+            check_same_run(earlier, record, out)
+            record = dataclasses.replace(record, extended_after=start)
+        warmup_steps(record.settings, record.extended_after)  # a refusal should come before the weights are read
+
         with _advice_on_memory(record.settings):
             reset_peak_memory(worker.device)
-            stepper = Stepper(source, record.settings, loss, worker)
-            run = _Run(stepper, source, record, out, folder[0] if folder else None, on_step)
-            return run.finish(data, held_out, done)
+            stepper = Stepper(
+                _with_given_weights(source, given), record.settings, given.loss, worker, given, record.extended_after
+            )
+            loop = Loop(stepper, record, given, folder, data, held_out)
+            if done:
+                loop.restore(done)
+            _announce(stepper, record, data)
+            return loop.run()
 
 
-def _read_data(settings: Settings, source: Source, worker: Worker, loss: object) -> tuple[Record, Data, Data | None]:
-    data, held_out = objective_class(settings.objective)(settings, source).datasets()
-    log.info("data: %s%s", "the built-in sample, " * (settings.data is None), data.describe())
+def _with_given_weights(source: Source, given: Given) -> Source | Checkpoint:
+    """A checkpoint's frozen leaves are shared, instead of being read from their files once more."""
+    if not isinstance(given.model, Checkpoint):
+        return source
+    return Checkpoint(source.config, models.lora.split(given.model.params)[1], source.tokenizer, source)
+
+
+def _describe_run(
+    settings: Resolved, source: Source, given: Given, worker: Worker
+) -> tuple[RunRecord, Data, Data | None]:
+    """Read the data, and record all that makes this run the run that it is."""
+    objective = given.objective_for(settings, source)
+    data, held_out = objective.datasets()
+    log.info("data: %s%s", "the built-in sample, " if objective.data is None else "", data.describe())
     if held_out is not None:
         log.info("held out: %s", held_out.describe())
-    rows = (settings.batch or 1) * (settings.accumulate or 1) * worker.data_ranks
+    rows = settings.batch * settings.accumulate * worker.data_ranks
     settings = with_steps(settings, data.steps_per_epoch(rows))
-    warmup_steps(settings)  # a refusal should come before the weights are read
     if rows > (count := data.steps_per_epoch(1)):
-        log.warning("A step has room for %d, but the data has only %d: lower --batch or --accumulate.", rows, count)
-    if (settings.seq_len or 0) > source.config.max_positions:
+        taken = plural(rows, objective.unit)
+        log.warning("A step takes %s, but the data fills only %d. Lower --batch or --accumulate.", taken, count)
+    if settings.seq_len > source.config.max_positions:
         log.warning("--seq-len %d is beyond the model's %d positions", settings.seq_len, source.config.max_positions)
     contents = {
-        "model": fingerprint(source),
-        "adapter": folder_fingerprint(read_adapter(settings.adapter, source.config)[0]) if settings.adapter else None,
+        "model": fingerprint(source, worker.mesh),
+        "revision": source.revision,
+        "adapter": folder_fingerprint(fetch_adapter(settings.adapter), worker.mesh) if settings.adapter else None,
         "data": data.fingerprint,
         "eval_data": None if held_out is None else held_out.fingerprint,
-        "loss": None if loss is None else getattr(loss, "__name__", type(loss).__name__),
+        "loss": None if given.loss is None else name_of(given.loss),
+        "objective": describe_objective(objective),
+        "records": None if given.data is None else "given in Python",
     }
-    return Record(settings, rows, contents), data, held_out
+    rate = rate_schedule(settings)
+    if optimizer := given_optimizer(given, rate):
+        contents["optimizer"] = describe_optimizer(optimizer, rate)
+    if given.trainable is not None:
+        paths = trained_leaves(source.config, settings, adapter_spec(source.config, settings), given.trainable)
+        digest = hashlib.sha256(" ".join(sorted(paths)).encode()).hexdigest()
+        contents["trainable"] = f"a choice of {plural(len(paths), 'tensor')} ({digest[:8]})"
+    return RunRecord(settings, rows, contents), data, held_out
 
 
-class _Run:
-    """The loop, and what it writes. `folder` is None on ranks that write nothing."""
-
-    def __init__(
-        self, stepper: Stepper, source: Source, record: Record, out: Path, folder: Any, on_step: OnStep | None
-    ) -> None:
-        self.stepper, self.source, self.record, self.out, self.folder = stepper, source, record, out, folder
-        self.settings, self.worker, self.on_step = record.settings, stepper.worker, on_step
-        self.steps = record.settings.steps or 0
-        heads, name = len(stepper.weights.config.mtp_blocks), portable_name(str(self.settings.model))
-        self.origin = origin(name, source, heads)
-        self.saved, self.asked_to_stop = 0, False
-        self.initial_eval_loss: float | None = None
-        self.last: dict[str, Any] = {}
-
-    def finish(self, data: Data, held_out: Data | None, done: int) -> Result:
-        if done:
-            self._restore(done)
-        self.worker.on_writer(lambda: self.folder.begin(self.record, done))
-        self._announce(data)
-        if held_out is not None and not done:
-            self.initial_eval_loss = self.stepper.evaluate(held_out)["loss"]
-            log.info("held-out loss before training: %.4f", self.initial_eval_loss)
-        with deferred_signals() as request:  # also while the result is written, which a signal lets finish
-            stop = self._loop(data, held_out, request)
-            metrics = self.last | ({} if held_out is None else {"initial_eval_loss": self.initial_eval_loss})
-            if not stop:
-                return Result(self.out, self._write_result(data, metrics), metrics, self.settings)
-        options = shlex.quote(str(self.out / "settings.yaml"))
-        log.info("stopped after step %d. Continue with: deltafold train %s --resume", self.saved, options)
-        if stop != _ASKED_BY_CALLBACK:
-            exit_for(stop)
-        return Result(self.out, checkpoint_path(self.out, self.saved), metrics, self.settings)
-
-    def _write_result(self, data: Data, metrics: dict[str, Any]) -> Path:
-        self._require_finite_weights()
-        weights, objective = self.stepper.weights, self.stepper.objective
-        result = self.out / ("adapter" if is_adapter(weights) else "model")
-        write_result(result, self.source, weights, self.settings, self.worker)
-        self.worker.on_writer(lambda: objective.annotate(data, result))
-        objective.finish(weights.frozen, self.out, result if self.worker.writes else None, metrics)
-        log.info("saved %s", result)
-        if is_adapter(weights) and self.source.is_multimodal:
-            log.info(
-                "For PEFT, load its base with AutoModelForImageTextToText: on the text-only class it does nothing."
-            )
-        return result
-
-    def _loop(self, data: Data, held_out: Data | None, request: StopRequest) -> int:
-        """Take the remaining steps. Returns the signal or request that cut them short, or 0."""
-        stepper, settings, rows = self.stepper, self.settings, self.record.rows
-        batches = prefetch(data.batch(step, rows=rows, seed=settings.seed) for step in range(stepper.done, self.steps))
-        per_epoch = data.steps_per_epoch(rows)
-        waiting: Reading | None = None
-        with (
-            closing(batches),
-            showing_steps(stepper.done, self.steps, settings.log_every) as show,
-        ):
-            for batch in batches:
-                reading, step = stepper.step(batch), stepper.done
-                if waiting is not None:
-                    self._report(self._checked(waiting, per_epoch), show)
-                stop = self.worker.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
-                evaluates = held_out is not None and self._is_due(step, settings.eval_every)
-                saves = bool(settings.save_every) and self._is_due(step, settings.save_every)
-                waiting = reading
-                if stop or evaluates or saves or step == self.steps or not self.worker.reads_late:
-                    metrics, waiting = self._checked(reading, per_epoch), None
-                    if evaluates and held_out is not None:
-                        metrics |= {f"eval_{name}": value for name, value in stepper.evaluate(held_out).items()}
-                    self._report(metrics, show)
-                    stop = self.worker.agree(request.number or _ASKED_BY_CALLBACK * self.asked_to_stop)
-                    if stop or saves:
-                        self._save(step, data)
-                    if evaluates or saves:
-                        stepper.pause()
-                if stop and (step < self.steps or stop != _ASKED_BY_CALLBACK):
-                    return stop
-        return 0
-
-    def _is_due(self, step: int, every: int | None) -> bool:
-        return step == self.steps or bool(every and step % every == 0)
-
-    def _checked(self, reading: Reading, steps_per_epoch: int) -> dict[str, Any]:
-        metrics = reading.wait()
-        if metrics.pop("skipped"):
-            self._diverged(
-                f"step {reading.step} has the loss {metrics['loss']:.4g} and the gradient norm "
-                f"{metrics['grad_norm']:.4g}, so its update was not applied"
-            )
-        metrics |= {"epoch": reading.step / steps_per_epoch, "memory_gib": peak_memory(self.worker.device) / 2**30}
-        if reading.step == 1 and self.initial_eval_loss is not None:
-            metrics["initial_eval_loss"] = self.initial_eval_loss
-        return metrics
-
-    def _report(self, metrics: dict[str, Any], show: Callable[[dict[str, Any]], None]) -> None:
-        self.last = metrics
-        if self.worker.writes:
-            self.folder.log(metrics)
-            show(metrics)
-        if self.on_step is not None and self.on_step(dict(metrics)) is True:
-            self.asked_to_stop = True
-
-    def _state(self) -> dict[str, Any]:
-        """The step is the schedule's position, the data's position and dropout's key, all in one."""
-        progress = {"step": self.stepper.done, "initial_eval_loss": self.initial_eval_loss}
-        return {"params": self.stepper.weights.trainable, "optimizer": self.stepper.state, "progress": progress}
-
-    def _save(self, step: int, data: Data) -> None:
-        def beside(folder: Path) -> None:
-            if self.worker.writes:
-                (folder / RECORD).write_text(self.record.to_json(), encoding="utf-8")
-                self.stepper.objective.annotate(data, folder)
-            if is_adapter(self.stepper.weights):  # small, and it lets PEFT open the checkpoint too
-                write_result(folder, self.source, self.stepper.weights, self.settings, self.worker)
-
-        self._require_finite_weights()
-        self.worker.on_writer(lambda: self.folder.flush())
-        state = {**self._state(), "origin": self.origin}
-        save_state(checkpoint_path(self.out, step), state, self.worker.plan, beside=beside)
-        self.saved = step
-        self.worker.on_writer(lambda: self.folder.prune(step, self.settings.keep))
-
-    def _restore(self, step: int) -> None:
-        progress = load_state(checkpoint_path(self.out, step), self._state(), self.worker.plan)["progress"]
-        if progress["step"] != step:
-            raise F.InputError(f"{checkpoint_path(self.out, step)} holds step {progress['step']}. Rename it back.")
-        self.stepper.done, self.saved, self.initial_eval_loss = step, step, progress["initial_eval_loss"]
-        self.last = self.worker.on_writer(lambda: [{}, *self.folder.rows(step)][-1])
-        log.info("resuming after step %d", step)
-
-    def _require_finite_weights(self) -> None:
-        if not self.stepper.is_finite():
-            self._diverged(f"after step {self.stepper.done} some weights are not finite, so they were not saved")
-
-    def _diverged(self, what: str) -> None:
-        kept = f" {checkpoint_path(self.out, self.saved)} is sound." if self.saved else ""
-        raise FloatingPointError(f"{what}.{kept} Try a lower --lr, a longer --warmup or --dtype float32.")
-
-    def _announce(self, data: Data) -> None:
-        settings, worker, stepper = self.settings, self.worker, self.stepper
-        random = f", a preset with random weights (seed {self.source.seed})" * self.source.is_preset
-        log.info("model: %s%s", settings.model, random)
-        log.info("training: %s", stepper.weights.describe())
+def _announce(stepper: Stepper, record: RunRecord, data: Data) -> None:
+    settings, worker, source = record.settings, stepper.worker, stepper.source
+    random = f", a preset with random weights (seed {source.seed})" if source.is_preset else ""
+    log.info("model: %s%s", settings.model, random)
+    log.info("training: %s", stepper.weights.describe())
+    log.info(
+        "device: %s (%s)%s, %s operators, %s, %s precision",
+        *(worker.device, device_name(worker.device), f" x {worker.ranks} ranks" if worker.ranks > 1 else ""),
+        *(stepper.backend, settings.dtype, settings.precision),
+    )
+    log.info(
+        "plan: %s of %s, %.3g epochs, peak rate %g; results in %s",
+        *(plural(settings.steps, "step"), plural(record.rows, stepper.objective.unit)),
+        *(settings.steps / data.steps_per_epoch(record.rows), settings.lr, settings.out),
+    )
+    if start := record.extended_after:
+        fall = "" if settings.schedule == "constant" else f" down to {settings.final_lr:g}"
         log.info(
-            "device: %s (%s)%s, %s operators, %s, %s precision",
-            *(worker.device, device_name(worker.device), f" x {worker.ranks} ranks" * (worker.ranks > 1)),
-            *(stepper.backend, settings.dtype, settings.precision),
-        )
-        log.info(
-            "plan: %s of %s, %.3g epochs, peak rate %g; results in %s",
-            *(plural(self.steps, "step"), plural(self.record.rows, stepper.objective.unit)),
-            *(self.steps / data.steps_per_epoch(self.record.rows), settings.lr, self.out),
+            "extended: steps %d to %d have a schedule of their own: %s of warm-up to %g, then %s%s",
+            *(start + 1, settings.steps, plural(warmup_steps(settings, start), "step")),
+            *(settings.lr, settings.schedule, fall),
         )
 
 
 @contextmanager
-def _advice_on_memory(settings: Settings) -> Iterator[None]:
+def _advice_on_memory(settings: Resolved) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        adapts, batch = settings.lora_rank or settings.adapter, settings.batch or 1
+        adapts = settings.lora_rank or settings.adapter
         remedies = {
-            f"--batch 1 --accumulate {batch * (settings.accumulate or 1)}, which is the same run": batch > 1,
+            f"--batch 1 --accumulate {settings.batch * settings.accumulate}, which is the same run": settings.batch > 1,
             "--remat, which recomputes each layer instead of keeping its activations": not settings.remat,
             f"a shorter --seq-len than {settings.seq_len}": True,
             "--dtype bfloat16": settings.dtype == "float32",

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import reduce
 from typing import Any, TypeVar
 
 import torch
@@ -11,13 +11,15 @@ from torch import Tensor
 
 from ... import functional as F
 from ... import models, parallel
+from ...functional.core.transforms import add_values
 from ...functional.core.tree import Tree
 from ...parallel.comm.layout import Layout
 from ...parallel.sharding.placement import check
+from ...parallel.transforms import rank_share
 from ..checkpoint.leaf_reader import LeafReader
 from ..checkpoint.loading import read_shard
 from ..objectives.protocol import Loss
-from ..settings import SHARDING, Settings
+from ..settings import SHARDING, Settings, words
 from ..system import launch
 from .defaults import open_model
 
@@ -34,6 +36,7 @@ class Worker:
     data_ranks = 1  # how many ranks have different batches
     data_rank = 0
     writes = True  # whether this rank writes the run's files and shows its progress
+    mesh: parallel.Mesh | None = None
     plan: Any = None  # where each leaf lives, for loading and saving
 
     def __init__(self, device: torch.device) -> None:
@@ -50,20 +53,19 @@ class Worker:
 
     def own(self, parts: Sequence[T]) -> Sequence[T]:
         """This rank's micro-batches among a step's."""
-        count = len(parts) // self.data_ranks
-        return parts[self.data_rank * count : (self.data_rank + 1) * count]
+        return rank_share(parts, self.data_ranks, self.data_rank)
 
     def value_and_grad(
         self, loss: LossFunction, trainable: Tree, frozen: Tree, batches: Sequence[Any], run: F.Run
     ) -> tuple[Loss, Tree]:
         """The whole step's loss and metrics, and the gradient of this rank's `trainable` leaves."""
-        grad_fn = F.value_and_grad(lambda own, batch: loss(F.tree.merge(frozen, own), batch, run=run), has_aux=True)
+        grad_fn = F.value_and_grad(lambda part, batch: loss(F.tree.merge(frozen, part), batch, run=run), has_aux=True)
         return F.accumulate(grad_fn)(trainable, batches)
 
     def value(self, loss: LossFunction, params: Tree, batches: Sequence[Any], run: F.Run) -> Loss:
         """The whole step's loss and metrics, without gradients."""
         with torch.no_grad():
-            return F.tree.map(lambda *shares: sum(shares), *(loss(params, batch, run=run) for batch in batches))
+            return reduce(add_values, (loss(params, batch, run=run) for batch in batches))
 
     def norm(self, grads: Tree) -> Tensor:
         return F.global_norm(grads)
@@ -80,14 +82,17 @@ class Worker:
 class MeshWorker(Worker):
     """One rank of several, each of which holds its shards of every tree."""
 
+    mesh: parallel.Mesh
+
     def __init__(self, mesh: parallel.Mesh, config: models.Config, schedule: parallel.Schedule) -> None:
         super().__init__(mesh.device)
-        self.ranks, self.data_ranks, self.data_rank = mesh.layout.ranks, mesh.data.size, mesh.data.index
-        self.writes, self.plan = mesh.rank == 0, parallel.plan(mesh, models.spec(config))
-        self._mesh, self._config = mesh, config
-        # Made once for each loss, because they remember what to prefetch.
-        self._with_grad = lru_cache(4)(lambda loss: parallel.value_and_grad(loss, self.plan, True, schedule))
-        self._applied = lru_cache(4)(lambda loss: parallel.apply(loss, self.plan, schedule))
+        self.ranks = mesh.layout.ranks
+        self.data_ranks, self.data_rank = mesh.data.size, mesh.data.index
+        self.writes = mesh.rank == 0
+        self.mesh = mesh
+        self.plan = parallel.plan(mesh, models.spec(config))
+        self._config = config
+        self._schedule = schedule
 
     def read(self, reader: LeafReader, path: str) -> Tensor:
         return read_shard(reader, path, self.plan)
@@ -99,32 +104,31 @@ class MeshWorker(Worker):
     def value_and_grad(
         self, loss: LossFunction, trainable: Tree, frozen: Tree, batches: Sequence[Any], run: F.Run
     ) -> tuple[Loss, Tree]:
-        return self._with_grad(loss)(trainable, batches, frozen=frozen, run=run)
+        return parallel.value_and_grad(loss, self.plan, True, self._schedule)(
+            trainable, batches, frozen=frozen, run=run
+        )
 
     def value(self, loss: LossFunction, params: Tree, batches: Sequence[Any], run: F.Run) -> Loss:
-        return self._mesh.sum(super().value(self._applied(loss), params, batches, run))
+        return self.mesh.sum(super().value(parallel.apply(loss, self.plan, self._schedule), params, batches, run))
 
     def norm(self, grads: Tree) -> Tensor:
         return self.plan.norm(grads)
 
     def agree(self, number: int) -> int:
-        return self._mesh.largest(number)
+        return self.mesh.largest(number)
 
     def on_writer(self, action: Callable[[], T]) -> T:
-        return self._mesh.on_first(action)
+        return self.mesh.on_first(action)
 
 
 def schedule_of(settings: Settings) -> parallel.Schedule:
-    def names(text: str | None) -> tuple[str, ...]:
-        return tuple(filter(None, map(str.strip, (text or "").split(","))))
-
-    if settings.interleave and (settings.accumulate or 1) < 2:
+    if settings.interleave and settings.accumulate in (None, 1):
         raise F.InputError("--interleave runs micro-batches in pairs. Add --accumulate 2, or any larger number.")
-    if not settings.prefetch and not names(settings.release):
+    if not settings.prefetch and not words(settings.release):
         raise F.InputError("--no-prefetch concerns what --release names. Add --release head, or leave it out.")
     return parallel.Schedule(
-        keep=names(settings.keep_gathered),
-        release=names(settings.release),
+        keep=words(settings.keep_gathered),
+        release=words(settings.release),
         prefetch=settings.prefetch,
         lean=settings.sync == "micro-step",
         interleave=settings.interleave,

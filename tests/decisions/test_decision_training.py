@@ -14,6 +14,7 @@ from deltafold.runtime.decisions.audit import audit_trainable, checksums, requir
 from deltafold.runtime.decisions.batches import QuestionSet
 from deltafold.runtime.decisions.objective import Decision
 from deltafold.runtime.decisions.prompt import encode
+from deltafold.runtime.objectives.protocol import bound
 from support.decision_cases import KILN, PLOT, case, questions_of, read_jsonl, varied_cases, write_jsonl
 from support.ranks import run_on
 
@@ -52,7 +53,7 @@ def test_a_run_has_the_recipes_adapter_and_reports_its_audit(trained):
 
 
 def test_defaults_are_the_recipes():
-    defaults = Decision.defaults(Settings(data="x"), None)
+    defaults = bound(Decision(), Settings(data="x"), None).defaults()
     names = ("steps", "batch", "accumulate", "lr", "schedule", "warmup", "save_every", "seq_len")
     assert [defaults[name] for name in names] == [120, 2, 4, 1e-4, "constant", 0, 50, 8192]
 
@@ -128,7 +129,7 @@ def test_a_held_out_share_keeps_the_questions_on_one_evidence_together():
         ({"mtp_depth": 1}, "--mtp-depth has no effect"),
         ({"weighting": "sample"}, "--weighting has no effect"),
         ({"lora_targets": "lm_head", "model": "tiny-moe"}, "lm_head"),
-        ({"lora_targets": "q_proj,mtp.*"}, "prediction head"),
+        ({"lora_targets": "q_proj,mtp.*"}, "MTP head"),
         ({"seq_len": 100}, "line 1, question 'q': the prompt has"),
     ],
 )

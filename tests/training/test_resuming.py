@@ -3,7 +3,9 @@
 import dataclasses
 import errno
 import json
+import logging
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,9 +18,12 @@ import torch
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.runtime.checkpoint import export
+from deltafold.runtime.training.resuming import resumed_on_command_line
+from deltafold.runtime.training.run_record import RunRecord
 from deltafold.runtime.training.worker import Worker
 from support.model_folders import assert_same_bytes, edit_settings, read_tensors
-from support.runs import assert_identical, leaves, logged, phrases, small_model, stop_after
+from support.ranks import quick_start
+from support.runs import assert_identical, command, leaves, logged, phrases, small_model, stop_after
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 EXACT = "step", "loss", "grad_norm", "lr", "tokens"
@@ -143,6 +148,101 @@ def test_changes_are_refused_by_name_or_allowed(settings, dense, texts, tmp_path
     moved = {"data": shutil.copy(texts, tmp_path / "moved.jsonl"), "model": shutil.copytree(dense, tmp_path / "moved")}
     result = resumed(run, batch=1, accumulate=2, remat=True, save_every=1, **moved)
     assert logged(result.out, "loss") == pytest.approx(logged(runtime.train(settings(steps=4)).out, "loss"), rel=1e-5)
+
+
+def test_a_copied_run_resumes_in_its_own_folder(settings, capsys):
+    original = runtime.train(settings(), on_step=stop_after(1)).out
+    before = {path: path.read_bytes() for path in original.rglob("*") if path.is_file()}
+    shutil.copytree(original, "copy")
+    assert command(capsys, "train", "copy/settings.yaml", "--resume")[0] == 0
+    assert logged(Path("copy"), "step") == [1, 2, 3]
+    assert {path: path.read_bytes() for path in original.rglob("*") if path.is_file()} == before
+
+    edited = Path("copy/settings.yaml")
+    edited.write_text(re.sub(r"(?m)^out: .*$", "out: elsewhere", edited.read_text()))
+    assert command(capsys, "train", edited, "--steps", 1)[0] == 0
+    assert logged(Path("elsewhere"), "step") == [1]
+
+
+def test_options_that_are_left_out_are_the_runs_own(settings, texts, capsys):
+    out = runtime.train(settings(lora_rank=1, seed=4, weight_decay=0.1), on_step=stop_after(1)).out
+    resume = "train", "--out", out, "--resume", "--device", "cpu"
+    status, _, error = command(capsys, *resume, "--lr", 0.5)
+    assert status == 2 and re.findall(r"\n  (.*)", error) == ["--lr was 0.003 and is now 0.5"]
+    with pytest.raises(F.InputError, match=r":\n  --lr was 0.003 and is now 0.5\nContinue"):
+        runtime.train(runtime.Settings(out=out, resume=True, lr=0.5, device="cpu"))
+    with pytest.raises(F.InputError, match="--seed was 4 and is now 0"):
+        runtime.train(settings(out=out, resume=True, weight_decay=0.1))
+    assert command(capsys, *resume, "--data", shutil.copy(texts, "moved.jsonl"), "--accumulate", 2)[0] == 0
+    now = RunRecord.read(out).settings
+    assert (now.batch, now.accumulate, now.seed, now.data) == (1, 2, 4, (os.path.abspath("moved.jsonl"),))
+
+
+def test_a_run_of_two_ranks_resumes_from_its_folder_alone(settings):
+    with quick_start():
+        run = settings(batch=1, nproc=2)
+        out = runtime.train(run, on_step=lambda metrics: metrics["step"] == 1).out
+    bare = runtime.Settings(out=out, resume=True, device="cpu")
+    assert resumed_on_command_line(bare, ["out", "resume", "device"]).nproc == 2
+    alone = resumed_on_command_line(bare, ["out", "resume", "device", "nproc"])
+    assert (alone.nproc, alone.batch, alone.accumulate) == (1, 1, 2)
+    runtime.train(bare)
+    assert logged(out, "loss") == pytest.approx(logged(runtime.train(settings()).out, "loss"), rel=1e-5)
+
+
+def test_a_runs_settings_can_train_its_adapter_further(settings, capsys):
+    first = runtime.train(settings(lora_rank=2, lora_alpha=3, lora_dropout=0.1, lora_targets="attention", steps=1))
+    further = "train", first.out / "settings.yaml", "--adapter", first.folder, "--out"
+    assert command(capsys, *further, "further")[0] == 0
+    for change in ("--lora-rank", 4), ("--lora-alpha", 4), ("--lora-dropout", 0), ("--lora-targets", "q_proj"):
+        status, _, error = command(capsys, *further, "refused", *change)
+        assert status == 2 and error.startswith(f"error: {change[0]}") and "cannot change the adapter" in error
+    scoring = "eval", "--adapter", "further/adapter", "--data", *first.settings.data, "--device", "cpu"
+    assert command(capsys, *scoring)[:2] == command(capsys, *scoring, "--model", first.settings.model)[:2]
+
+
+def test_an_extended_run_goes_on_through_the_data_on_a_new_schedule(settings, caplog):
+    caplog.set_level(logging.INFO)
+    steady = {"schedule": "constant", "warmup": 0}
+    longer, short = runtime.train(settings(steps=7, **steady)), runtime.train(settings(steps=3, **steady))
+    with pytest.raises(F.InputError, match="To train for longer, add --extend"):
+        resumed(short.settings, steps=7)
+    with pytest.raises(F.InputError, match="--extend needs a new total above the run's 3 steps"):
+        resumed(short.settings, extend=True)
+    with pytest.raises(F.InputError, match="--seed was 0"):
+        resumed(short.settings, extend=True, steps=7, seed=1)
+    shutil.copytree(short.out, "copy")
+    assert_same_bytes(read_tensors(resumed(short.settings, extend=True, steps=7).folder), read_tensors(longer.folder))
+
+    bare = runtime.Settings(out="copy", resume=True, device="cpu")
+    extension = dataclasses.replace(bare, extend=True, steps=9, lr=0.004, warmup=2, schedule="linear")
+    runtime.train(extension, on_step=stop_after(4))
+    runtime.train(extension, on_step=stop_after(6))
+    runtime.train(bare)
+    assert logged(Path("copy"), "lr") == pytest.approx([0.003] * 3 + [0.002, 0.004, 0.004, 0.003, 0.002, 0.001])
+    assert "steps 4 to 9 have a schedule of their own: 2 steps of warm-up to 0.004, then linear" in caplog.text
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}])
+def test_best_keeps_the_best_evaluation_through_a_resume(settings, dense, tmp_path, caplog, options):
+    def overshooting(rate):  # two steps downhill, and then uphill
+        return F.sgd(lambda count: torch.where(count < 2, 0.05, -0.05))
+
+    held = phrases(tmp_path / "held.jsonl", 4, seed=1)
+    run = settings(steps=4, eval_data=held, eval_every=1, **options)
+    runtime.train(run, on_step=stop_after(3), optimizer=overshooting)
+    result = runtime.train(dataclasses.replace(run, resume=True), optimizer=overshooting)
+    losses = logged(result.out, "eval_loss")
+    assert min(losses) == losses[1] < losses[3] and result.best == result.out / "best"
+    assert json.loads((result.out / "best.json").read_text()) == {"step": 2, "eval_loss": losses[1]}
+    best = {"model": dense, "adapter": result.best} if options else {"model": result.best}
+    scores = runtime.evaluate(runtime.Settings(**best, data=held, seq_len=40, device="cpu"))
+    assert scores["loss"] == pytest.approx(losses[1], rel=1e-6)
+    assert f"is worse than step 2's, {losses[1]:.4f}" in caplog.text
+
+    (result.out / "best.json").write_text('{"step": 2, "eval_los": 1.5}')
+    with pytest.raises(F.InputError, match=r"best\.json is damaged"):
+        runtime.train(dataclasses.replace(run, resume=True), optimizer=overshooting)
 
 
 def test_a_damaged_checkpoint_is_passed_over(settings, caplog):

@@ -41,6 +41,15 @@ from support.runs import logged, small_model
         ({"mtp_loss": "tv", "mtp_depth": 0}, "--mtp-loss has no effect at --mtp-depth 0"),
         ({"mtp_heads": 2, "mtp_depth": 3}, "one shared head or 3 separate ones"),
         ({"router_z_weight": 0.1}, "this model has no experts"),
+        ({"freeze": "embed,nothing"}, "--freeze 'nothing' matches none of the leaves"),
+        ({"freeze": "*"}, "--freeze leaves nothing to train"),
+        ({"freeze": "mtp.1.norm", "mtp_heads": 2}, "part of a new MTP head"),
+        ({"data_weights": "1,x"}, "must be numbers with commas between them"),
+        ({"data_weights": [1, 2]}, "2 data weights cannot be matched with 1 source"),
+        ({"extend": True}, "--extend continues a run"),
+        ({"objective": "dpo"}, "--objective 'dpo' is unknown"),
+        ({"objective": "json:dumps"}, "must be a runtime.Objective"),
+        ({"revision": "main"}, "only a hub model has revisions"),
         ({"model": "absent"}, "'absent' does not exist"),
         ({"data": "absent.txt"}, "no data file or folder absent.txt"),
         ({"chat_template": "absent.jinja"}, "--chat-template absent.jinja"),
@@ -56,7 +65,7 @@ def test_bad_settings(settings, changes, message):
 def test_a_missing_head_is_never_invented(settings, tmp_path):
     headless = small_model(tmp_path / "headless", mtp_heads=0)
     for changes in {"mtp_only": True}, {"mtp_depth": 1}:
-        with pytest.raises(F.InputError, match=r"has no prediction head\. Add --mtp-heads 1"):
+        with pytest.raises(F.InputError, match=r"has no MTP head\. Add --mtp-heads 1"):
             runtime.train(settings(model=headless, **changes))
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import re
+from functools import partial
 
 import pytest
 import torch
@@ -190,8 +192,83 @@ def test_own_loss_and_callback(settings):
     result = runtime.train(settings(mtp_depth=2), doubled, seen.append)
     assert seen == logged(result.out)
     assert seen[0]["loss"] == 2 * seen[0]["plain"] == 2 * logged(runtime.train(settings(mtp_depth=2)).out, "loss")[0]
-    with pytest.raises(F.InputError, match="--remat reaches the model through `run`"):
+    with pytest.raises(F.InputError, match="--remat needs your `loss` to take the keyword argument `run`"):
         runtime.train(settings(remat=True), lambda config, params, batch: models.loss(config, params, batch))
+
+
+def test_a_metric_never_overwrites_one_of_the_trainers(settings):
+    def with_clashes(config, params, batch):
+        names = "step", "loss", "user_loss", "skipped", "eval_loss"
+        return models.loss(config, params, batch)[0], {name: torch.tensor(70.0 + n) for n, name in enumerate(names)}
+
+    plain, row = (runtime.train(settings(steps=1, eval_split=2), loss).metrics for loss in (models.loss, with_clashes))
+    assert [row[name] for name in ("step", "loss", "eval_loss")] == [1, plain["loss"], plain["eval_loss"]]
+    renamed = "user_step", "user_user_loss", "user_loss", "user_skipped", "user_eval_loss", "eval_user_step"
+    assert [row[name] for name in renamed] == [70, 71, 72, 73, 74, 70]
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": "bfloat16"}, {"precision": "lean", "optimizer": "muon"}])
+def test_frozen_leaves_keep_their_bits_and_have_no_state(settings, dense, options):
+    result = runtime.train(settings(freeze="embed,layers.0,*.mlp.down", weight_decay=0.5, **options))
+    before, after = leaves(dense), leaves(result.folder)
+    frozen = {path for path in before if path.startswith(("embed.", "layers.0.")) or ".mlp.down." in path}
+    assert {path for path in before if torch.equal(before[path], after[path])} == frozen
+    saved = F.tree.paths(runtime.load_state(result.out / "checkpoints/step-3"))
+    assert any(".layers.1.attention." in key for key in saved if key.startswith("optimizer."))
+    assert [key for key in saved if re.search(r"\.embed\.|\.layers\.0\.delta|\.mlp\.down\.", key)] == []
+    assert_identical(leaves(result.out / "checkpoints/step-3"), after)
+
+
+def test_a_frozen_part_of_an_adapter_is_saved_unchanged(settings, dense):
+    run = settings(lora_rank=2, freeze="a", weight_decay=0.5, dtype="bfloat16")
+    runtime.train(run, on_step=lambda metrics: True)
+    result = runtime.train(dataclasses.replace(run, resume=True))
+    initial = F.tree.paths(models.lora.init(runtime.load(dense).config, 2))
+    trained = leaves(dense, adapter=result.folder)
+    assert {path for path in initial if torch.equal(initial[path], trained[path])} == {
+        path for path in initial if path.endswith(".a")
+    }
+
+
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(settings, dense, texts):
+    result = runtime.train(settings(optimizer="muon", steps=1, warmup=0, clip=0, weight_decay=0.1, mtp_depth=0))
+    model, batch = runtime.load(dense), next(runtime.batches(texts, BYTES, rows=2, length=40))
+    options = models.LossOptions(mtp_depth=0)
+    _, grads = F.value_and_grad(lambda params: models.loss(model.config, params, batch, options=options)[0])(
+        model.params
+    )
+    before, after, grads = F.tree.paths(model.params), leaves(result.folder), F.tree.paths(grads)
+
+    def muon(weight, grad):  # the first step, in float64
+        x = grad.double() / grad.double().norm()
+        for _ in range(5):
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        return -3e-3 * (0.2 * max(x.shape) ** 0.5 * x + 0.1 * weight).float()
+
+    def adamw(decay, weight, grad):
+        trained = weight.clone()
+        trained.grad = grad
+        torch.optim.AdamW([trained], lr=3e-3, weight_decay=decay).step()
+        return trained - weight
+
+    oracles = {"layers.0.mlp.down.weight": muon, "embed.weight": partial(adamw, 0.1), "norm": partial(adamw, 0)}
+    for path, oracle in oracles.items():
+        assert relative_error(after[path] - before[path], oracle(before[path], grads[path])) < 1e-3, path
+
+
+def test_data_weights_set_the_share_of_each_source(settings, tmp_path):
+    files = [tmp_path / "ones.jsonl", tmp_path / "twos.jsonl"]
+    for token, file in enumerate(files, 1):
+        file.write_text(f'{{"input_ids": {[token] * 8}}}\n' * 6)
+
+    def share_of_ones(config, params, batch):
+        return models.loss(config, params, batch)[0], {"ones": (batch.tokens == 1).sum() / 8}
+
+    run = settings(data=files, data_weights="3,1", seq_len=8, batch=4, steps=4)
+    runtime.train(run, share_of_ones, lambda metrics: metrics["step"] == 2)
+    result = runtime.train(runtime.Settings(out=run.out, resume=True, device="cpu"), share_of_ones)
+    assert logged(result.out, "ones") == [3] * 4 and result.settings.data_weights == (3, 1)
 
 
 def test_flops_agree_with_torchs_counter():
@@ -205,7 +282,7 @@ def test_flops_agree_with_torchs_counter():
     assert cost.mixing(batch.context) + 17 * cost.scored == counter.get_total_flops()
     # 6 attention layers, 8 heads of 256, two products forward and four backward, over half of the square
     big = Cost.of(models.preset("qwen3.5-0.8b"), runtime.Settings())
-    assert big.pair == 6 * 8 * 256 * 2 * 6
+    assert big.pair == {0: 6 * 8 * 256 * 2 * 6}
 
 
 def test_tensorboard_gets_the_metrics(settings):

@@ -1,0 +1,148 @@
+"""What a script can give `train` beside its settings: checks of it, and descriptions by which a resume knows it."""
+
+import dataclasses
+import inspect
+import reprlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ... import functional as F
+from ... import models
+from ...functional.optim.protocol import Update
+from ..checkpoint import Checkpoint, Source
+from ..objectives.protocol import Objective, bound, checked_objective, named_objective
+from ..settings import Settings
+from ..system.user_code import import_code
+
+Trainable = Callable[[str, Tensor], bool]
+_EXAMPLES = {
+    "loss": "lambda config, params, batch: models.loss(config, params, batch)",
+    "on_step": "lambda metrics: print(metrics)",
+    "optimizer": "lambda rate: F.adamw(rate)",
+    "trainable": "lambda path, leaf: leaf.ndim > 1",
+}
+_REPLACED_SETTINGS = {
+    "optimizer": ("optimizer", "weight_decay", "beta1", "beta2", "eps"),
+    "data": ("data", "data_weights"),
+    "objective": ("objective",),
+}
+_SCALARS = (bool, int, float, str)
+
+
+@dataclass(frozen=True)
+class Given:
+    """The arguments of `runtime.train`, which documents them."""
+
+    loss: Callable[..., Any] | None = None
+    on_step: Callable[..., bool | None] | None = None
+    model: models.Config | Checkpoint | None = None
+    optimizer: Callable[[Any], F.Optimizer] | None = None
+    trainable: Trainable | None = None
+    data: Any = None
+    objective: Objective | type[Objective] | None = None
+
+    def check(self, settings: Settings) -> None:
+        """Refuse what can be seen to be wrong before anything is read or written."""
+        for name, counts in {"loss": (), "on_step": (1, 2), "optimizer": (1,), "trainable": (2,)}.items():
+            function = getattr(self, name)
+            fits = callable(function) and (not counts or any(_takes(function, count) for count in counts))
+            if function is not None and not fits:
+                raise F.InputError(f"`{name}` must be a function like `{_EXAMPLES[name]}`, not {_shown(function)}.")
+        import_code(settings.imports or ())
+        if self.objective is not None:
+            checked_objective(self.objective, "`objective`")
+        replaced = _REPLACED_SETTINGS | {"model": () if settings.resume else ("model", "revision")}
+        for name, fields in replaced.items():
+            for field in fields:
+                if getattr(self, name) is not None and settings.given(field):
+                    raise F.InputError(f"`{name}` takes the place of `Settings.{field}`. Leave out one of the two.")
+
+    @property
+    def shows_model(self) -> bool:
+        """Whether `on_step` needs a second argument. One that merely could take it, as `print` can, does not get it."""
+        return self.on_step is not None and not _takes(self.on_step, 1)
+
+    @property
+    def defines_run(self) -> bool:
+        """Whether the run cannot be continued without the script."""
+        return any(
+            value is not None for value in (self.loss, self.optimizer, self.trainable, self.data, self.objective)
+        )
+
+    def objective_for(self, settings: Settings, model: Source) -> Objective:
+        if self.objective is None:
+            return bound(named_objective(settings.objective), settings, model, self.data)
+        return bound(checked_objective(self.objective, "`objective`"), settings, model, self.data)
+
+
+def describe_objective(objective: Objective) -> str | None:
+    """Its class and its own settings, or None for one that has none and comes with deltafold."""
+    names: list[str] = (
+        [field.name for field in dataclasses.fields(objective)] if dataclasses.is_dataclass(objective) else []
+    )
+    if not names and type(objective).__module__.startswith("deltafold."):
+        return None
+    return f"{type(objective).__name__}({', '.join(f'{name}={_stable(getattr(objective, name))}' for name in names)})"
+
+
+def describe_optimizer(optimizer: F.Optimizer, rate: object) -> str:
+    """The numbers and words that its update holds, in attributes or closures, apart from the schedule `rate`."""
+    seen = {id(rate)}
+
+    def settings_of(node: Any) -> Iterator[str]:
+        if id(node) in seen:
+            return
+        seen.add(id(node))
+        for name, value in _members(node).items():
+            if isinstance(value, _SCALARS):
+                yield from () if name.startswith("_") else [f"{name}={value!r}"]
+            elif isinstance(value, dict | list | tuple):  # of further optimizers. Their other items may be a log
+                for item in value.values() if isinstance(value, dict) else value:
+                    yield from settings_of(item)
+            else:
+                yield from settings_of(value)
+
+    return f"one with {', '.join(settings_of(optimizer[1])) or 'no settings'}"
+
+
+def _members(node: Any) -> dict[str, Any]:
+    if isinstance(node, partial):
+        return {"function": node.func, **{str(place): value for place, value in enumerate(node.args)}, **node.keywords}
+    if inspect.isfunction(node):
+        return dict(inspect.getclosurevars(node).nonlocals)
+    return vars(node) if isinstance(node, Update) else {}
+
+
+def _stable(value: Any) -> str:
+    """Like `repr`, but with no address in it, so that it is the same in every process."""
+    if value is None or isinstance(value, _SCALARS):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_stable, value))}]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_stable(key)}: {_stable(item)}" for key, item in value.items()) + "}"
+    return name_of(value)
+
+
+def name_of(value: object) -> str:
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in that does not say
+        return True
+    return True
+
+
+def _shown(value: Any) -> str:
+    if inspect.isfunction(value):
+        return f"one that takes {inspect.signature(value)}"
+    return "an optimizer that is already made" if isinstance(value, F.Optimizer) else reprlib.repr(value)
