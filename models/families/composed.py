@@ -40,6 +40,11 @@ def register(layer: Layer) -> Layer:
 
 def require_registered(config: Config) -> None:
     """Refuse a model that could not be built again from the names of its layers."""
+    if added := [field.name for field in fields(config)[len(fields(Config)) :]]:
+        raise F.InputError(
+            f"a saved model cannot keep the field {added[0]} that {type(config).__name__} adds to models.Config. "
+            "Make it one of the settings of the layers that read it."
+        )
     layers = dict.fromkeys(layer for block in (*config.blocks, *config.mtp_blocks) for layer in block)
     for layer in layers:
         if layer.name in _layers and not _is_registered(layer):

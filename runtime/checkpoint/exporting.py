@@ -122,7 +122,7 @@ class StoredTensors:
         return self._asked or original or self.dtype
 
     def _is_rounded_source(self, stored: Stored, values: Tensor, held: torch.dtype) -> bool:
-        """Whether `values` are the source's own, rounded on loading. Then the source's lose less."""
+        """Whether `values` are just the source's, rounded on loading. If so, the source's are written instead."""
         exact = torch.promote_types(held, values.dtype) == held
         if exact or (STORED[stored.dtype], stored.shape) != (values.dtype, values.shape):
             return False
@@ -215,13 +215,14 @@ def _values(projection: Params, box: tuple[slice, ...], run: F.Run) -> Tensor:
 def _codes_and_scales(projection: Params, box: tuple[slice, ...], run: F.Run) -> tuple[Tensor, Tensor]:
     """E4M3 codes, and one scale a block. Weights that are FP8 already, in these blocks, keep their bytes."""
     part = _within(projection, box[0])
-    codes, scales = part["weight"], part["scale"] if format_of(part) is FP8 else None
-    if (
-        scales is None
-        or is_adapted(part)
-        or not scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales)
-    ):
-        values = merged_weight(part, run)
-        codes, scales = quantize(values.cpu() if values.device.type == "npu" else values)
-        scales = scales if is_finite(values) else scales * torch.nan
+    if format_of(part) is FP8 and not is_adapted(part) and _is_constant_within_blocks(part["scale"]):
+        return part["weight"].view(torch.uint8), part["scale"][::BLOCK]
+    values = merged_weight(part, run)
+    codes, scales = quantize(values.cpu() if values.device.type == "npu" else values)
+    scales = scales if is_finite(values) else scales * torch.nan
     return codes.view(torch.uint8), scales[::BLOCK]
+
+
+def _is_constant_within_blocks(scales: Tensor) -> bool:
+    """Whether every `BLOCK` rows share their scales, as a file requires. In memory each row has its own."""
+    return scales[::BLOCK].repeat_interleave(BLOCK, 0)[: len(scales)].equal(scales)

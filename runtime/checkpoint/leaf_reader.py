@@ -223,8 +223,9 @@ def _overlaps(
             low, high = max(start, span.start), min(stop, span.stop)
             step = 1 if one_expert_at_a_time and axis == 0 else max(1, high - low)
             for first in range(low, high, step):
-                there, here = offset + first - start, first - span.start
-                meetings.append((slice(there, there + step), slice(here, here + step)))
+                in_result = offset + first - start
+                in_piece = first - span.start
+                meetings.append((slice(in_result, in_result + step), slice(in_piece, in_piece + step)))
             offset += stop - start
         axes.append(meetings)
     for meeting in product(*axes):

@@ -17,6 +17,7 @@ from ... import models
 from ...functional.ops.linear import Params
 from ...models import lora, stored_names
 from ...models.lora.targets import Site, sites
+from ..settings import checked_number
 from ..system.files import blaming, read_json
 from . import hub
 from .dtypes import STORED
@@ -98,14 +99,17 @@ def _check_options(settings: Options) -> None:
         "layers_to_transform": int | list, "peft_version": str,
     }  # fmt: skip
     for key, kind in kinds.items():
-        value, item = settings.get(key), int if key == "layers_to_transform" else str
+        value = settings.get(key)
+        item = int if key == "layers_to_transform" else str
         items = value if isinstance(value, list) else []
         if not isinstance(value, kind | None) or not all(isinstance(entry, item) for entry in items):
             raise F.InputError(f"{key} cannot be {reprlib.repr(value)}")
-    for key, patterns, what in ("r", "rank_pattern", "whole"), ("lora_alpha", "alpha_pattern", "positive"):
-        for value in (settings[key], *(settings.get(patterns) or {}).values()):
-            if type(value) not in (int, float) or not 0 < value < 1e30 or (key == "r" and value % 1):
-                raise F.InputError(f"{key} and {patterns} must hold {what} numbers, not {reprlib.repr(value)}")
+    for key, patterns in ("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"):
+        for name, values in (key, [settings[key]]), (patterns, (settings.get(patterns) or {}).values()):
+            for value in values:
+                number = checked_number(name, value, float, above=0, below=1e30)
+                if key == "r" and not number.is_integer():
+                    raise F.InputError(f"{name} {value} must be a whole number.")
         if hard := [pattern for pattern in settings.get(patterns) or {} if not _is_simple(pattern)]:
             raise F.InputError(f"{reprlib.repr(hard[0])} in {patterns} is not a simple regular expression")
 
@@ -206,10 +210,12 @@ def _pair(settings: Options, site: Site, module: str, a: Tensor, b: Tensor) -> P
         values = settings.get(patterns) or {}
         return next((values[p] for p in values if _matches(rf"(.*\.)?({p})", module)), settings[key])
 
-    rank, shapes = int(setting("r", "rank_pattern")), (list(a.shape), list(b.shape))
+    rank = int(setting("r", "rank_pattern"))
+    shapes = (list(a.shape), list(b.shape))
     scale = setting("lora_alpha", "alpha_pattern") / (math.sqrt(rank) if settings.get("use_rslora") else rank)
     *stack, outputs, inputs = site.piece.shape
-    width, swapped = rank * math.prod(stack), site.routed and _swaps_expert_axes(settings, site, a)
+    width = rank * math.prod(stack)
+    swapped = site.routed and _swaps_expert_axes(settings, site, a)
     expected = ([width, outputs], [inputs, width]) if swapped else ([width, inputs], [outputs, width])
     if shapes != expected:
         raise F.InputError(
@@ -244,7 +250,8 @@ def _is_targeted(settings: Options, site: Site, module: str) -> bool:
 
     if site.routed:
         return listed(settings.get("target_parameters"), True)
-    layers, layer = settings.get("layers_to_transform"), re.search(r"layers\.(\d+)\.", module)
+    layers = settings.get("layers_to_transform")
+    layer = re.search(r"layers\.(\d+)\.", module)
     if layers not in (None, []) and layer and int(layer[1]) not in (layers if isinstance(layers, list) else [layers]):
         return False
     targets = settings.get("target_modules")
@@ -265,5 +272,6 @@ def _is_simple(pattern: str) -> bool:
         re.compile(f"({pattern[:4096]})")
     except (re.error, RecursionError, OverflowError):
         return False
-    repeats, groups = len(re.findall(r"[*+{]|(?<!\()\?", pattern)), pattern.count("(")
+    repeats = len(re.findall(r"[*+{]|(?<!\()\?", pattern))
+    groups = pattern.count("(")
     return len(pattern) <= 4096 and repeats <= 3 and groups <= 6 and not re.search(r"\)[*+{]", pattern)

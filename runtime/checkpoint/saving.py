@@ -60,9 +60,7 @@ def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], 
     if plan is None:
         write(_whole)
     else:
-        plan.with_whole_leaves(
-            params, lambda whole: write(lambda path, leaf: leaf.read() if isinstance(leaf, Unread) else whole(path))
-        )
+        plan.with_whole_leaves(params, lambda whole: write(lambda path, leaf: whole(path)))
 
 
 def _save(
@@ -97,18 +95,17 @@ def _save(
 
 def _as_saved(source: Source, config: models.Config) -> tuple[Source, Json]:
     """The source under the names of the new folder, and that folder's `config.json`."""
+    if source.tensors and not config.mtp_blocks:  # the source's MTP heads are copied, if their names still hold
+        with_heads = dataclasses.replace(config, mtp_blocks=source.config.mtp_blocks)
+        settings = config_json.to_json(with_heads, source.settings)
+        if config_json.family_of(settings).naming == source.naming:
+            return source, settings
     settings = config_json.to_json(config, source.settings)
     family = config_json.family_of(settings)
     if family.library != "transformers" and not (source.settings and config_json.family_of(source.settings) is family):
         say_once("no Hugging Face architecture describes this model, so only deltafold will load its folder")
-    if family.naming != source.naming:  # the source's MTP heads cannot be copied under other names
-        tensors = {name: stored for name, stored in source.tensors.items() if not stored_names.in_mtp(name)}
-        return dataclasses.replace(source, naming=family.naming, tensors=tensors), settings
-    if source.tensors and not config.mtp_blocks:  # they are copied, so they must be declared
-        settings = config_json.to_json(
-            dataclasses.replace(config, mtp_blocks=source.config.mtp_blocks), source.settings
-        )
-    return source, settings
+    tensors = {name: x for name, x in source.tensors.items() if config.mtp_blocks or not stored_names.in_mtp(name)}
+    return dataclasses.replace(source, naming=family.naming, tensors=tensors), settings
 
 
 def save_adapter(
@@ -186,7 +183,8 @@ def _whole(path: str, leaf: Tensor | Unread) -> Tensor:
 
 
 def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> None:
-    spec, leaves = F.tree.paths(models.spec(config)), F.tree.paths(models.lora.split(params)[1])
+    spec = F.tree.paths(models.spec(config))
+    leaves = F.tree.paths(models.lora.split(params)[1])
     quantized = quantized_leaves(params)
     for path, param in spec.items():
         if path not in leaves:

@@ -245,7 +245,8 @@ def _describe_trained(folder: Path, weights: bool) -> Source:
         raise F.InputError(f"{folder} needs the model that its run began with, at the same place: {error}") from None
     if (weights or base.tensors) and not base.has_fingerprint(began["fingerprint"]):
         raise F.InputError(f"{folder} was trained from {began['model']}, which has changed since. Put it back.")
-    config, tokenizer = base.config.with_mtp_heads(began["mtp_heads"]), base.tokenizer
+    config = base.config.with_mtp_heads(began["mtp_heads"])
+    tokenizer = base.tokenizer
     if tokenizer and began["template"] is not None:
         tokenizer = tokenizer.with_template(began["template"])
     source = dataclasses.replace(base.with_seed(began["seed"]), config=config, tokenizer=tokenizer)

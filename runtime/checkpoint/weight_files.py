@@ -111,7 +111,8 @@ def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Write tensors that share no memory, holding one shard of them at a time."""
-    contents, total = [], 0
+    contents = []
+    total = 0
     for number, shard in enumerate(_grouped(tensors)):
         write_file(folder / f"{number}.shard", shard)
         contents.append(list(shard))
@@ -134,7 +135,8 @@ def _grouped(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor
     for name, tensor in tensors:
         if shard and size + tensor.nbytes > SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
         shard[name] = tensor
         size += tensor.nbytes
     yield shard

@@ -206,6 +206,12 @@ def test_a_name_belongs_to_one_layer(tmp_path):
             models.register(wrong)
 
 
+def test_fields_of_a_subclass_are_not_dropped(tmp_path):
+    extended = dataclasses.make_dataclass("Extended", [("width", int, 8)], bases=(models.Config,), frozen=True)
+    with pytest.raises(F.InputError, match="cannot keep the field width"):
+        saved(extended(vocab_size=272, hidden_size=8, blocks=((GATE,),)), tmp_path)
+
+
 def test_a_definition_may_run_twice(tmp_path):
     (tmp_path / "layer.py").write_text(
         "from deltafold import functional as F, models\n"

@@ -183,7 +183,7 @@ def test_the_older_layout_of_experts(square, adapter):
         ({"peft_type": "IA3"}, "'IA3'"),
         ({"task_type": "SEQ_CLS"}, "'SEQ_CLS'"),
         ({"lora_alpha": None}, "lora_alpha is missing"),
-        ({"lora_alpha": "5"}, "positive numbers, not '5'"),
+        ({"lora_alpha": "5"}, "lora_alpha '5' must be a finite number"),
         ({"use_rslora": "false"}, "use_rslora cannot be 'false'"),
         ({"r": 4}, "but rank 4 on this model needs"),
         ({"r": 3.5}, "whole number"),

@@ -101,6 +101,18 @@ def test_peft_loads_a_trained_adapter(tmp_path, name, targets):
     assert peft.get_peft_model_state_dict(tuned).keys() == read_tensors(tmp_path / "run" / "adapter").keys()
 
 
+@torch.no_grad()
+def test_an_adapter_from_peft_loads(tmp_path):
+    options = peft.LoraConfig(r=2, target_modules=["q_proj", "gate_proj", "up_proj", "down_proj"])
+    tuned = peft.get_peft_model(random_qwen3("mixed", tmp_path / "base"), options)
+    for name, weight in tuned.named_parameters():
+        if "lora_B" in name:
+            weight.normal_(0, 0.1)
+    tuned.save_pretrained(tmp_path / "adapter")
+    ours = logits(runtime.load(tmp_path / "base", adapter=tmp_path / "adapter"))
+    assert relative_error(ours, oracle_logits(tuned.eval(), IDS)) < 1e-4
+
+
 @pytest.mark.parametrize("mesh", ["fsdp=2,ep=2", "tp=2"])
 def test_a_mesh_trains_as_one_process_does(tmp_path, mesh):
     random_qwen3("mixed", tmp_path / "base")
