@@ -14,6 +14,7 @@ Report = Callable[[str], None]  # takes words that complete "3 records ..."
 MARKS = ("weight", "loss", "loss_scale", "train", "training", "loss_weight", "step_loss_mask")
 _RANGES = ("train_detail", "training_detail")  # axolotl's lists of {begin_offset, end_offset, train}
 _UNDERSTOOD = frozenset((*MARKS, *_RANGES, "name", "id", "tool_call_id", "signature", "cache_control"))
+_FLAGS = {**dict.fromkeys(("1", "1.0", "true"), True), **dict.fromkeys(("0", "0.0", "false"), False)}
 _ONLY_REASONING = re.compile(r"\s*(<think>((?!</think>).)*</think>\s*)?", re.DOTALL)
 
 
@@ -53,7 +54,13 @@ def learned_answers(turns: list[Turn], report: Report) -> dict[int, list[Unlearn
         for key, value in extras:
             if key not in _UNDERSTOOD and value not in ("", [], {}) and (key, value) != ("is_error", False):
                 report(f"with the key {reprlib.repr(key)} on a turn or a part, which is not understood")
-            elif not is_answer and key in (*MARKS, *_RANGES) and key != "step_loss_mask" and value:
+            elif (
+                not is_answer
+                and key in (*MARKS, *_RANGES)
+                and key != "step_loss_mask"
+                and value
+                and _flag(value) is not False
+            ):
                 report("with a turn that is marked to be learned, but is not the assistant's and stays context")
         if is_answer:
             try:
@@ -85,10 +92,15 @@ def _unlearned(turn: Turn, report: Report) -> list[Unlearned] | None:
     return [Unlearned(key, *run.span()) for key, mask in masks.items() for run in re.finditer(b"0+", mask)]
 
 
+def _flag(value: Any) -> bool | None:
+    """A mark's meaning, or None if it has none. Files that came from a table spell it as text."""
+    return _FLAGS.get(str(value).strip().lower())
+
+
 def _is_on(name: str, value: Any) -> bool:
-    if value not in (0, 1):
+    if (flag := _flag(value)) is None:
         raise InputError(f"has the {name} {reprlib.repr(value)}; it can be 1 (learn it) or 0 (context only)")
-    return bool(value)
+    return flag
 
 
 def _mask_of(name: str, ranges: Any, length: int) -> bytearray:

@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,12 +27,12 @@ ROLES = {
     "tool_response": "tool",
 }
 CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
 MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT and ms-swift give a call a turn of its own
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_PARTS = ("tool_call", "tool_use")  # LLaMA-Factory's and Anthropic's
-_REASONING_KEYS = (REASONING, "reasoning", "thinking")
 _CALL_KEYS = ("id", "type", "index", "function", "name", "arguments", "parameters", "input")
 _LEADING_THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
@@ -52,17 +53,17 @@ class Turn:
     message: Message
     parts: list[Part]
 
-    def add(self, key: str, value: Any, extras: dict[str, Any]) -> None:
+    def add(self, key: str, value: Any, extras: Iterable[tuple[str, Any]]) -> None:
         """Append text, or a list of calls."""
         before = self.message.get(key) or value[:0]
-        self.parts.append(Part(key, len(before), len(before) + len(value), tuple(extras.items())))
+        self.parts.append(Part(key, len(before), len(before) + len(value), tuple(extras)))
         if value or key == CONTENT:
             self.message[key] = before + value
 
     def absorb(self, later: "Turn") -> None:
         """Become one message with the turn that follows."""
         for key, start, end, extras in later.parts:
-            self.add(key, later.message.get(key, "")[start:end], dict(extras))
+            self.add(key, later.message.get(key, "")[start:end], extras)
         self.message = later.message | self.message
 
 
@@ -155,7 +156,7 @@ def _append(turns: list[Turn], message: Any) -> None:
         turns += map(_tool_result, results)  # Anthropic puts them into the user's turn
         content = [part for part in content if _kind(part) != "tool_result"]
         if not content:
-            turns[-1].add(CONTENT, "", fields)
+            turns[-1].add(CONTENT, "", fields.items())
             return
     turns.append(_turn(ROLES[name], content, fields))
 
@@ -171,7 +172,7 @@ def _tool_result(part: dict[str, Any]) -> Turn:
 def _turn(role: str, content: Any, fields: dict[str, Any]) -> Turn:
     """Templates also get the `fields` that are not read here, as they do in transformers."""
     calls = _pop_first(fields, (CALLS, "function_call"))
-    thought = _pop_first(fields, _REASONING_KEYS)
+    thought = _pop_first(fields, REASONING_KEYS)
     if content is None and not (calls or thought):
         raise InputError("it has no 'content'")
     if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
@@ -181,19 +182,19 @@ def _turn(role: str, content: Any, fields: dict[str, Any]) -> Turn:
         for part in content:
             _add_part(turn, part, fields)
     elif isinstance(content, str):
-        turn.add(CONTENT, content, fields)
+        turn.add(CONTENT, content, fields.items())
     elif content is not None:
         raise InputError(f"its content must be text or a list of parts, not {reprlib.repr(content)}; put it in quotes")
     if thought and thought != turn.message.get(REASONING):
         if not isinstance(thought, str):
             raise InputError(f"its reasoning must be text, not {reprlib.repr(thought)}")
-        turn.add(REASONING, thought, fields)
+        turn.add(REASONING, thought, fields.items())
     if calls:
-        _add_calls(turn, calls, fields)
+        _add_calls(turn, calls, [*fields.items()])
     if CALLS in turn.message and role != "assistant":
         raise InputError(f"only the assistant can call tools, and its role is {role!r}")
     if CALLS not in turn.message and turn.message[CONTENT] is None:
-        turn.add(CONTENT, "", fields)
+        turn.add(CONTENT, "", fields.items())
     return turn
 
 
@@ -226,26 +227,21 @@ def _add_part(turn: Turn, part: Any, turn_fields: dict[str, Any]) -> None:
     kind = fields.pop("type", None) or "text"
     if kind in _CALL_PARTS:
         if "value" in fields:
-            _add_calls(turn, fields.pop("value"), _overlaid(turn_fields, fields))
+            _add_calls(turn, fields.pop("value"), [*turn_fields.items(), *fields.items()])
         else:
-            _add_calls(turn, fields, turn_fields)
+            _add_calls(turn, fields, [*turn_fields.items()])
     elif kind == "redacted_thinking":
-        turn.add(REASONING, "", {**turn_fields, kind: True})
-    elif kind in (*_TEXT_PARTS, *_REASONING_KEYS):
+        turn.add(REASONING, "", [*turn_fields.items(), (kind, True)])
+    elif kind in (*_TEXT_PARTS, *REASONING_KEYS):
         text = next((fields.pop(key) for key in ("text", kind, "value", CONTENT) if key in fields), None)
         if not isinstance(text, str):
             raise InputError(f"the part {reprlib.repr(part)} holds no text")
-        turn.add(CONTENT if kind in _TEXT_PARTS else REASONING, text, _overlaid(turn_fields, fields))
+        turn.add(CONTENT if kind in _TEXT_PARTS else REASONING, text, [*turn_fields.items(), *fields.items()])
     else:
         raise InputError(f"it has a part of type {reprlib.repr(kind)}, and only text is supported")
 
 
-def _overlaid(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
-    """A part's keys over its turn's, except that a part cannot undo its turn's 0 or false."""
-    return outer | {key: value for key, value in inner.items() if outer.get(key) != 0}
-
-
-def _add_calls(turn: Turn, value: Any, fields: dict[str, Any]) -> None:
+def _add_calls(turn: Turn, value: Any, extras: list[tuple[str, Any]]) -> None:
     calls = parse_embedded(value, "a tool call")
     for call in calls if isinstance(calls, list) else [calls]:
         function = call.get("function") or call if isinstance(call, dict) else None
@@ -257,5 +253,7 @@ def _add_calls(turn: Turn, value: Any, fields: dict[str, Any]) -> None:
             raise InputError(f"{what} must be a JSON object, not {reprlib.repr(arguments)}")
         identity = {"id": call["id"]} if call.get("id") else {}
         normal = {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
-        extras = {key: entry for key, entry in (function | call).items() if key not in _CALL_KEYS and entry is not None}
-        turn.add(CALLS, [normal], _overlaid(fields, extras))
+        unread = [
+            (key, entry) for key, entry in (function | call).items() if key not in _CALL_KEYS and entry is not None
+        ]
+        turn.add(CALLS, [normal], [*extras, *unread])

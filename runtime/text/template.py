@@ -15,7 +15,7 @@ from typing import Any
 from ...functional.core.errors import InputError
 from .disguise import Markers
 from .marks import Unlearned
-from .messages import CALLS, CONTENT, REASONING, Message
+from .messages import CALLS, CONTENT, REASONING_KEYS, Message
 from .omissions import THINK_TAG, lost_from_answer, lost_from_context, require_calls, thought_and_answer
 from .sandbox import compile_template
 
@@ -98,6 +98,7 @@ class ChatTemplate:
         spans = self._answer_spans(text, messages, tools, variables)
         findings = lost_from_context(messages, tools, text, spans)
         last_question = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=0)
+        last_answer = max(spans, default=0)
         targets = []
         for index, (start, end) in spans.items():
             written = self._frame.ends.sub("", text[start:end])
@@ -107,7 +108,7 @@ class ChatTemplate:
                 continue
             lost = list(lost_from_answer(messages[index], written, index < last_question))
             findings += lost
-            if not text.endswith(self.stop_tokens, start, end):
+            if not text.endswith(self.stop_tokens if index == last_answer else self._turn_ends, start, end):
                 findings.append(ENDLESS_ANSWER)
             if written.strip() or not lost:  # an end token alone would teach the model to say nothing
                 targets.append((start, end))
@@ -118,10 +119,13 @@ class ChatTemplate:
     @cached_property
     def stop_tokens(self) -> tuple[str, ...]:
         """The declared ones, and the tokens with which this template teaches a model to end its turn."""
-        thinking = self._probe([_PROBE[0], _PROBE[1] | {REASONING: "Probe thought"}])
+        thinking = self._probe([_PROBE[0], _PROBE[1] | dict.fromkeys(REASONING_KEYS, "Probe thought")])
         inside = thinking.partition("Probe thought")[2].partition(_PROBE_TEXTS[1])[0]
-        taught = (token for token in self._frame.closings if token in self._added_tokens and token not in inside)
-        return (*self._declared_stops, *taught)
+        return tuple(token for token in self._turn_ends if token in self._declared_stops or token not in inside)
+
+    @cached_property
+    def _turn_ends(self) -> tuple[str, ...]:
+        return (*self._declared_stops, *(token for token in self._frame.closings if token in self._added_tokens))
 
     def _answer_spans(self, text: str, messages: list[Message], tools: Any, variables: Any) -> dict[int, Span]:
         """Where each assistant message stands, by its index."""
@@ -130,18 +134,24 @@ class ChatTemplate:
         if len(found) != len(indices):
             found = [self._locate(text, messages[:index], tools, variables) for index in indices]
         spans = {}
-        for index, (start, end) in zip(indices, found, strict=True):
-            if self._frame.next_turn and text.find(self._frame.next_turn, start, end - 1) >= 0:
-                raise _cannot_place(index)
-            calls = messages[index].get(CALLS)
-            last_words = calls[-1]["function"]["name"] if calls else thought_and_answer(messages[index])[1]
-            if (position := text.find(last_words, start)) >= end and last_words:
-                # Some templates also write an end token after the reasoning, and go on with the same answer.
+        following_starts = [*(start for start, _ in found[1:]), len(text)]
+        for index, (start, end), following_start in zip(indices, found, following_starts, strict=False):
+            position = _end_of_words(messages[index], text, start, following_start)
+            if position > end:  # some templates also write an end token after the reasoning, and then go on
                 so_far = self.text(messages[: index + 1], tools, **variables).rstrip()
-                closing = self._frame.ends.search(text, position + len(last_words), len(so_far))
+                closing = self._frame.ends.search(text, position, len(so_far))
                 end = closing.end() if closing and text.startswith(so_far) else end
+            elif self._runs_on(text[position:end], text[end:following_start], messages[index + 1 : index + 2]):
+                raise _cannot_place(index)
             spans[index] = start, end
         return spans
+
+    def _runs_on(self, tail: str, gap: str, following: list[Message]) -> bool:
+        """Whether the `tail` of an answer, after its words, holds the next message, which belongs in the `gap`."""
+        if self._frame.next_turn and self._frame.next_turn in tail[:-1]:
+            return True
+        content = following[0][CONTENT].strip() if following and following[0]["role"] != "assistant" else ""
+        return content in tail and content not in gap
 
     def _scan(self, text: str) -> list[Span]:
         spans: list[Span] = []
@@ -253,6 +263,15 @@ def _cannot_place(index: int) -> InputError:
         f"cannot tell where the chat template puts message {index + 1}, so cannot tell what to learn. "
         "Give this record as 'input_ids' with 'labels', or use another template"
     )
+
+
+def _end_of_words(answer: Message, text: str, start: int, limit: int) -> int:
+    """Where the last of an answer's reasoning, text and called names ends, of those that `text` has in that order."""
+    thoughts, reply = thought_and_answer(answer)
+    for words in (*map(str.strip, thoughts), reply, *(call["function"]["name"] for call in answer.get(CALLS, ()))):
+        if (found := text.find(words, start, limit)) >= 0:
+            start = found + len(words)
+    return start
 
 
 def _common_start(*texts: str) -> str:

@@ -52,7 +52,12 @@ def test_a_marked_part_is_context_wherever_the_template_puts_it(tmp_path, turn, 
 
 
 def test_a_zero_wins_over_a_one(tmp_path):
-    chat = [user("a"), assistant("bad", weight=1, loss=False), user("b"), assistant([part("bad", train=1)], train=0)]
+    chat = [
+        user("a"),
+        assistant("bad", weight=1, loss=False),
+        user("b"),
+        assistant([part("bad", train="1")], train="False"),
+    ]
     assert learned(tmp_path, [*chat, user("c"), assistant("good")]) == "good" + END
 
 
@@ -166,6 +171,18 @@ def test_a_call_that_ends_in_its_own_token_does_not_run_into_the_result(tmp_path
     chat = [user("Q"), assistant("", tool_calls=[call("f", {})]), TOOL, assistant("A")]
     assert learned(tmp_path, chat, tokenizer) == "f<|wait|>A" + END
     assert tokenizer.decode(tokenizer.stop_tokens) == END + "<|wait|>"
+
+
+def test_an_answer_may_open_a_second_turn_after_its_reasoning(tmp_path):
+    body = "{{ m.reasoning_content + '<|im_start|>final ' if m.reasoning_content }}{{ m.content }}"
+    chat = [user("Q"), assistant("A", reasoning="R")]
+    assert learned(tmp_path, chat, BYTES.with_template(CHATML.replace("BODY", body))) == "R<|im_start|>final A" + END
+
+
+def test_a_call_that_runs_into_its_result_is_refused(tmp_path):
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ 'f' if m.tool_calls }}{% endfor %}"
+    with pytest.raises(InputError, match="cannot tell where the chat template puts message 2"):
+        learned(tmp_path, [user("Q"), assistant("", tool_calls=[call("f", {})]), TOOL], BYTES.with_template(template))
 
 
 def test_an_answer_that_runs_into_the_next_turn_is_refused(tmp_path):
