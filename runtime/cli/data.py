@@ -6,11 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..settings import Settings
+from ..system.terminal import printable
 from .options import AsJson, takes_settings
 
 
 @takes_settings(
-    ("model", "columns", "chat_template", "seq_len"),
+    ("model", "revision", "columns", "data_weights", "chat_template", "seq_len"),
+    data_weights="Each FILE's share of the training rows, as in 3,1.",
     model="Whose tokenizer and template to use: a Hugging Face folder or hub id, or a preset.",
     chat_template="A Jinja file to use in place of the model's template.",
 )
@@ -27,11 +29,13 @@ def data(
     from ..training.defaults import open_model, row_length
 
     source = open_model(settings, weights=False)
-    tokenizer, config = source.tokenizer, source.config
+    tokenizer = source.tokenizer
+    config = source.config
     length = row_length(settings, config)
     dataset = prepare(files, tokenizer, length=length, vocab_size=config.vocab_size, columns=settings.columns)
+    totals = (dataset.mix(settings.data_weights) if settings.data_weights else dataset).describe()
     if as_json:
         preview.print_json(dataset, tokenizer, show)
     else:
         preview.print_records(dataset, tokenizer, 3 if show is None else show)
-    print(dataset.describe(), file=sys.stderr if as_json else sys.stdout)
+    print(printable(totals), file=sys.stderr if as_json else sys.stdout)

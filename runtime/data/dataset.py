@@ -78,7 +78,8 @@ class Dataset:
         return digest.hexdigest()
 
     def describe(self) -> str:
-        counts, documents = self.counts, len(self._members)
+        counts = self.counts
+        documents = len(self._members)
         records = plural(counts.records, "record")
         sizes = (
             f"{records if documents == counts.records else f'{documents:,} documents cut from {records}'}, "

@@ -85,7 +85,8 @@ class Encoder:
                 waiting.append((item, source))
                 if (size := size + cost + 64) > _BATCH:
                     yield from self._encode(waiting)
-                    waiting, size = [], 0
+                    waiting = []
+                    size = 0
         yield from self._encode(waiting)
 
     @property
@@ -227,12 +228,14 @@ class Encoder:
             tokens = np.concatenate([self._text, tokens])
         while len(tokens) >= (2 if is_last else self._length):  # a lone last token could not be predicted
             yield Document(tokens[: self._length], None, source)
-            tokens, self._text_has_rows = tokens[self._length :], True
+            tokens = tokens[self._length :]
+            self._text_has_rows = True
         self._text = tokens
         if is_last:
             if not self._text_has_rows:
                 self._note(SKIPPED_AS_EMPTY, source)
-            self._text, self._text_has_rows = None, False
+            self._text = None
+            self._text_has_rows = False
 
 
 def _passages(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Passage]:
@@ -250,7 +253,8 @@ def _passages(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Passage]
             left, both = (tokenizer.encode(text[lead:end], False) for end in (cut, cut + _AROUND_CUT))
             if ((word or tried - start > 4 * _PASSAGE) and both[: len(left)] == left) or cut - start > _LONGEST_PASSAGE:
                 yield _Passage(text[start:cut], repeated, is_last=False)
-                start, repeated = lead, len(left)
+                start = lead
+                repeated = len(left)
                 tried = cut + _PASSAGE
             else:
                 tried = cut + _PASSAGE // 16

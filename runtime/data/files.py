@@ -114,7 +114,8 @@ def check_expansion(path: Path, stored: int, expanded: int) -> None:
 
 def read_text(path: Path, on_read: OnRead | None = None) -> Iterator[str]:
     """The file's text in blocks, without a byte-order mark and with every line ending as \\n."""
-    decoder, line = None, 1
+    decoder = None
+    line = 1
     for block in _read_bytes(path, on_read):
         if decoder is None:
             encoding = _encoding(path, block)

@@ -51,7 +51,8 @@ def json_values(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
 
 def _records_or_chat(reader: "_Reader") -> Iterator[tuple[int, Any]]:
     """A list whose first element is a message is one chat."""
-    line, start = reader.line, reader.characters_read
+    line = reader.line
+    start = reader.characters_read
     elements = _elements(reader)
     first = next(elements, None)
     if first is None:
@@ -182,11 +183,13 @@ class _Reader:
 
     def _read_more(self) -> bool:
         """Doubles what is unread, so that parsing a long record again and again stays linear."""
-        parts, missing = [], len(self._text) - self._position
+        parts = []
+        missing = len(self._text) - self._position
         for block in self._blocks:
             parts.append(block)
             if (missing := missing - len(block)) <= 0:
                 break
         if parts:
-            self._text, self._position = self._text[self._position :] + "".join(parts), 0
+            self._text = self._text[self._position :] + "".join(parts)
+            self._position = 0
         return bool(parts)

@@ -57,9 +57,11 @@ def prepare(
     content: Any = None
     files: list[Path] = []
     if data is None:
-        sources, content = [[Path("pydoc_data.topics")]], _sample_texts()
+        sources = [[Path("pydoc_data.topics")]]
+        content = _sample_texts()
     elif isinstance(data, GivenRecords):
-        sources, content = [[data.path]], [str(data.path), data.digest]
+        sources = [[data.path]]
+        content = [str(data.path), data.digest]
     else:
         sources = files_of_each(data)
         files = [path for source in sources for path in source]

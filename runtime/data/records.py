@@ -20,6 +20,7 @@ from .tables import IsHeader, Warn, csv_rows, parquet_rows
 logger = logging.getLogger("deltafold")
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*){0,2}\{\s*"[^"\n]+"\s*:')
+_FILE_NAME = re.compile(r"\S{1,4096}")
 _ARGUMENT = re.compile(r"<(\w+)>")  # the path of records from Python, after Python's own <stdin>
 
 
@@ -69,6 +70,11 @@ class GivenRecords:
 
     def _as_json(self, index: int, record: Any) -> bytes:
         try:
+            if isinstance(record, str) and _FILE_NAME.fullmatch(record) and named_format(Path(record)):
+                raise InputError(
+                    f"{record!r} looks like a file's name, and would be learned as text. Give files in the settings, "
+                    'or write {"text": ...}'
+                )
             line = json.dumps(record, default=_as_builtin, ensure_ascii=False)
             if len(line) > MAX_RECORD:
                 raise InputError(f"the record is longer than the limit of {MAX_RECORD:,} characters. Split it")

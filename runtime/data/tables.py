@@ -78,7 +78,8 @@ def _parsed(
         for cells in csv.reader(limited(), delimiter=delimiter, strict=True, skipinitialspace=is_padded):
             yield line, cells, spelled
             line += len(spelled)
-            spelled, size = [], 0
+            spelled = []
+            size = 0
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: not a valid table row ({error}). {_QUOTING}") from None
 
@@ -99,7 +100,8 @@ def _doubt_of_quotes(where: str, cells: list[str], spelled: list[str], delimiter
 
 def _find_header(path: Path, top: list[str], usual: str, is_header: IsHeader | None) -> tuple[int, str]:
     """How many lines stand above the header, and the delimiter."""
-    rows, delimiters = [], []
+    rows = []
+    delimiters = []
     for index, line in enumerate(top):
         splits = {choice: _cells("" if line.startswith("sep=") else line, choice) for choice in (usual, *",;\t|")}
         delimiters.append(max(splits, key=lambda choice: len(splits[choice])))
@@ -160,7 +162,9 @@ def parquet_rows(path: Path, on_read: OnRead | None) -> Iterator[tuple[int, Any]
         import pyarrow.parquet
     except ImportError:
         raise InputError(f"reading {path} needs pyarrow: pip install 'deltafold[parquet]'") from None
-    stored, expanded, row = path.stat().st_size, 0, 0
+    stored = path.stat().st_size
+    expanded = 0
+    row = 0
     with open_binary(path) as source:
         try:
             table = pyarrow.parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)

@@ -51,7 +51,8 @@ def _require_room(new_cache: Callable[[int, int, int], Params], slots: int, page
     smallest, two_slots, two_pages = (
         sum(leaf.nbytes for leaf in F.tree.leaves(new_cache(*sizes, 1))) for sizes in ((1, 1), (2, 1), (1, 2))
     )
-    for_slots, for_pages = slots * (two_slots - smallest), pages * (two_pages - smallest)
+    for_slots = slots * (two_slots - smallest)
+    for_pages = pages * (two_pages - smallest)
     if (memory := _total_memory(device)) and for_slots + for_pages > memory:
         raise F.InputError(
             f"the cache would take {for_slots >> 30:,} GiB for max_batch={slots:,} and {for_pages >> 30:,} GiB for "

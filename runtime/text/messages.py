@@ -26,7 +26,9 @@ ROLES = {
     "observation": "tool",
     "tool_response": "tool",
 }
-CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
+CONTENT = "content"
+REASONING = "reasoning_content"
+CALLS = "tool_calls"
 REASONING_KEYS = (REASONING, "reasoning", "thinking")
 MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 

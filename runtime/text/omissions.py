@@ -36,7 +36,8 @@ def lost_from_context(messages: list[Message], tools: Any, text: str, spans: dic
     functions = (tool.get("function", tool) for tool in tools or ())
     if not all(holds(text, str(function.get("name", ""))) for function in functions if isinstance(function, dict)):
         lost["tool definitions"] = True
-    start, waiting = 0, []
+    start = 0
+    waiting = []
     for index, message in enumerate(messages):
         if index not in spans:
             waiting.append(message)
@@ -45,7 +46,8 @@ def lost_from_context(messages: list[Message], tools: Any, text: str, spans: dic
             role = earlier["role"]  # some templates move the system prompt to the last question
             if not holds(text if role == "system" else text[start : spans[index][0]], earlier[CONTENT]):
                 lost[{"system": "a system prompt", "user": "a user message", "tool": "a tool's result"}[role]] = True
-        start, waiting = spans[index][1], []
+        start = spans[index][1]
+        waiting = []
     return [f"with {what} that the chat template leaves out" for what in lost]
 
 

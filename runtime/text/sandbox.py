@@ -78,7 +78,8 @@ def compile_template(source: str) -> Callable[[dict[str, Any]], str]:
 
 def _size(value: Any) -> int:
     """Roughly len(str(value)). A list that holds itself twice, forty levels deep, is small until it is printed."""
-    size, pending = 0, [value]
+    size = 0
+    pending = [value]
     while pending and size <= MAX_CHARACTERS:
         item = pending.pop()
         if isinstance(item, (str, bytes, range)):

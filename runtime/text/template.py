@@ -26,7 +26,8 @@ ENDLESS_ANSWER = "with an answer that no stop token ends, so the model will not 
 _PROBE_TEXTS = ("Probe question", "Probe answer", "Probe follow-up", "Probe ending")
 _PROBE = [{"role": role, CONTENT: text} for role, text in zip(("user", "assistant") * 2, _PROBE_TEXTS, strict=True)]
 _PROBE_CALLS = [{"id": "probe0000", "type": "function", "function": {"name": "probe_function", "arguments": {}}}]
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"  # Unicode keeps these for a program's own use
+_OPEN = "\ufdd0"
+_CLOSE = "\ufdd1"
 _BRACKETED = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
 
 
@@ -155,7 +156,8 @@ class ChatTemplate:
 
     def _scan(self, text: str) -> list[Span]:
         spans: list[Span] = []
-        opening, position = self._frame.opening, 0
+        opening = self._frame.opening
+        position = 0
         while opening and (found := text.find(opening, position)) >= 0:
             if (span := self._turn_from(text, found + len(opening))) is None:
                 break

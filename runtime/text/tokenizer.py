@@ -7,7 +7,7 @@ import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +153,8 @@ class Tokenizer:
 
     def stream(self, skip_special_tokens: bool = False, *, after: Sequence[int] = ()) -> "TextStream":
         """`decode`, token by token."""
-        return TextStream(lambda ids: self.decode(ids, skip_special_tokens), self._lead(after, skip_special_tokens))
+        decode = partial(self.decode, skip_special_tokens=skip_special_tokens)
+        return TextStream(decode, self._lead(after, skip_special_tokens))
 
     def _lead(self, tokens: Sequence[int], skip_special_tokens: bool) -> list[int]:
         """The fewest last tokens that spell whole characters."""
@@ -181,7 +182,8 @@ class Tokenizer:
         encodings = _encoded(self._backend.encode_batch, [chat.text for chat in chats], False)
         for chat, encoding in zip(chats, encodings, strict=True):
             if chat.controls is None:
-                ids, characters_of = encoding.ids, encoding.token_to_chars
+                ids = encoding.ids
+                characters_of = encoding.token_to_chars
             else:
                 ids, offsets = self._encode_around(chat)
                 characters_of = offsets.__getitem__
@@ -191,7 +193,8 @@ class Tokenizer:
     def _encode_around(self, chat: Rendered) -> tuple[list[int], list[Span]]:
         """Ids and offsets, with nothing but `chat.controls` read as control tokens."""
         backend, aliases, true_ids = self._aliased
-        pieces, position = [], 0
+        pieces = []
+        position = 0
         for start, end in chat.controls or ():
             pieces += [chat.text[position:start], aliases[chat.text[start:end]]]
             position = end
@@ -207,7 +210,8 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True
         controls = {number: token for number, token in self._added.items() if token.special}
-        aliases, added = {}, []
+        aliases = {}
+        added = []
         for token in controls.values():
             aliases[token.content] = "".join(chr(secrets.choice(PRIVATE_USE)) for _ in token.content)
             flags = {flag: getattr(token, flag) for flag in TOKEN_FLAGS} | {"special": False}

@@ -49,6 +49,15 @@ def test_template_and_columns_are_options(tmp_path, capsys):
     assert BYTES.decode(json.loads(capsys.readouterr().out)["tokens"]) == "user:Q<|im_end|>assistant:A<|im_end|>"
 
 
+def test_each_sources_share_is_shown(tmp_path, capsys):
+    paths = [str(jsonl(tmp_path, [{"text": "t" * 15}] * count, f"{count}.jsonl")) for count in (6, 2)]
+    main(["data", *paths, "--data-weights", "1,3", "--seq-len", "16", "--show", "0"])
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        f"  25.0% of the rows from {paths[0]}: 6 records in 6 rows, each seen 0.333 times an epoch",
+        f"  75.0% of the rows from {paths[1]}: 2 records in 2 rows, each seen 3 times an epoch",
+    ]
+
+
 def test_a_bad_record_exits_with_one_message(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["data", str(jsonl(tmp_path, [CHAT, {"f": "Q"}])), "--json"])

@@ -42,6 +42,7 @@ def test_records_from_python_equal_the_same_records_in_a_file(tmp_path):
         ([{"text": "\ud800"}], r"data\[0\]: .* surrogate"),
         ([{"prompt": "Q", "chosen": "A"}], r"data\[0\]: .* columns=\"prompt=prompt"),
         ([{"prompt": "Q" * 99, "completion": "A"}], r"first: data\[0\]\). Raise seq_len from 64"),
+        (["chats.jsonl"], r"data\[0\]: 'chats.jsonl' looks like a file's name"),
         ([], "data holds no record"),
         ({"text": ["a"]}, "data must be an iterable of records"),
         ("chats.jsonl", "data must be an iterable of records"),

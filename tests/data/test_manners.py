@@ -8,11 +8,13 @@ import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer, GenerationConfig
 
+from deltafold import runtime
 from deltafold.runtime.data import documents, prepare
 from deltafold.runtime.engine import Request
 from deltafold.runtime.text import Tokenizer
 from deltafold.runtime.text.tokenizer import with_template_in
 from support.data_files import BYTES, assistant, jsonl, user
+from support.decoding_models import random_model, with_adapter
 
 END_OF_TEXT, END_OF_TURN = 256, 258
 TURNS = "{% for m in messages %}[{{ m.role }}] {{ m.content }}END{% endfor %}"
@@ -39,6 +41,20 @@ def test_the_taught_end_of_turn_stops_the_model_here_and_in_transformers(tmp_pat
     taught.save(tmp_path)
     saved = GenerationConfig.from_pretrained(tmp_path)
     assert (saved.eos_token_id, saved.do_sample) == ([END_OF_TEXT, END_OF_TURN], True)
+
+
+def test_an_export_takes_its_adapters_template_and_end_of_turn_to_transformers(tmp_path):
+    runtime.save(random_model(), tmp_path / "base")
+    old = {"chat_template": "old template"}
+    base_model(tmp_path / "base", tokenizer_config=old, generation_config={"eos_token_id": END_OF_TEXT})
+    runtime.save_adapter(with_adapter(runtime.load(tmp_path / "base")), tmp_path / "adapter")
+    template = TURNS.replace("END", "<|im_end|>")
+    (tmp_path / "adapter/tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    merged = tmp_path / "merged"
+    runtime.save(runtime.load(tmp_path / "base", adapter=tmp_path / "adapter"), merged)
+    assert AutoTokenizer.from_pretrained(merged).chat_template == template
+    assert GenerationConfig.from_pretrained(merged).eos_token_id == [END_OF_TEXT, END_OF_TURN]
+    assert not [path for path in merged.iterdir() if b"old template" in path.read_bytes()]
 
 
 def test_a_broken_template_does_not_stop_plain_generation():

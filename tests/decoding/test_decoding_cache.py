@@ -74,11 +74,11 @@ def test_rejected_drafts_leave_no_trace(then):
 
 @pytest.mark.parametrize("length", [1, 2, 20])
 def test_a_reused_slot_forgets_everything(length):
-    long, own = random_documents(40, length)
+    long, short = random_documents(40, length)
     tokens = torch.tensor([[5, 6, 7]])
 
     def run(cache, beside):
-        first, cache = prefill(cache, [own, *beside])
+        first, cache = prefill(cache, [short, *beside])
         return first[0], decode(cache, tokens)[0]
 
     fresh = init_cache(2, 64, drafts=2, page_size=16)

@@ -212,7 +212,7 @@ def check_matmul(device, dtype, quantized, rows, outputs, inputs):
 def check_experts(device, dtype, quantized, counts, outputs, inputs):
     params, weight = weight_of(device, dtype, (len(counts), outputs, inputs), quantized)
     x = torch.randn(sum(counts), inputs).to(device, dtype)
-    expected = torch.cat([rows.double() @ own.T for rows, own in zip(x.split(counts), weight, strict=True)])
+    expected = torch.cat([rows.double() @ expert.T for rows, expert in zip(x.split(counts), weight, strict=True)])
     actual = grouped_linear(x, params, torch.tensor(counts, device=device), run=tuned(device))
     assert_close(actual, expected, TOLERANCE[dtype] / 2)
 

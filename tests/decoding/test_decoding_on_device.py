@@ -28,8 +28,8 @@ def mixed_load(ckpt, **options):
     with runtime.Engine(ckpt, max_batch=5, cache_tokens=400, page_size=16, prefill_tokens=70, **options) as engine:
         settings = [{}, {"temperature": 1.0, "seed": 3}, {}, {"temperature": 0.8, "top_k": 9, "top_p": 0.9}, {}]
         requests = [
-            engine.submit(words(row, length), 12 + 5 * row, stop_tokens=[], **own)
-            for row, (length, own) in enumerate(zip([63, 5, 127, 64, 200], settings, strict=True))
+            engine.submit(words(row, length), 12 + 5 * row, stop_tokens=[], **sampling)
+            for row, (length, sampling) in enumerate(zip([63, 5, 127, 64, 200], settings, strict=True))
         ]
         finish(engine)
     return requests
