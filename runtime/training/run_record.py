@@ -8,7 +8,7 @@ from typing import Any, cast
 import yaml
 
 from ...functional.core.errors import InputError
-from ...models.families.qwen3_5 import PRESETS
+from ...models.families import PRESETS
 from ..settings import RULES, Resolved, Settings, flag
 from ..system.checksums import require_own_checksum, with_checksum
 from ..system.files import check_version, json_text, read_json
