@@ -45,6 +45,8 @@ class Objective(ABC):
 
     def read(self, data: Any) -> Data:
         """The examples in files or records. By default, a batch is a list of records as they were parsed."""
+        if data is None:
+            raise F.InputError(f"the objective {type(self).__name__} needs records. Give --data, or in Python `data`.")
         return PlainRecords.read(data)
 
     def datasets(self) -> tuple[Data, Data | None]:

@@ -5,7 +5,9 @@ import inspect
 import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import Enum
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 from torch import Tensor
@@ -81,12 +83,9 @@ class Given:
 
 def describe_objective(objective: Objective) -> str | None:
     """Its class and its own settings, or None for one that has none and comes with deltafold."""
-    names: list[str] = (
-        [field.name for field in dataclasses.fields(objective)] if dataclasses.is_dataclass(objective) else []
-    )
-    if not names and type(objective).__module__.startswith("deltafold."):
-        return None
-    return f"{type(objective).__name__}({', '.join(f'{name}={_stable(getattr(objective, name))}' for name in names)})"
+    if dataclasses.is_dataclass(objective):
+        return _stable(objective)
+    return None if type(objective).__module__.startswith("deltafold.") else name_of(objective)
 
 
 def describe_optimizer(optimizer: F.Optimizer, rate: object) -> str:
@@ -125,7 +124,10 @@ def _stable(value: Any) -> str:
         return f"[{', '.join(map(_stable, value))}]"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_stable(key)}: {_stable(item)}" for key, item in value.items()) + "}"
-    return name_of(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = (f"{field.name}={_stable(getattr(value, field.name))}" for field in dataclasses.fields(value))
+        return f"{type(value).__name__}({', '.join(fields)})"
+    return str(value) if isinstance(value, PurePath | Enum) else name_of(value)
 
 
 def name_of(value: object) -> str:

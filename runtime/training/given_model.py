@@ -68,6 +68,15 @@ def check_savable(source: Source) -> None:
         raise F.InputError(f"`model` could not be saved: {error}") from None
 
 
+def register_layers(config: models.Config) -> None:
+    """For a new rank. It imports the script again, but not the part under its `__main__` guard."""
+    shipped = {layer.name for layer in (models.ATTENTION, models.DELTA_NET, models.MLP, models.MOE)}
+    for block in (*config.blocks, *config.mtp_blocks):
+        for layer in block:
+            if layer.name not in shipped:
+                models.register(layer)
+
+
 def stored(model: models.Config | Checkpoint, settings: Settings, out: Path, is_new: bool) -> Settings:
     """Settings that name files which hold `model`: those that it was loaded from, or else new ones in `out`.
 

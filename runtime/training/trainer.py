@@ -83,7 +83,13 @@ def train(
         return _train_on_rank(settings, given, config)
     check_mesh(config or open_model(settings, weights=False).config, settings)
     given = dataclasses.replace(given, model=given_model.on_host(model))
-    return launch.spawn(settings.nproc, _train_on_rank, settings, given, config)
+    return launch.spawn(settings.nproc, _train_on_new_rank, settings, given, config)
+
+
+def _train_on_new_rank(settings: Settings, given: Given, config: models.Config | None) -> Result:
+    if config is not None:
+        given_model.register_layers(config)
+    return _train_on_rank(settings, given, config)
 
 
 def _train_on_rank(settings: Settings, given: Given, config: models.Config | None) -> Result:

@@ -145,6 +145,13 @@ def test_a_wrong_argument_is_refused_in_pythons_words(scripted, dense, records, 
     assert "--" not in str(refusal.value) and os.listdir() == []
 
 
+def test_a_layer_that_is_not_registered_is_refused_before_the_run(scripted, dense, records):
+    config = dataclasses.replace(runtime.load(dense).config, blocks=((dataclasses.replace(models.MLP, name="mine"),),))
+    with pytest.raises(F.InputError, match=r"not registered: 'mine'.* models\.register") as refusal:
+        runtime.train(scripted(), model=config, data=records)
+    assert "--" not in str(refusal.value) and os.listdir() == []
+
+
 def test_an_argument_and_the_setting_that_it_replaces_are_refused_together(settings, dense, records):
     for arguments in {"model": runtime.load(dense)}, {"data": records}, {"optimizer": F.sgd}:
         with pytest.raises(F.InputError, match=rf"`{next(iter(arguments))}` takes the place of `Settings\."):
@@ -219,6 +226,8 @@ def test_an_objective_that_samples_its_data_resumes_exactly(settings, records):
 
     still = runtime.train(settings(**options | {"lr": 0}), objective=objective)
     sampled, unlearned = logged(result.out, "sum_of_ids"), logged(still.out, "sum_of_ids")
+    with pytest.raises(F.InputError, match="SelfTraining needs records"):
+        runtime.train(settings(data=None), objective=objective)
     assert sampled[0] == unlearned[0] and sampled[1:] != unlearned[1:]
     with pytest.raises(F.InputError, match="--weighting has no effect with the objective SelfTraining"):
         runtime.train(settings(weighting="sqrt"), objective=objective)
