@@ -41,7 +41,8 @@ test-oldest:
 	@[ -x "$(OLDEST_VENV)/bin/pip" ] || "$(PYTHON)" -m venv "$(OLDEST_VENV)"
 	"$(OLDEST_VENV)/bin/python" -m pip install --quiet torch==2.7.0 pytest --editable .
 	$(ON_ONE_CORE) "$(OLDEST_VENV)/bin/python" -m pytest -q $(ARGS) tests/functional/test_transforms.py \
-		tests/training/test_resuming.py tests/training/test_saved_states.py tests/decoding/test_decoding_cache.py
+		tests/training/test_resuming.py tests/training/test_saved_states.py tests/decoding/test_decoding_cache.py \
+		tests/parallel/test_sharded_optimizers.py
 
 lint: $(VENV)/can-test
 	"$(BIN)/ruff" check .

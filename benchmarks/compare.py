@@ -40,10 +40,10 @@ def pairs(ours: Figures, peer: Figures) -> list[tuple[str, dict[str, Any], dict[
     """Each figure of the peer's, ours for the same work, and how many times as fast ours is."""
     rows = []
     for name, theirs in peer.items():
-        if matches := [own for own in ours if f"{name} ".startswith(f"{own} ")]:
-            own = ours[max(matches, key=len)]
-            ratio = own["tokens_per_s"] / theirs["tokens_per_s"] if "chats" in name else theirs["ms"] / own["ms"]
-            rows.append((name, own, theirs, ratio))
+        if matches := [mine for mine in ours if f"{name} ".startswith(f"{mine} ")]:
+            mine = ours[max(matches, key=len)]
+            ratio = mine["tokens_per_s"] / theirs["tokens_per_s"] if "chats" in name else theirs["ms"] / mine["ms"]
+            rows.append((name, mine, theirs, ratio))
     return rows
 
 
@@ -55,9 +55,9 @@ def table(ours: Figures, peer: Figures) -> str:
         return speed + (f", {figure['peak_gib']:.1f} GiB" if "peak_gib" in figure else f" ({figure['busy_ms']:.3g})")
 
     lines = []
-    for name, own, theirs, ratio in pairs(ours, peer):
-        busy = f" ({theirs['busy_ms'] / own['busy_ms']:.2f})" if "busy_ms" in own else ""
-        lines.append(f"| {name} | {cell(name, theirs)} | {cell(name, own)} | {ratio:.2f}{busy} |")
+    for name, mine, theirs, ratio in pairs(ours, peer):
+        busy = f" ({theirs['busy_ms'] / mine['busy_ms']:.2f})" if "busy_ms" in mine else ""
+        lines.append(f"| {name} | {cell(name, theirs)} | {cell(name, mine)} | {ratio:.2f}{busy} |")
     return "\n".join(["| Workload | Peer | deltafold | Times as fast |", "|---|---|---|---|", *lines])
 
 

@@ -35,7 +35,7 @@ def timed(engine: runtime.Engine, prompts: list, count: int, temperature: float)
 
 def repeats(texts: list[list[int]], size: int = 16) -> float:
     runs = [[tuple(text[i : i + size]) for i in range(len(text) - size + 1)] for text in texts]
-    return 1 - sum(len(set(own)) for own in runs) / sum(map(len, runs))
+    return 1 - sum(len(set(run)) for run in runs) / sum(map(len, runs))
 
 
 def compare(ckpt: runtime.Checkpoint, prompts: list, count: int) -> None:

@@ -143,14 +143,14 @@ def on_device(batches: list[F.Batch], warm: bool) -> list[F.Batch]:
 
 
 def workload(name: str, warm: bool) -> None:
-    own = WORKLOADS[name]
-    model, batches = build(own.config, own.lora_rank, warm), on_device(random_batches(own.rows), warm)
+    chosen = WORKLOADS[name]
+    model, batches = build(chosen.config, chosen.lora_rank, warm), on_device(random_batches(chosen.rows), warm)
     time_steps(name, model, [whole_rows(batch) for batch in batches], [batch.tokens.numel() for batch in batches])
 
 
 def chats(file: Path, pack: bool, warm: bool) -> None:
-    own = WORKLOADS["lora-4b"]
-    model, batches = build(own.config, own.lora_rank, warm), on_device(chat_batches(file, own.rows), warm)
+    chosen = WORKLOADS["lora-4b"]
+    model, batches = build(chosen.config, chosen.lora_rank, warm), on_device(chat_batches(file, chosen.rows), warm)
     if pack:
         transformers.AttentionInterface.register("packed", packed_attention)
         model.config._attn_implementation = "packed"

@@ -52,8 +52,8 @@ def theirs(mesh: parallel.Mesh, folder: str) -> Step:
     optimizer = torch.optim.AdamW(model.parameters(), RATE, weight_decay=0.0, fused=True)
 
     def step(tokens: Tensor) -> float:
-        own = tokens.chunk(2)[mesh.rank]
-        loss = model(input_ids=own, labels=own, use_cache=False).loss
+        share = tokens.chunk(2)[mesh.rank]
+        loss = model(input_ids=share, labels=share, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -94,7 +94,7 @@ def main() -> None:
     print(f"{count:,} parameters, float32, {args.rows} x {args.length} tokens a rank; medians of {args.steps} steps")
     for name, (_, *steps) in results.items():
         losses, wall, cpu = zip(*steps, strict=True)
-        times = (f"{statistics.median(own):.2f} ({min(own):.2f} to {max(own):.2f})" for own in (wall, cpu))
+        times = (f"{statistics.median(share):.2f} ({min(share):.2f} to {max(share):.2f})" for share in (wall, cpu))
         print("{:12} seconds {}   CPU seconds {}   last loss {:.5f}".format(name, *times, losses[-1]))
 
 

@@ -81,9 +81,9 @@ def overhead(args: argparse.Namespace, device: torch.device) -> None:
 def memory(args: argparse.Namespace, device: torch.device) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    def gather(out: Tensor, own: Tensor, **_: object) -> mock.Mock:
+    def gather(out: Tensor, shard: Tensor, **_: object) -> mock.Mock:
         for row in out.view(2, -1):
-            row.copy_(own)
+            row.copy_(shard)
         return mock.Mock()
 
     def scatter(out: Tensor, whole: Tensor, **_: object) -> mock.Mock:
@@ -95,6 +95,7 @@ def memory(args: argparse.Namespace, device: torch.device) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     with (
         mock.patch.multiple(collectives, _all_gather=gather, _reduce_scatter=scatter),
+        mock.patch.object(parallel.Plan, "check_copies"),  # which would wait for the rank that is only pretended
         parallel.mesh(None, device) as mesh,
     ):
         print(f"{settings.model}, LoRA, {settings.batch} x {settings.seq_len} tokens, remat {settings.remat}")

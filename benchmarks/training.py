@@ -40,9 +40,9 @@ PROFILED_STEPS = 6
 
 def stepper_for(workload: str, **changes: Any) -> Stepper:
     gc.collect()
-    own = WORKLOADS[workload]
-    options = {"steps": 1000, "lr": 1e-5, "precision": "lean", "mtp_depth": 0, "lora_rank": own.lora_rank, **changes}
-    return Stepper(own.config, runtime.Settings(batch=own.rows, **options))
+    chosen = WORKLOADS[workload]
+    options = {"steps": 1000, "lr": 1e-5, "precision": "lean", "mtp_depth": 0, "lora_rank": chosen.lora_rank, **changes}
+    return Stepper(chosen.config, runtime.Settings(batch=chosen.rows, **options))
 
 
 def kernel_times(stepper: Stepper, batches: list[F.Batch], listed: int) -> float:

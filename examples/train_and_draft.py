@@ -1,4 +1,4 @@
-"""Train a byte-level model together with its prediction head, then let that head draft for it.
+"""Train a byte-level model together with its MTP head, then let that head draft for it.
 
     python examples/train_and_draft.py
 

@@ -16,7 +16,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def autocasting(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def matmul_dtype(x: Tensor) -> torch.dtype:

@@ -105,8 +105,8 @@ def samples(
         "attention": (attention.attention, (*(random(*tokens, number, 2 * dim) for number in (4, 2, 2)), context)),
         "linear_logprobs": (losses.linear_logprobs, (rows, head, labels)),
         "linear_cross_entropy": (losses.linear_cross_entropy, (rows, head, labels, random(count, kind=single).abs())),
-        # The gradient jumps where the two probabilities cross, so the teacher is kept well apart from the student.
-        "linear_overlap": (losses.linear_overlap, (rows, -rows, head * 2)),
+        # The gradient jumps where the two probabilities cross. Logits on a coarse grid stay clear of that point.
+        "linear_overlap": (losses.linear_overlap, (rows.round(), -rows.round(), (head * 16).round() / 8)),
         "permute": (experts.permute, (rows, dispatch)),
         "combine": (experts.combine, (random(2 * count, width), dispatch)),
         "grouped_matmul": (

@@ -77,8 +77,8 @@ class _Packet:
         ]
         self.tensors = {}
         for leaf, start in zip(leaves, starts, strict=True):
-            own = memory[start : start + math.prod(leaf.place.local_shape) * leaf.shard.itemsize]
-            self.tensors[leaf.path] = own.view(leaf.shard.dtype).view(leaf.place.local_shape)
+            local = memory[start : start + math.prod(leaf.place.local_shape) * leaf.shard.itemsize]
+            self.tensors[leaf.path] = local.view(leaf.shard.dtype).view(leaf.place.local_shape)
         self.storage, self.bytes = memory.untyped_storage(), total
         self.storage.resize_(0)
 
@@ -88,11 +88,11 @@ class _Packet:
             self.storage.resize_(self.bytes)
             return self.group.all_gather(sources[0], self.targets[0])
         by_rank = sources[0].new_empty(self.group.size, sum(self.sizes))
-        own = by_rank[self.group.index]
+        local = by_rank[self.group.index]
         # Copy kernels move words much faster than single bytes.
         word = torch.uint8 if any(len(x) % 4 or x.storage_offset() % 4 for x in sources) else torch.int32
-        torch.cat([source.view(word) for source in sources], out=own.view(word))
-        return self.group.all_gather(own, by_rank)
+        torch.cat([source.view(word) for source in sources], out=local.view(word))
+        return self.group.all_gather(local, by_rank)
 
     def unpack(self, by_rank: Tensor) -> None:
         if len(self.sources) > 1:
@@ -112,7 +112,7 @@ class Gathered:
                 by_span[leaf.place.shards].append(leaf)
             else:
                 self.tensors[leaf.path] = leaf.shard.detach()
-        self._packets = [_Packet(mesh.group(span, background=True), own) for span, own in by_span.items()]
+        self._packets = [_Packet(mesh.group(span, background=True), alike) for span, alike in by_span.items()]
         for packet in self._packets:
             self.tensors |= packet.tensors
         self._arrivals: list[tuple[_Packet, Pending]] | None = None

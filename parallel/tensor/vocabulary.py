@@ -1,4 +1,4 @@
-"""For inference, the vocabulary's tables stay split over `tp`: these hooks look tokens up and join the logits."""
+"""For inference, the embedding and the LM head stay split over `tp`: these hooks look tokens up and join the logits."""
 
 from functools import partial
 
@@ -30,5 +30,5 @@ def _join_logits(group: Group, logits: Tensor) -> Tensor:
 def _look_up(group: Group, weight: Tensor, tokens: Tensor) -> Tensor:
     check_ids(tokens, len(weight) * group.size, "token id")
     rows = tokens - group.index * len(weight)
-    own = rows.clamp(0, len(weight) - 1)
-    return all_reduce(group, torch.where((own == rows)[..., None], torch.nn.functional.embedding(own, weight), 0.0))
+    held = rows.clamp(0, len(weight) - 1)
+    return all_reduce(group, torch.where((held == rows)[..., None], torch.nn.functional.embedding(held, weight), 0.0))

@@ -68,7 +68,7 @@ def _bytes(text: str | None) -> float | None:
 
 def _facts(estimate: "Estimate", room: float | None) -> dict[str, Any]:
     settings = estimate.settings
-    options = [f"--mesh {estimate.layout}", *["--remat"] * settings.remat]
+    options = [f"--mesh {estimate.layout}", *(["--remat"] if settings.remat else [])]
     return {
         "mesh": str(estimate.layout),
         "devices": estimate.layout.ranks,
@@ -88,7 +88,7 @@ def _text(report: dict[str, Any]) -> str:
 
     def row(label: str, cells: Any) -> str:
         return f"{label:<26}" + "".join(
-            f"{cell:>{max(14, len(own['mesh']) + 3)}}" for cell, own in zip(cells, columns, strict=True)
+            f"{cell:>{max(14, len(column['mesh']) + 3)}}" for cell, column in zip(cells, columns, strict=True)
         )
 
     lines = [
@@ -97,14 +97,17 @@ def _text(report: dict[str, Any]) -> str:
     ]
     if len(columns) > 1:
         lines.append(row("", ["as given", "suggested"]))
-    lines += [row("mesh", (own["mesh"] for own in columns))]
-    lines += [row("tokens a step", (f"{own['step_tokens']:,}" for own in columns))]
+    lines += [row("mesh", (column["mesh"] for column in columns))]
+    lines += [row("tokens a step", (f"{column['step_tokens']:,}" for column in columns))]
     for key, title in ("memory_gib", "memory at the peak, GiB"), ("traffic_gib", "sent in a step, GiB"):
-        lines.append(row(title, (f"{sum(own[key].values()):,.2f}" for own in columns)))
-        for name in (name for name in report[key] if any(own[key][name] for own in columns)):
-            lines.append(row(f"  {name.replace('_', ' ')}", (f"{own[key][name]:,.2f}" for own in columns)))
+        lines.append(row(title, (f"{sum(column[key].values()):,.2f}" for column in columns)))
+        for name in (name for name in report[key] if any(column[key][name] for column in columns)):
+            lines.append(row(f"  {name.replace('_', ' ')}", (f"{column[key][name]:,.2f}" for column in columns)))
     if suggestion := report.get("suggestion"):
-        lines += [row(f"within {USABLE:.0%} of a device", ("yes" if own["fits"] else "no" for own in columns)), ""]
+        lines += [
+            row(f"within {USABLE:.0%} of a device", ("yes" if column["fits"] else "no" for column in columns)),
+            "",
+        ]
         if suggestion["fits"]:
             lines.append(f"Suggested: {suggestion['options']}")
         else:

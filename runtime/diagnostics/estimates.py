@@ -16,16 +16,15 @@ from typing import NamedTuple
 from ... import functional as F
 from ... import models
 from ...functional.core.context import CHUNK
-from ...functional.ops.lora import is_adapter_path
 from ...functional.ops.weight_formats import side_leaf
+from ...functional.optim.muon import is_hidden_matrix
 from ...models.projections import projections
 from ...parallel.comm.layout import Layout, divisors
 from ...parallel.sharding.gathering import unit_of
 from ...parallel.sharding.placement import SPLIT_AXES, Placement, check
 from ..checkpoint import Source
-from ..checkpoint.peft_reading import read_adapter
-from ..settings import Settings
-from ..training.trainable import compute_dtype
+from ..settings import Resolved
+from ..training.trainable import adapter_spec, compute_dtype, trained_leaves
 from ..training.worker import config_with_heads, schedule_of
 
 USABLE = 0.9  # of a device's memory; the rest is for its runtime, communication buffers and fragmentation
@@ -63,7 +62,7 @@ class Estimate:
     """`memory` is what the fullest rank holds at the step's peak, and `traffic` what it sends in a step, in bytes."""
 
     layout: Layout
-    settings: Settings
+    settings: Resolved
     memory: dict[str, float]
     traffic: dict[str, float]
 
@@ -73,23 +72,24 @@ class Estimate:
 
     @property
     def step_tokens(self) -> int:
-        return _tokens(self.settings) * (self.settings.accumulate or 1) * self.layout.data.size
+        return _tokens(self.settings) * self.settings.accumulate * self.layout.data.size
 
     def fits(self, device_bytes: float) -> bool:
         return self.peak <= USABLE * device_bytes
 
 
-def _tokens(settings: Settings) -> int:
-    return (settings.batch or 1) * (settings.seq_len or 0)
+def _tokens(settings: Resolved) -> int:
+    return settings.batch * settings.seq_len
 
 
 class Estimator:
     """For one model and one kind of training. `settings` have their defaults filled in."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
+    def __init__(self, source: Source, settings: Resolved) -> None:
         self.config, self.settings = config_with_heads(source.config, settings), settings
-        self.width, self.depth = compute_dtype(settings).itemsize, settings.mtp_depth or 0
-        self.adapter = _adapter_spec(self.config, settings)
+        self.width, self.depth = compute_dtype(settings).itemsize, settings.mtp_depth
+        self.adapter = adapter_spec(source.config, settings)
+        self._trained = trained_leaves(source.config, settings, self.adapter)
         by_unit: dict[str, list[_Leaf]] = {}
         for leaf in self._leaves():
             by_unit.setdefault(unit_of(leaf.path), []).append(leaf)
@@ -109,18 +109,17 @@ class Estimator:
         schedule_of(settings).check(by_unit)
 
     def _leaves(self) -> Iterator[_Leaf]:
-        def trains(path: str) -> bool:
-            return is_adapter_path(path) if self.adapter else path.startswith("mtp.") or not self.settings.mtp_only
-
         candidates = projections(models.spec(self.config)) if self.settings.dtype == "float8" else {}
-        quantized = {path for path in candidates if models.fp8.quantizable(path) and not trains(path)}
+        quantized = {
+            path for path in candidates if models.fp8.quantizable(path) and f"{path}.weight" not in self._trained
+        }
         spec = F.tree.merge(models.fp8.spec(self.config, quantized), self.adapter)
         for path, param in F.tree.paths({**spec, "mtp": spec.get("mtp", [])[: self.depth]}).items():
-            yield _Leaf(path, param, param.dtype.itemsize if param.dtype else self.width, trains(path))
+            yield _Leaf(path, param, param.dtype.itemsize if param.dtype else self.width, path in self._trained)
 
     def _unit(self, name: str, layout: Layout) -> _Unit:
         totals: Counter[str] = Counter()
-        for _, param, itemsize, trains in self.leaves[name]:
+        for path, param, itemsize, trains in self.leaves[name]:
             place = Placement(param, layout, 0)
             shard, ranks = math.prod(place.shape), place.shards.size if place.shards else 1
             whole = math.prod(place.local_shape) if ranks > 1 else 0
@@ -128,7 +127,7 @@ class Estimator:
             if trains:
                 sent = shard * (4 if self.settings.reduce_in_float32 else itemsize)
                 totals.update(
-                    state=shard * (8 if itemsize == 4 else 4 if self.settings.precision == "lean" else 12),
+                    state=shard * self._state_bytes(path, param, itemsize),
                     shard_grads=shard * itemsize,
                     whole_grads=whole * itemsize,
                     shard_sums=shard * 4,
@@ -139,10 +138,17 @@ class Estimator:
                 )
         return _Unit(name, self.counts[name], *(totals[field] for field in _Unit._fields[2:]))
 
+    def _state_bytes(self, path: str, param: F.Param, itemsize: int) -> int:
+        """The optimizer's bytes for each value of a leaf: its moments, and in mixed precision a master copy."""
+        moments = 1 if self.settings.optimizer == "muon" and is_hidden_matrix(path, param) else 2
+        if itemsize == 4:
+            return 4 * moments
+        return 2 * moments if self.settings.precision == "lean" else 4 * moments + 4
+
     def estimate(self, layout: Layout) -> Estimate:
         return self._estimates(layout, [self.settings])[0]
 
-    def _estimates(self, layout: Layout, variants: list[Settings]) -> list[Estimate]:
+    def _estimates(self, layout: Layout, variants: list[Resolved]) -> list[Estimate]:
         leaves = (leaf for unit in self.leaves.values() for leaf in unit if not side_leaf(leaf.path))
         check(layout, {leaf.path: leaf.param for leaf in leaves})
         units = [self._unit(name, layout) for name in self.leaves]
@@ -151,8 +157,8 @@ class Estimator:
             for settings in variants
         ]
 
-    def _memory(self, layout: Layout, settings: Settings, units: list[_Unit]) -> dict[str, float]:
-        schedule, accumulates = schedule_of(settings), (settings.accumulate or 1) > 1
+    def _memory(self, layout: Layout, settings: Resolved, units: list[_Unit]) -> dict[str, float]:
+        schedule, accumulates = schedule_of(settings), settings.accumulate > 1
         layers, outer = [unit for unit in units if "." in unit.name], [unit for unit in units if "." not in unit.name]
         head = next(unit for unit in outer if unit.name == ("embed" if self.config.tied_head else "head"))
         kept = [unit for unit in layers if unit.name.partition(".")[0] in schedule.keep]
@@ -190,7 +196,7 @@ class Estimator:
             "loss": loss,
         }
 
-    def _activations(self, layout: Layout, settings: Settings) -> tuple[float, float]:
+    def _activations(self, layout: Layout, settings: Resolved) -> tuple[float, float]:
         """What the forward leaves for the backward, and what one layer needs besides while it runs."""
         config, tokens = self.config, math.ceil(_tokens(settings) / layout.sp)
         hidden, blocks = config.hidden_size, [*config.blocks, *config.mtp_blocks[:1] * self.depth]
@@ -219,8 +225,8 @@ class Estimator:
                 features += config.experts_per_token * (tp * config.hidden_size + config.expert_size)
         return 2 * config.hidden_size + features / tp
 
-    def _traffic(self, layout: Layout, settings: Settings, units: list[_Unit]) -> dict[str, float]:
-        config, schedule, accumulate = self.config, schedule_of(settings), settings.accumulate or 1
+    def _traffic(self, layout: Layout, settings: Resolved, units: list[_Unit]) -> dict[str, float]:
+        config, schedule, accumulate = self.config, schedule_of(settings), settings.accumulate
         rounds = math.ceil(accumulate / (2 if schedule.interleave else 1))
 
         def gathers(unit: _Unit) -> int:
@@ -262,7 +268,7 @@ class Estimator:
     def alternatives(self, devices: int) -> list[Estimate]:
         """Every mesh of `devices` ranks that can cut the model, with and without the options that save memory."""
         variants, found = [self.settings], []
-        if (self.settings.accumulate or 1) > 1 and self.settings.sync == "step":
+        if self.settings.accumulate > 1 and self.settings.sync == "step":
             variants.append(dataclasses.replace(self.settings, sync="micro-step"))
         if not self.settings.remat:
             variants += [dataclasses.replace(variant, remat=True) for variant in variants]
@@ -295,11 +301,3 @@ def _cost(estimate: Estimate) -> float:
 
 def _total(field: str, units: list[_Unit]) -> float:
     return sum(unit.alike * getattr(unit, field) for unit in units)
-
-
-def _adapter_spec(config: models.Config, settings: Settings) -> F.tree.Tree:
-    if settings.adapter:
-        return models.lora.spec_of(config, read_adapter(settings.adapter, config)[1])
-    if settings.lora_rank:
-        return models.lora.spec(config, settings.lora_rank, targets=str(settings.lora_targets))
-    return {}

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ... import functional as F
@@ -19,7 +20,8 @@ class Cost:
     scored: float
 
     @classmethod
-    def of(cls, config: models.Config, settings: Settings) -> "Cost":
+    def of(cls, config: models.Config, settings: Settings, trained: Collection[str] | None = None) -> "Cost":
+        """`trained` are the paths of the leaves that train, where some are frozen one by one."""
         spec, depth = models.spec(config), settings.mtp_depth or 0
         # A product is one pass forward, and one backward for each of its two inputs that needs a gradient.
         weights = 2 if settings.lora_rank or settings.adapter or settings.mtp_only else 3
@@ -38,7 +40,17 @@ class Cost:
                     token += 6 * mixer_passes * sizes.delta_value_heads * sizes.delta_key_dim * sizes.delta_value_dim
                 elif layer.apply == models.ATTENTION.apply:
                     pair[sizes.attention_window] += 4 * mixer_passes * sizes.heads * sizes.head_dim
-        return cls(token, pair, 2 * config.vocab_size * config.hidden_size * (backbone[0] + weights * depth))
+        head = 2 * config.vocab_size * config.hidden_size
+        scored = head * (backbone[0] + weights * depth)
+        if trained is not None and weights == 3:
+            frozen = {path: leaf for path, leaf in F.tree.paths(spec).items() if path not in trained}
+            for prefix, uses in ("layers.", 1), ("mtp.0.", depth):
+                token -= (
+                    2 * uses * _active_weights(config, [frozen[path] for path in frozen if path.startswith(prefix)])
+                )
+            if ("embed.weight" if config.tied_head else "head.weight") in frozen:
+                scored -= head * (1 + depth)
+        return cls(token, pair, scored)
 
     def mixing(self, context: F.Context) -> float:
         """All but the scoring."""

@@ -6,10 +6,13 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import runtime
+from deltafold import models, runtime
+from deltafold.parallel.comm.layout import Layout
+from deltafold.runtime import Settings
 from deltafold.runtime.checkpoint import describe
 from deltafold.runtime.cli import main
 from deltafold.runtime.diagnostics.estimates import Estimator
+from deltafold.runtime.training.defaults import with_defaults
 from deltafold.runtime.training.train_step import Stepper
 from deltafold.runtime.training.worker import open_worker
 from support.ranks import on_ranks
@@ -82,3 +85,12 @@ def test_mistakes(options, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *options.split()])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("precision", ["mixed", "lean"])
+def test_the_estimate_of_the_state_follows_muon_and_frozen_leaves(precision):
+    settings = Settings(optimizer="muon", freeze="embed,layers.0", precision=precision, dtype="bfloat16", steps=1)
+    stepper, source = Stepper(models.preset("tiny"), settings), describe("tiny")
+    held = sum(leaf.nbytes for leaf in F.tree.leaves(stepper.state) if leaf.ndim)
+    estimator = Estimator(source, with_defaults(settings, source, torch.device("cpu")))
+    assert estimator.estimate(Layout()).memory["optimizer"] == held

@@ -1,13 +1,16 @@
+import json
+import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import yaml
 
-from deltafold import models
 from deltafold.runtime.cli import main
 from deltafold.runtime.training import trainer
 
@@ -20,10 +23,29 @@ def test_the_new_hybrid_learns(capsys):
     assert first > 5 and last < 1
 
 
-def test_the_unit_test_example_passes(tmp_path):
-    copy = shutil.copy(EXAMPLES / "test_pure_function.py", tmp_path)
-    result = subprocess.run([sys.executable, "-m", "pytest", "-q", copy], cwd=tmp_path, capture_output=True, text=True)
+def test_the_examples_own_tests_pass(tmp_path):
+    copies = [shutil.copy(EXAMPLES / name, tmp_path) for name in ("test_pure_function.py", "own_layers.py")]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *copies], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout
+
+
+def test_own_layers_train_on_two_ranks_are_killed_and_resumed_and_answer(tmp_path):
+    script, run = EXAMPLES / "own_layers.py", tmp_path / "run"
+    with subprocess.Popen([sys.executable, script, run], stderr=subprocess.DEVNULL, start_new_session=True) as first:
+        while first.poll() is None and not list(run.glob("checkpoints/step-*0")):
+            time.sleep(0.05)
+        os.killpg(first.pid, signal.SIGKILL)
+    assert not (run / "model").exists()
+    resumed = subprocess.run([sys.executable, script, run, "--resume"], capture_output=True, text=True)
+    assert resumed.returncode == 0 and "Resum" in resumed.stderr.title(), resumed.stderr
+
+    generate = [sys.executable, "-m", "deltafold", "generate", "--model", run / "model", "--prompt", "Capital of Kenya?"]
+    refused = subprocess.run(generate, capture_output=True, text=True)
+    assert refused.returncode == 2 and "gru" in refused.stderr and "--import" in refused.stderr
+    answered = subprocess.run([*generate, "--import", script], capture_output=True, text=True)
+    assert answered.stdout.strip() == "Nairobi", answered.stderr
 
 
 class Parsed(BaseException):
@@ -31,7 +53,7 @@ class Parsed(BaseException):
 
 
 @pytest.mark.parametrize("recipe", sorted((EXAMPLES / "recipes").iterdir()), ids=lambda path: path.name)
-def test_every_recipe_becomes_settings(recipe, monkeypatch):
+def test_every_recipe_becomes_settings(recipe, monkeypatch, capsys):
     def stop(settings):
         raise Parsed(settings)
 
@@ -40,4 +62,5 @@ def test_every_recipe_becomes_settings(recipe, monkeypatch):
         main(["train", str(recipe)])
     (settings,), written = caught.value.args, yaml.safe_load(recipe.read_text())
     assert (settings.model, settings.lr) == (written["model"], float(written["lr"]))
-    assert models.preset(settings.model).blocks
+    main(["plan", str(recipe), "--json"])  # which checks the options against the model, as training would
+    assert json.loads(capsys.readouterr().out)["trainable_parameters"] > 0

@@ -15,7 +15,7 @@ TILE = 1024 if ASCEND else 4096
 MOST_PROGRAMS = 65535 if ASCEND else 2**31 - 1
 # A kernel that sums a weight's gradient keeps one partial sum for each program, so it launches few.
 SUMMING_PROGRAMS = 48 if ASCEND else 528
-ALIGNMENT = 16  # the unit of CUDA's copy engine, in bytes
+ALIGNMENT = 16  # the unit of TMA, in bytes
 ON_ASCEND = tl.constexpr(ASCEND)
 NATIVE_CUDA = tl.constexpr(not (ASCEND or INTERPRETED))
 L2_EPS = tl.constexpr(norms.L2_EPS)
@@ -27,7 +27,7 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def whole_units(count: int, dtype: torch.dtype) -> bool:
-    """Whether the copy engine can step over `count` values."""
+    """Whether TMA can step over `count` values."""
     return count * dtype.itemsize % ALIGNMENT == 0
 
 

@@ -107,8 +107,8 @@ def conv_backward(
             inverse = tl.rsqrt(tl.sum(y * y, 1) + L2_EPS)
             dy = (dy - y * (tl.sum(dy * y, 1) * inverse * inverse)[:, None]) * inverse[:, None]
         d_mixed = dy * silu_slope(mixed, gate)
-        own = tl.where(step < STEPS, d_mixed, 0.0)
-        dw0, dw1, dw2, dw3 = dw0 + own * x0, dw1 + own * x1, dw2 + own * x2, dw3 + own * x3
+        counted = tl.where(step < STEPS, d_mixed, 0.0)
+        dw0, dw1, dw2, dw3 = dw0 + counted * x0, dw1 + counted * x1, dw2 + counted * x2, dw3 + counted * x3
         whole = tl.where(position > 2, dx3 + w3 * d_mixed, dx3).to(DX.dtype.element_ty)
         tl.store(DX + (step - 3) * dx_stride, whole, mask=valid & (step >= 3) & (step - 3 < tl.minimum(left, STEPS)))
         dx3, dx2 = tl.where(position > 1, dx2 + w2 * d_mixed, dx2), tl.where(position > 0, dx1 + w1 * d_mixed, dx1)

@@ -53,13 +53,13 @@ def _describe(x: Tensor, *layout: Any) -> TensorDescriptor:
 
 
 def by_head(x: Tensor, width: int) -> TensorDescriptor:
-    """[N, H, D] for the copy engine, which clips each [C, width] tile at the end of its run of tokens."""
+    """[N, H, D] for TMA, which clips each [C, width] tile at the end of its run of tokens."""
     (_, heads, dim), (token_stride, head_stride, _) = x.shape, x.stride()
     return _describe(x, (heads, 1, dim), (head_stride, token_stride, 1), (1, CHUNK, width), True)
 
 
 def by_slot(x: Tensor, rows: int = CHUNK, columns: int = CHUNK) -> TensorDescriptor:
-    """A contiguous [chunks, Hv, R, S] for the copy engine. A slot is one chunk of one value head."""
+    """A contiguous [chunks, Hv, R, S] for TMA. A slot is one chunk of one value head."""
     *_, height, width = x.shape
     return _describe(x, (1, height, width), (height * width, width, 1), (1, rows, columns), False)
 
@@ -100,7 +100,7 @@ def scalars(Base, slot, row: tl.constexpr):
 
 @triton.jit
 def load_scalars(Rows, slot, row: tl.constexpr):
-    """The same as [1, C], through the copy engine."""
+    """The same as [1, C], through TMA."""
     return Rows.load([slot * SCALARS + row, 0])
 
 

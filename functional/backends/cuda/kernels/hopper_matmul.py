@@ -32,12 +32,12 @@ def suits(first: Tensor, *others: Tensor) -> bool:
 
 
 def aligned(x: Tensor) -> Tensor:
-    """`x`, or a copy if the copy engine could not read it."""
+    """`x`, or a copy if TMA could not read it."""
     return x if x.is_contiguous() and not x.data_ptr() % ALIGNMENT else x.clone(memory_format=torch.contiguous_format)
 
 
 def tiled(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """A matrix for the copy engine, which reads zeros and writes nothing beyond its edges. Outputs must be new."""
+    """A matrix for TMA, which reads zeros and writes nothing beyond its edges. Outputs must be new."""
     return TensorDescriptor(aligned(x), list(x.shape), [x.shape[1], 1], [rows, columns])
 
 

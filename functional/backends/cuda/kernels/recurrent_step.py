@@ -31,11 +31,11 @@ def _recurrent_step(
     is_key, is_value = i < DK, j < DV
     # The kernel before this one is `recurrent_inputs`. It has waited for all earlier ones, and leaves these alone.
     slot = wide(tl.load(slots + sequence, cache_modifier=".cg"))
-    own = slot * HEADS + head
-    cells, is_cell = states + own * DK * DV + (i[:, None] * DV + j[None, :]), is_key[:, None] & is_value[None, :]
+    head_slot = slot * HEADS + head
+    cells, is_cell = states + head_slot * DK * DV + (i[:, None] * DV + j[None, :]), is_key[:, None] & is_value[None, :]
     state = tl.load(cells, is_cell, 0.0, cache_modifier=".cg")
     for entry in range(tl.load(unapplied + slot, cache_modifier=".cg").to(tl.int32)):
-        old = own * ENTRIES + entry
+        old = head_slot * ENTRIES + entry
         key = tl.load(log_keys + old * DK + i, is_key, 0.0, cache_modifier=".cg")
         update = tl.load(log_updates + old * DV + j, is_value, 0.0, cache_modifier=".cg")
         state = tl.load(log_decays + old, cache_modifier=".cg") * state + key[:, None] * update[None, :]
@@ -53,7 +53,7 @@ def _recurrent_step(
         if t == 0:
             tl.store(cells, state, is_cell)
         else:
-            tl.store(log_updates + (own * ENTRIES + t - 1) * DV + j, update, is_value)
+            tl.store(log_updates + (head_slot * ENTRIES + t - 1) * DV + j, update, is_value)
         tl.store(reads + (token * HEADS + head) * DV + j, tl.sum(state * query[:, None], 0) * DK**-0.5, is_value)
 
 

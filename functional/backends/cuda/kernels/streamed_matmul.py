@@ -115,9 +115,9 @@ def _streamed_matmul(
         if scale is None:
             total = tl.dot(w, a, total, input_precision="ieee")
         else:
-            own = block[:, None] + start // BLOCK
-            scales = scale + first_line * scale_width + column[None, :] * scale_width + own
-            factor = tl.load(scales, is_column[None, :] & (own < scale_width), 0.0).to(tl.float32)
+            scale_column = block[:, None] + start // BLOCK
+            scales = scale + first_line * scale_width + column[None, :] * scale_width + scale_column
+            factor = tl.load(scales, is_column[None, :] & (scale_column < scale_width), 0.0).to(tl.float32)
             total += tl.dot(_widen(w, a.dtype, BITS), a, input_precision="ieee") * factor[:, :, None]
     target = out + row[None, :] * outputs + first_column + column[:, None]
     tl.store(target, tl.sum(total, 0).to(out.dtype.element_ty), is_column[:, None] & is_row[None, :])
