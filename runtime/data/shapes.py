@@ -42,7 +42,7 @@ class Shapes:
     def __init__(self, columns: Mapping[str, str], option: Option = "--columns {}".format) -> None:
         self._columns = columns
         self._option = option
-        self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
+        self._layouts: dict[tuple[tuple[str, ...], ...], dict[str, str]] = {}
         self._unused: dict[str, None] = {}
         self._seen: Counter[tuple[str, ...]] = Counter()
 
@@ -89,20 +89,21 @@ class Shapes:
         return notes
 
     def _layout_of(self, record: dict[str, Any]) -> dict[str, str]:
-        keys = tuple(key for key, value in record.items() if value is not None)
-        known = (*keys, "", *record) if len(keys) < len(record) else keys
-        if known not in self._layouts:
+        filled = tuple(key for key, value in record.items() if value is not None)
+        columns = tuple(record), filled
+        if columns not in self._layouts:
             if len(self._layouts) > 1000:
                 self._layouts.clear()
-            # A pair whose prompt is null has not become a text.
-            if not self.is_header(list(keys)) or (len(keys) == 1 and plain(keys[0]) == "response"):
-                whole = layout_of(record, self._columns, self._option)
-                if empty := [key for key in whole.values() if record[key] is None]:
-                    raise InputError(f"its {empty[0]!r} is null. Fill it in or remove the record")
-            layout = self._layouts[known] = layout_of(keys, self._columns, self._option)
+            # A `response` alone is text, but not if it is what is left of a pair.
+            lost_prompt = len(filled) == 1 and plain(filled[0]) == "response" and self.is_header(list(record))
+            if lost_prompt or not self.is_header(list(filled)):
+                for key in layout_of(record, self._columns, self._option).values():
+                    if record[key] is None:
+                        raise InputError(f"its {key!r} is null. Fill it in or remove the record")
+            layout = self._layouts[columns] = layout_of(filled, self._columns, self._option)
             if len(self._unused) < 20:
-                self._unused.update(dict.fromkeys(key for key in keys if key not in layout.values()))
-        return self._layouts[known]
+                self._unused.update(dict.fromkeys(key for key in filled if key not in layout.values()))
+        return self._layouts[columns]
 
 
 def _text(value: Any, part: str) -> str:
