@@ -251,7 +251,9 @@ def _passages(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Passage]
             cut = word.end() if word else tried
             lead = max(start, cut - _AROUND_CUT)
             left, both = (tokenizer.encode(text[lead:end], False) for end in (cut, cut + _AROUND_CUT))
-            if ((word or tried - start > 4 * _PASSAGE) and both[: len(left)] == left) or cut - start > _LONGEST_PASSAGE:
+            # Inside a word, what lies further away may matter too, so a cut there is a late resort.
+            is_safe = both[: len(left)] == left and (word is not None or cut - start > 4 * _PASSAGE)
+            if is_safe or cut - start > _LONGEST_PASSAGE:
                 yield _Passage(text[start:cut], repeated, is_last=False)
                 start = lead
                 repeated = len(left)

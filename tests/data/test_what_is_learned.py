@@ -254,6 +254,7 @@ def test_anthropics_and_llama_factorys_parts_equal_the_openai_form(tmp_path, cap
         [{"content": "T", "role": "pretrain"}],
         {"messages": [assistant("T")]},
         {"response": "T"},
+        {"response": "T", "system": None},
         {"conversation": [{"system": "", "input": "", "output": "T"}]},
     ],
 )

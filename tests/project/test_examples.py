@@ -41,7 +41,16 @@ def test_own_layers_train_on_two_ranks_are_killed_and_resumed_and_answer(tmp_pat
     resumed = subprocess.run([sys.executable, script, run, "--resume"], capture_output=True, text=True)
     assert resumed.returncode == 0 and "Resum" in resumed.stderr.title(), resumed.stderr
 
-    generate = [sys.executable, "-m", "deltafold", "generate", "--model", run / "model", "--prompt", "Capital of Kenya?"]
+    generate = [
+        sys.executable,
+        "-m",
+        "deltafold",
+        "generate",
+        "--model",
+        run / "model",
+        "--prompt",
+        "Capital of Kenya?",
+    ]
     refused = subprocess.run(generate, capture_output=True, text=True)
     assert refused.returncode == 2 and "gru" in refused.stderr and "--import" in refused.stderr
     answered = subprocess.run([*generate, "--import", script], capture_output=True, text=True)
