@@ -255,8 +255,8 @@ def _passages(blocks: Iterable[str], tokenizer: Tokenizer) -> Iterator[_Passage]
             is_safe = both[: len(left)] == left and (word is not None or cut - start > 4 * _PASSAGE)
             if is_safe or cut - start > _LONGEST_PASSAGE:
                 yield _Passage(text[start:cut], repeated, is_last=False)
-                start = lead
-                repeated = len(left)
+                start = lead if is_safe else cut  # a token across the cut would otherwise lose its second half
+                repeated = len(left) if is_safe else 0
                 tried = cut + _PASSAGE
             else:
                 tried = cut + _PASSAGE // 16

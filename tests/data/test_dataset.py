@@ -105,6 +105,13 @@ def test_long_text_is_cut_into_rows_with_the_ids_of_the_whole(tmp_path, smol_fol
     assert (dataset.counts.records, dataset.counts.truncated) == (2, 0)
 
 
+def test_a_text_without_any_safe_cut_loses_no_character(tmp_path, smol_folder, monkeypatch):
+    for name, size in {"_PASSAGE": 100, "_LONGEST_PASSAGE": 101}.items():
+        monkeypatch.setattr(documents, name, size)
+    text = "".join(random.Random(0).choices(["river", "mouth", "nation"], k=400))
+    assert lessons(jsonl(tmp_path, [{"text": text}]), Tokenizer.from_folder(smol_folder))[0][0] == text + "<|im_end|>"
+
+
 def test_a_text_gets_the_models_start_and_end_tokens_once(tmp_path):
     BYTES.save(tmp_path / "model")
     backend = tokenizers.Tokenizer.from_file(str(tmp_path / "model/tokenizer.json"))
