@@ -105,6 +105,8 @@ def _settings(context: typer.Context, values: dict[str, Any]) -> Settings:
         for typed, filed in permutations(pair):
             if (sources.get(typed), sources.get(filed)) == ("COMMANDLINE", "DEFAULT_MAP"):
                 named.pop(filed, None)
+    if (sources.get("model"), sources.get("revision")) == ("COMMANDLINE", "DEFAULT_MAP"):
+        named.pop("revision", None)  # it was the other model's
     if sources.get("out") == "DEFAULT_MAP" and "out" in named:
         named["out"] = _out_of_file(context.meta[YAML_PATH], named["out"])
     settings = Settings(**named)

@@ -18,6 +18,7 @@ from ..checkpoint import Checkpoint, Source, describe, save, save_adapter
 from ..checkpoint.leaf_reader import open_reader
 from ..checkpoint.loading import Unread
 from ..checkpoint.peft_reading import read_adapter
+from ..checkpoint.peft_writing import peft_files
 from ..settings import Settings
 from ..text import Tokenizer
 from .defaults import rate_for_random_weights
@@ -90,7 +91,7 @@ def stored(model: models.Config | Checkpoint, settings: Settings, out: Path, is_
                 f"`model` has another config, tokenizer or weights than the model that the run in {out} began with. "
                 "Give the same `model` again, or leave it out: the run knows where that is."
             )
-        if adapter and not (settings.adapter and _equal(read_adapter(settings.adapter, source.config)[1], adapter)):
+        if adapter and not (settings.adapter and _holds_adapter(str(settings.adapter), source.config, adapter)):
             raise F.InputError(f"`model` has another adapter attached than the run in {out} began with.")
         return settings
 
@@ -133,6 +134,12 @@ def _holds(files: Source, source: Source, base: Any) -> bool:
     if tokenizers[0] != tokenizers[1] or config_json.to_json(files.config) != config_json.to_json(source.config):
         return False
     return base is None or _equal(_unread(files), base)
+
+
+def _holds_adapter(folder: str, config: models.Config, adapter: Any) -> bool:
+    """They are compared as they are stored, since saving evens out mixed ranks and scales."""
+    both = read_adapter(folder, config)[1], F.tree.map(lambda leaf: leaf.detach().cpu(), adapter)
+    return _equal(*(peft_files(config, each, None, None)[1] for each in both))
 
 
 def _unread(source: Source) -> Any:

@@ -41,7 +41,7 @@ def resumed_in_python(settings: Settings, given: Given) -> Settings:
         named = {name for name in RULES if getattr(settings, name) is not None}
     else:
         named = {name for name in RULES if settings.given(name)}
-    if given.model is not None:
+    if given.model is not None or (earlier.contents.get("given_model") and not settings.given("model")):
         named.discard("model")
     if given.data is not None:
         named.add("data")
@@ -130,7 +130,7 @@ def check_same_run(earlier: RunRecord, new: RunRecord, out: Path) -> None:
     for name, what in _FILES.items():
         if same_fingerprint(earlier.contents.get(name), new.contents.get(name)):
             continue
-        if name == "data" and (earlier.contents.get("records") or new.contents.get("records")):
+        if name == "data" and (earlier.contents.get("given_data") or new.contents.get("given_data")):
             differences.append("the `data` given in Python has other records than before, or is missing")
             in_python = True
         else:

@@ -116,7 +116,8 @@ def _train_on_rank(settings: Settings, given: Given, config: models.Config | Non
         if earlier is not None:
             start = schedule_start(earlier, record.settings.steps, settings.extend, done)
             check_same_run(earlier, record, out)
-            record = dataclasses.replace(record, extended_after=start)
+            contents = record.contents | {"given_model": earlier.contents.get("given_model")}  # it may be left out
+            record = dataclasses.replace(record, contents=contents, extended_after=start)
         warmup_steps(record.settings, record.extended_after)  # a refusal should come before the weights are read
 
         with _advice_on_memory(record.settings):
@@ -162,7 +163,8 @@ def _describe_run(
         "eval_data": None if held_out is None else held_out.fingerprint,
         "loss": None if given.loss is None else name_of(given.loss),
         "objective": describe_objective(objective),
-        "records": None if given.data is None else "given in Python",
+        "given_data": None if given.data is None else "records",
+        "given_model": None if given.model is None else type(given.model).__name__,
     }
     rate = rate_schedule(settings)
     if optimizer := given_optimizer(given, rate):

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -93,6 +93,7 @@ class MeshWorker(Worker):
         self.plan = parallel.plan(mesh, models.spec(config))
         self._config = config
         self._schedule = schedule
+        self._with_grad = lru_cache(1)(lambda loss: parallel.value_and_grad(loss, self.plan, True, schedule))
 
     def read(self, reader: LeafReader, path: str) -> Tensor:
         return read_shard(reader, path, self.plan)
@@ -104,7 +105,7 @@ class MeshWorker(Worker):
     def value_and_grad(
         self, loss: LossFunction, trainable: Tree, frozen: Tree, batches: Sequence[Any], run: F.Run
     ) -> tuple[Loss, Tree]:
-        return parallel.value_and_grad(loss, self.plan, True, self._schedule)(
+        return self._with_grad(loss)(
             trainable, batches, frozen=frozen, run=run
         )
 

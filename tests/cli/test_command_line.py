@@ -82,6 +82,8 @@ def test_yaml_gives_defaults_that_flags_override(parsed, encoding):
 def test_a_flag_also_overrides_the_files_other_way_to_say_it(parsed):
     Path("run.yaml").write_text("epochs: 3\neval-data: a.txt\n")
     assert parsed("run.yaml", "--steps", 2, "--eval-split", 4) == runtime.Settings(steps=2, eval_split=4)
+    Path("run.yaml").write_text("model: owner/name\nrevision: v1\n")
+    assert (parsed("run.yaml").revision, parsed("run.yaml", "--model", "folder").revision) == ("v1", None)
 
 
 def test_a_bare_resume_heeds_options_that_are_typed_at_their_defaults(deltafold, tmp_path):

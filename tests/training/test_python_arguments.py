@@ -14,6 +14,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from support.data_files import jsonl
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
 from support.ranks import quick_start
 from support.runs import assert_identical, command, leaves, logged, stop_after
@@ -115,7 +116,8 @@ def test_a_resume_notices_other_arguments(scripted, dense, records):
         with pytest.raises(F.InputError, match=message) as refusal:
             runtime.train(resuming(run), **arguments | change)
         assert "--" not in str(refusal.value)
-    runtime.train(resuming(run), **arguments)
+    for stop in stop_after(2), None:
+        runtime.train(resuming(run), on_step=stop, **arguments | {"model": None})
     assert runtime.load_state(out / "checkpoints/step-3")["optimizer"]["inner"][1] == {"taken": 3}
 
 
@@ -231,6 +233,14 @@ def test_an_objective_that_samples_its_data_resumes_exactly(settings, records):
     assert sampled[0] == unlearned[0] and sampled[1:] != unlearned[1:]
     with pytest.raises(F.InputError, match="--weighting has no effect with the objective SelfTraining"):
         runtime.train(settings(weighting="sqrt"), objective=objective)
+
+
+def test_decisions_take_records_too(scripted, settings, dense, tmp_path):
+    question = {"type": "choice", "instructions": "Which?", "criteria": ["tea", "milk"]}
+    cases = [{"state": word, "questions": {"drink": question}, "gold": {"drink": word}} for word in ("tea", "milk")]
+    options = {"objective": "decision", "model": dense, "seq_len": None, "steps": 1, "accumulate": 1, "lora_rank": 1}
+    from_file = runtime.train(settings(data=jsonl(tmp_path, cases), **options))
+    assert_same_bytes(read_tensors(runtime.train(scripted(**options), data=cases).folder), read_tensors(from_file.folder))
 
 
 def test_the_command_line_takes_an_objective_from_an_imported_file(dense, texts, capsys, monkeypatch):
