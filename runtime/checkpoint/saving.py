@@ -59,8 +59,12 @@ def save(
 def _write(plan: parallel.Plan | None, params: Params, write: Callable[[Fetch], None]) -> None:
     if plan is None:
         write(_whole)
-    else:
-        plan.with_whole_leaves(params, lambda whole: write(lambda path, leaf: whole(path)))
+        return
+
+    def gathering(whole: Callable[[str], Tensor]) -> None:  # the trainer leaves what did not train in its files
+        write(lambda path, leaf: leaf.read() if isinstance(leaf, Unread) else whole(path))
+
+    plan.with_whole_leaves(params, gathering)
 
 
 def _save(

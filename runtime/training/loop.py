@@ -15,6 +15,7 @@ from ..checkpoint.state import load_state, save_state
 from ..data import prefetch
 from ..objectives.datasets import Data
 from ..settings import Settings
+from ..system.checksums import require_own_checksum, with_checksum
 from ..system.devices import peak_memory
 from ..system.files import json_text, read_json, write_files
 from ..system.signals import StopRequest, deferred_signals, exit_for
@@ -204,7 +205,8 @@ class Loop:
         if self.worker.agree(int(loss < (self.best["eval_loss"] if self.best else math.inf))):
             self._write_model(BEST)
             self.best = {"step": self.stepper.done, "eval_loss": loss}
-            self.worker.on_writer(lambda: write_files(self.out, {_BEST_RECORD: json_text(self.best)}))
+            text = json_text(with_checksum(self.best))
+            self.worker.on_writer(lambda: write_files(self.out, {_BEST_RECORD: text}))
 
     def _read_best(self) -> dict[str, Any] | None:
         path = self.out / _BEST_RECORD
@@ -213,10 +215,9 @@ class Loop:
         cure = f"Delete it to go on: the next evaluation then replaces {self.out / BEST}."
         try:
             best = read_json(path)
+            require_own_checksum(best, path)
         except F.InputError as error:
             raise F.InputError(f"{error}. {cure}") from None
-        if type(best.get("step")) is not int or type(best.get("eval_loss")) is not float:
-            raise F.InputError(f"{path} is damaged. {cure}")
         return best
 
     def _write_model(self, name: str, precise: dict[str, Any] | None = None) -> Path:

@@ -90,7 +90,7 @@ class Stepper:
         self.optimizer, self.state = make_optimizer(resolved, given, rate, weights, worker)
         self.done = 0
         self._run = F.Run(settings.backend, settings.remat)
-        self._cost = Cost.of(config, resolved)
+        self._cost = Cost.of(config, resolved, weights.spec)
         self._peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_flops(worker.device)
         self._last: Moment | None = None
 

@@ -105,9 +105,7 @@ class MeshWorker(Worker):
     def value_and_grad(
         self, loss: LossFunction, trainable: Tree, frozen: Tree, batches: Sequence[Any], run: F.Run
     ) -> tuple[Loss, Tree]:
-        return self._with_grad(loss)(
-            trainable, batches, frozen=frozen, run=run
-        )
+        return self._with_grad(loss)(trainable, batches, frozen=frozen, run=run)
 
     def value(self, loss: LossFunction, params: Tree, batches: Sequence[Any], run: F.Run) -> Loss:
         return self.mesh.sum(super().value(parallel.apply(loss, self.plan, self._schedule), params, batches, run))

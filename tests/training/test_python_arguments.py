@@ -240,7 +240,9 @@ def test_decisions_take_records_too(scripted, settings, dense, tmp_path):
     cases = [{"state": word, "questions": {"drink": question}, "gold": {"drink": word}} for word in ("tea", "milk")]
     options = {"objective": "decision", "model": dense, "seq_len": None, "steps": 1, "accumulate": 1, "lora_rank": 1}
     from_file = runtime.train(settings(data=jsonl(tmp_path, cases), **options))
-    assert_same_bytes(read_tensors(runtime.train(scripted(**options), data=cases).folder), read_tensors(from_file.folder))
+    assert_same_bytes(
+        read_tensors(runtime.train(scripted(**options), data=cases).folder), read_tensors(from_file.folder)
+    )
 
 
 def test_the_command_line_takes_an_objective_from_an_imported_file(dense, texts, capsys, monkeypatch):

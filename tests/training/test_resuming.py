@@ -234,13 +234,14 @@ def test_best_keeps_the_best_evaluation_through_a_resume(settings, dense, tmp_pa
     result = runtime.train(dataclasses.replace(run, resume=True), optimizer=overshooting)
     losses = logged(result.out, "eval_loss")
     assert min(losses) == losses[1] < losses[3] and result.best == result.out / "best"
-    assert json.loads((result.out / "best.json").read_text()) == {"step": 2, "eval_loss": losses[1]}
+    noted = json.loads((result.out / "best.json").read_text())
+    assert (noted["step"], noted["eval_loss"]) == (2, losses[1])
     best = {"model": dense, "adapter": result.best} if options else {"model": result.best}
     scores = runtime.evaluate(runtime.Settings(**best, data=held, seq_len=40, device="cpu"))
     assert scores["loss"] == pytest.approx(losses[1], rel=1e-6)
     assert f"is worse than step 2's, {losses[1]:.4f}" in caplog.text
 
-    (result.out / "best.json").write_text('{"step": 2, "eval_los": 1.5}')
+    (result.out / "best.json").write_text(json.dumps(noted | {"eval_loss": 9.0}))
     with pytest.raises(F.InputError, match=r"best\.json is damaged"):
         runtime.train(dataclasses.replace(run, resume=True), optimizer=overshooting)
 
