@@ -142,7 +142,10 @@ def _opened(settings: Settings, calibration: Path | None = None) -> Iterator[tup
 def _load(model: DecisionModel, worker: Worker) -> Tree:
     settings = model.settings
     dtype = choose_dtype(settings.dtype, worker.device)
-    return load(settings.model, dtype, worker.device, settings.adapter, worker.plan, settings.seed).params
+    model_and_adapter = load(
+        settings.model, dtype, worker.device, settings.adapter, worker.plan, settings.seed, revision=settings.revision
+    )
+    return model_and_adapter.params
 
 
 def _logits(model: DecisionModel, questions: Sequence[Question], worker: Worker) -> np.ndarray:

@@ -14,7 +14,7 @@ from ... import functional as F
 from ...functional.core.tree import Tree
 from ...models.losses.candidates import candidate_logits
 from ..checkpoint import Source
-from ..checkpoint.peft_reading import read_adapter
+from ..checkpoint.peft_reading import fetch_adapter
 from ..objectives.protocol import Loss
 from ..settings import Settings
 from ..system.files import read_json
@@ -46,7 +46,7 @@ class DecisionModel:
         """The read-out comes from `calibration`, else from the adapter's folder, else from the model's."""
         if source.tokenizer is None:
             raise F.InputError(f"--model {settings.model} has no tokenizer.json, and decisions need one.")
-        adapter = read_adapter(settings.adapter, source.config)[0] if settings.adapter else source.adapter_folder
+        adapter = fetch_adapter(settings.adapter) if settings.adapter else source.adapter_folder
         path = calibration or _first_file(READOUT_FILE, adapter, source.folder)
         path = path / READOUT_FILE if path and path.is_dir() else path
         return cls(settings, source, source.tokenizer, adapter, path)
