@@ -183,3 +183,12 @@ def test_only_a_terminal_gets_bars_and_only_for_missing_weights(online, monkeypa
     assert [name for name, bars in online.fetched if bars] == ["model.safetensors"] * (allowed and terminal)
     assert caplog.text.count("downloading the weights of owner/name") == 1
     assert are_progress_bars_disabled() != allowed
+
+
+def test_decisions_are_scored_at_the_pinned_revision(online, commits, tmp_path):
+    (tmp_path / "case.jsonl").write_text('{"state": "dry", "questions": {"water": {"type": "noul"}}}')
+
+    def yes(model, **options):
+        return runtime.decide(runtime.Settings(model=model, data="case.jsonl", device="cpu", **options))[0]["noul"]
+
+    assert yes("owner/name", revision="v1") == yes(commits / OLD) != yes(commits / NEW)

@@ -31,7 +31,9 @@ def stored_files(folder):
     return sorted(path for path in folder.rglob("*") if path.is_file() and path.stat().st_size)
 
 
-@pytest.mark.parametrize("options", [{}, {"lora_rank": 1, "lora_targets": "o_proj"}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "options", [{}, {"lora_rank": 1, "lora_targets": "o_proj", "eval_split": 1}], ids=["full", "lora"]
+)
 def test_random_damage_to_every_stored_file(settings, tmp_path, monkeypatch, capsys, options):
     work, sound = tmp_path / "work", tmp_path / "sound"
     monkeypatch.setenv("DELTAFOLD_CACHE", str(work / "cache"))
@@ -45,7 +47,7 @@ def test_random_damage_to_every_stored_file(settings, tmp_path, monkeypatch, cap
 
     rng = random.Random(0)
     for path in files:
-        for _ in range(1 if path.parent == result.folder else ROUNDS):  # resuming writes the result anew
+        for _ in range(1 if path.parent in (result.folder, result.best) else ROUNDS):  # no resume reads results
             shutil.rmtree(work)
             shutil.copytree(sound, work)
             change_bytes(path, rng)
