@@ -53,8 +53,15 @@ def _option(default: Any, *rule: Any, **limits: Any) -> Any:
     return field(default=default, metadata={"rule": Rule(*rule, **limits)})
 
 
-_MODEL, _DATA, _STEPS, _LORA = "Model and device", "Data", "Steps and optimizer", "LoRA"
-_MTP, _EXPERTS, _SHARDING, _RESULTS = "Multi-token prediction", "Experts", "Sharding", "Results"
+# The sections of --help
+_MODEL = "Model and device"
+_DATA = "Data"
+_STEPS = "Steps and optimizer"
+_LORA = "LoRA"
+_MTP = "Multi-token prediction"
+_EXPERTS = "Experts"
+_SHARDING = "Sharding"
+_RESULTS = "Results"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,7 +26,8 @@ class Command(TyperCommand):
         if path is not None:
             ctx.default_map, places = self._read(path)
             ctx.meta[YAML_PATH] = path
-        ctx.allow_extra_args, see_help = True, f"See `deltafold {self.name} --help`."
+        ctx.allow_extra_args = True
+        see_help = f"See `deltafold {self.name} --help`."
         try:
             extra = super().parse_args(ctx, list(args))
         except typer.BadParameter as error:

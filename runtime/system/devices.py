@@ -40,7 +40,8 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
         kind = next((kind for kind in ("npu", "cuda") if device_count(kind)), "cpu")
     if kind == "cpu":
         return torch.device("cpu")
-    count, index = device_count(kind), int(number or os.environ.get("LOCAL_RANK", "0"))
+    count = device_count(kind)
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if not count:
         needs = "torch_npu and the CANN toolkit" if kind == "npu" else "a CUDA build of torch and a driver"
         raise InputError(f"--device {name}: no {kind} device was found. It needs {needs}; or use --device cpu.")
@@ -81,7 +82,7 @@ def device_module(device: torch.device) -> Any:
 
 def device_name(device: torch.device) -> str:
     if device.type == "cpu":
-        return f"CPU, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+        return "CPU, 1 thread" if torch.get_num_threads() == 1 else f"CPU, {torch.get_num_threads()} threads"
     return device_module(device).get_device_name(device)
 
 

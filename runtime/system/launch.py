@@ -1,5 +1,7 @@
 """Start local ranks, or join those that torchrun started; and stop them all when one fails."""
 
+import ast
+import inspect
 import io
 import multiprocessing
 import os
@@ -13,7 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial, reduce, wraps
+from functools import partial, wraps
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -142,7 +144,8 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
     call = _pickled((function, args))
     context: Any = multiprocessing.get_context(START_METHOD)
     with tempfile.TemporaryDirectory(prefix="deltafold-") as folder, ExitStack() as stack:
-        processes, pipes = [], []
+        processes = []
+        pipes = []
         for rank in range(nproc):
             receiver, sender = context.Pipe(duplex=False)
             process = context.Process(target=_serve, args=(rank, nproc, Path(folder, "store"), call, sender))
@@ -165,17 +168,27 @@ def spawn(nproc: int, function: Callable[..., T], *args: Any) -> T:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Lambdas and local functions travel by value. Whatever has a name travels by name, even from `__main__`.
+    """A rank imports the script again, so what that defines travels by name, and keeps its identity.
 
-    A rank imports the script again, and a registered layer must be that import's, not a copy.
+    Lambdas, and whatever is defined inside a function or under the `__main__` guard, travel by value.
     """
 
     def reducer_override(self, value: Any) -> Any:
-        if getattr(value, "__module__", None) == "__main__" and hasattr(sys.modules["__main__"], "__file__"):
-            with suppress(AttributeError):
-                if reduce(getattr, value.__qualname__.split("."), sys.modules["__main__"]) is value:
-                    return NotImplemented
+        is_definition = inspect.isfunction(value) or inspect.isclass(value)
+        if is_definition and value.__module__ == "__main__" and _is_top_level(value.__qualname__):
+            return NotImplemented
         return super().reducer_override(value)
+
+
+def _is_top_level(name: str) -> bool:
+    """Whether the script has this function, class or method before its `__main__` guard runs."""
+    try:
+        script = ast.parse(inspect.getsource(sys.modules["__main__"]))
+    except (OSError, TypeError):  # a notebook or a prompt, which no rank can import
+        return False
+    guards = [node for node in script.body if isinstance(node, ast.If) and "__main__" in ast.unparse(node.test)]
+    guarded = {getattr(node, "name", None) for guard in guards for line in guard.body for node in ast.walk(line)}
+    return "<" not in name and name.partition(".")[0] not in guarded
 
 
 def _pickled(call: Any) -> bytes:
@@ -238,7 +251,8 @@ def _serve(rank: int, nproc: int, store: Path, call: bytes, pipe: Connection) ->
         value = function(*args)
         report = pickle.dumps(_Report(time.time(), value if rank == 0 else None))
     except BaseException as error:
-        failed, report = True, pickle.dumps(_Report(time.time(), None, _portable(error), traceback.format_exc()))
+        failed = True
+        report = pickle.dumps(_Report(time.time(), None, _portable(error), traceback.format_exc()))
     settle_streams()
     pipe.send_bytes(report)
     if failed:

@@ -240,7 +240,9 @@ class Loop:
                 *(last, self.best["step"], self.best["eval_loss"], self.out / BEST),
             )
         if weights.is_adapter and self.stepper.source.is_multimodal:
-            log.info("For PEFT, load its base with AutoModelForImageTextToText.")
+            log.info(
+                "For PEFT, load its base with AutoModelForImageTextToText: on the text-only class it does nothing."
+            )
         return result
 
     def _require_finite_weights(self) -> None:

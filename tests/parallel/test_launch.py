@@ -148,3 +148,17 @@ def test_the_hand_written_loop_on_two_torchrun_nodes(tmp_path, data):
     saved = runtime.load_state(tmp_path / "state")["params"]
     moved = F.global_norm(F.tree.map(lambda a, b: a - b, params, models.init(config)))
     assert F.global_norm(F.tree.map(lambda a, b: a - b, params, saved)) < 1e-3 * moved
+
+
+def test_a_scripts_definitions_reach_its_ranks_from_anywhere(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys\n"
+        "from deltafold import runtime\n"
+        "class Shared: pass\n"
+        "if __name__ == '__main__':\n"
+        "    def guarded(kind, add):\n"
+        "        return kind is sys.modules['__main__'].Shared, add(1)\n"
+        "    print(runtime.spawn(1, guarded, Shared, lambda number: number + 1))\n"
+    )
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=300)
+    assert done.stdout == "(True, 2)\n", done.stderr
