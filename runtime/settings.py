@@ -84,7 +84,7 @@ class Settings:
     remat: bool = _option(False, _MODEL, bool, "Recompute each layer in the backward, to save memory.", may_change=True)
     device: str = _option("auto", _MODEL, str, "auto, cpu, cuda or npu, or one by number: cuda:1.", may_change=True)
     backend: str = _option(
-        "auto", _MODEL, str, "The operators: auto takes the device's own, and reference is plain torch.",
+        "auto", _MODEL, str, "Whose operators run: auto, reference (plain torch), triton or ascend.",
         may_change=True)
     nproc: int = _option(1, _MODEL, int, "Start this many local ranks.", least=1, most=MAX_NPROC, may_change=True)
     mesh: str | None = _option(

@@ -118,7 +118,7 @@ class DecisionModel:
 
     def _pass(self, params: Tree, prompts: Sequence[np.ndarray], worker: Worker) -> Tensor:
         config = self.source.config
-        ((this_rank, batch),) = worker.own(pack_prompts(prompts, worker.data_ranks, config.bidirectional_prompt))
+        ((this_rank, batch),) = worker.share(pack_prompts(prompts, worker.data_ranks, config.bidirectional_prompt))
         letters = torch.tensor(self.readout.letters, device=worker.device)
 
         def scores_of_this_rank(params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:

@@ -106,7 +106,7 @@ def mean_metrics(
     with closing(prefetch(data.in_order(objective.settings.batch * worker.data_ranks))) as batches:
         for unprepared in batches:
             batch = objective.prepare(unprepared, model)
-            local = [part.to(worker.device) for part in worker.own(objective.split(batch, worker.data_ranks))]
+            local = [part.to(worker.device) for part in worker.share(objective.split(batch, worker.data_ranks))]
             value, metrics = worker.value(loss, params, local, run)
             weight = objective.weight(batch)
             total += weight

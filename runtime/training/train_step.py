@@ -112,7 +112,7 @@ class Stepper:
     def _update(self, batch: Any, start: Moment) -> Reading:
         worker, weights = self.worker, self.weights
         parts = self.objective.split(batch, self.settings.accumulate * worker.data_ranks)
-        local = [part.to(worker.device) for part in worker.own(parts)]
+        local = [part.to(worker.device) for part in worker.share(parts)]
         run = dataclasses.replace(self._run, key=fold(self.settings.seed, "dropout", self.done))
         (loss, metrics), grads = worker.value_and_grad(self._loss, weights.trainable, weights.frozen, local, run)
         weights.trainable, self.state, stats = F.step(

@@ -51,7 +51,7 @@ class Worker:
         """This rank's part of whole parameters, on its device."""
         return F.tree.map(lambda leaf: leaf.to(self.device), whole)
 
-    def own(self, parts: Sequence[T]) -> Sequence[T]:
+    def share(self, parts: Sequence[T]) -> Sequence[T]:
         """This rank's micro-batches among a step's."""
         return rank_share(parts, self.data_ranks, self.data_rank)
 
