@@ -110,6 +110,8 @@ def _settings(context: typer.Context, values: dict[str, Any]) -> Settings:
     if sources.get("out") == "DEFAULT_MAP" and "out" in named:
         named["out"] = _out_of_file(context.meta[YAML_PATH], named["out"])
     settings = Settings(**named)
+    if YAML_PATH in context.meta:
+        _refuse_code_of_a_run(context.meta[YAML_PATH], settings, sources)
     if settings.resume:
         from ..training.resuming import resumed_on_command_line
 
@@ -117,6 +119,20 @@ def _settings(context: typer.Context, values: dict[str, Any]) -> Settings:
     if settings.adapter and "model" not in named:
         return replace(settings, model=_base_of(str(settings.adapter)))
     return settings
+
+
+def _refuse_code_of_a_run(path: Path, settings: Settings, sources: dict[str, str | None]) -> None:
+    """A run's `settings.yaml` records the code that it imported, but only the user may ask for that to run."""
+    from ...functional import InputError
+    from ..training.resuming import code_named_by
+    from ..training.run_record import RECORD
+
+    filed = [flag(name) for name in code_named_by(settings) if sources[name] == "DEFAULT_MAP"]
+    if filed and (path.parent / RECORD).exists():
+        raise InputError(
+            f"{path} is in a run's folder, and a folder cannot name code to run. Read what it gives for "
+            f"{' and '.join(filed)}. If you trust that code, give it on the command line."
+        )
 
 
 def _base_of(adapter: str) -> str:

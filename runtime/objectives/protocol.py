@@ -13,7 +13,7 @@ from ... import functional as F
 from ...functional.core.tree import Tree
 from ..checkpoint import Source
 from ..settings import OBJECTIVES, OF_THE_LM_LOSS, Resolved, Settings
-from ..system.user_code import import_code
+from ..system.user_code import imported
 from .datasets import Data, PlainRecords
 from .live_model import LiveModel
 
@@ -125,10 +125,14 @@ def bound(objective: Objective, settings: Settings, model: Source, records: Any 
 
 
 def named_objective(name: str) -> Objective:
-    """What `--objective` names: one that comes with deltafold, or `MODULE:NAME`."""
-    module, _, attribute = OBJECTIVES.get(name, name).partition(":")
-    import_code([module])
-    return checked_objective(getattr(import_module(module), attribute, None), f"--objective {name}")
+    """What `--objective` names: one that comes with deltafold, or `FILE_OR_MODULE:NAME`."""
+    said = f"--objective {name}"
+    where, _, attribute = OBJECTIVES.get(name, name).rpartition(":")
+    # Only a user's module may put the working directory on the import path.
+    module = import_module(where) if name in OBJECTIVES else imported(where, said)
+    if not hasattr(module, attribute):
+        raise F.InputError(f"{said}: {where} defines no {attribute!r}.")
+    return checked_objective(getattr(module, attribute), said)
 
 
 def checked_objective(value: Any, said: str) -> Objective:

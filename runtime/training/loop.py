@@ -96,7 +96,7 @@ class Loop:
             metrics = self.last | ({} if self.held_out is None else {"initial_eval_loss": self.initial_eval_loss})
             folder = checkpoint_path(self.out, self.saved) if stop else self._write_results(metrics)
         if stop:
-            how = "the same call and resume=True" if self.given.defines_run else resume_command(self.out)
+            how = "the same call and resume=True" if self.given.defines_run else resume_command(self.out, self.settings)
             log.info("stopped after step %d. Continue with: %s", self.saved, how)
         if stop > _BY_SIGNAL:
             exit_for(stop - _BY_SIGNAL)

@@ -12,7 +12,7 @@ from typing import Any
 from ...functional.core.errors import InputError
 from ...parallel.comm.layout import Layout
 from ..checkpoint.trained import same_fingerprint
-from ..settings import ALTERNATIVES, RULES, SHARDING, Settings, flag
+from ..settings import ALTERNATIVES, OBJECTIVES, RULES, SHARDING, Settings, flag
 from ..system import launch
 from .given import Given
 from .run_folder import INITIAL_ADAPTER, INITIAL_MODEL
@@ -71,8 +71,24 @@ def _can_start(old: Settings, device: str) -> bool:
         return False
 
 
+def code_named_by(settings: Settings) -> list[str]:
+    """The settings that name code to import. They must come from the user, and never from a run's folder."""
+    names_code = {"imports": bool(settings.imports), "objective": settings.objective not in OBJECTIVES}
+    return [name for name, is_so in names_code.items() if is_so]
+
+
+def _code_options(settings: Settings, names: Collection[str]) -> str:
+    values = {"imports": settings.imports or (), "objective": [settings.objective]}
+    return shlex.join(word for name in names for value in values[name] for word in (flag(name), value))
+
+
 def _completed(settings: Settings, named: Collection[str], earlier: RunRecord) -> Settings:
     old = earlier.settings
+    if missing := [name for name in code_named_by(old) if name not in named or not getattr(settings, name)]:
+        raise InputError(
+            f"the run in {settings.out} began with `{_code_options(old, missing)}`, and a folder cannot name code to "
+            "run. If you trust that code, give it again."
+        )
     kept = {*named, *_NEVER_RECALLED}
     for pair in ALTERNATIVES:
         if kept & set(pair):
@@ -142,14 +158,16 @@ def check_same_run(earlier: RunRecord, new: RunRecord, out: Path) -> None:
             in_python = True
     if not differences:
         return
-    cure = "Call runtime.train with the run's own arguments" if in_python else f"Continue with `{resume_command(out)}`"
+    command = resume_command(out, now)
+    cure = "Call runtime.train with the run's own arguments" if in_python else f"Continue with `{command}`"
     longer = " To train for longer, add --extend." if now.steps > old.steps and not extends else ""
     heading = f"cannot resume: this is not the run in {out}:"
     raise InputError("\n  ".join([heading, *differences]) + f"\n{cure}, or start anew in another folder.{longer}")
 
 
-def resume_command(out: Path) -> str:
-    return f"deltafold train {shlex.quote(str(out / 'settings.yaml'))} --resume"
+def resume_command(out: Path, settings: Settings) -> str:
+    code = _code_options(settings, code_named_by(settings))
+    return f"deltafold train {shlex.quote(str(out / 'settings.yaml'))} --resume {code}".rstrip()
 
 
 def _shown(value: Any) -> str:

@@ -6,6 +6,7 @@ import os
 import re
 import runpy
 import shutil
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -79,6 +80,19 @@ def test_an_edited_checkpoint_with_an_adapter_is_the_base_of_its_result(scripted
     assert_identical(leaves(named), F.tree.paths(base.params))
     assert_identical(leaves(named, adapter=result.out / "initial-adapter"), F.tree.paths(model.params))
     assert read_tensors(result.folder).keys() == read_tensors(result.out / "initial-adapter").keys()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_an_attached_adapter_of_mixed_ranks_and_scales_resumes(scripted, moe, records, dtype):
+    base = runtime.load(moe, dtype)
+    wide = models.lora.init(base.config, 4, alpha=3, targets="q_proj,o_proj", dtype=dtype)
+    narrow = models.lora.init(base.config, 2, alpha=7, targets="experts.down_proj", dtype=dtype)
+    adapter = F.tree.map(lambda leaf: leaf + 0.01, F.tree.merge(wide, narrow))
+    model, run = dataclasses.replace(base, params=models.lora.attach(base.params, adapter)), scripted()
+    unbroken = runtime.train(scripted(), model=model, data=records)
+    runtime.train(run, on_step=stop_after(1), model=model, data=records)
+    result = runtime.train(resuming(run), model=model, data=records)
+    assert_same_bytes(read_tensors(result.folder), read_tensors(unbroken.folder))
 
 
 def test_evaluate_takes_a_model_and_records(scripted, dense, texts, records):
@@ -245,8 +259,8 @@ def test_decisions_take_records_too(scripted, settings, dense, tmp_path):
     )
 
 
-def test_the_command_line_takes_an_objective_from_an_imported_file(dense, texts, capsys, monkeypatch):
-    monkeypatch.syspath_prepend(".")
+def test_the_command_line_takes_an_objective_from_a_file(dense, texts, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("backwards.py").write_text(
         "from deltafold import functional as F, models, runtime\n"
         "class Backwards(runtime.Objective):\n"
@@ -256,9 +270,34 @@ def test_the_command_line_takes_an_objective_from_an_imported_file(dense, texts,
         "        return models.loss(self.model.config, params, batch, run=run)[0]\n"
     )
     options = "--model", dense, "--data", texts, "--batch", 10, "--lr", 0.01, "--out", "run", "--device", "cpu"
-    assert command(capsys, "train", *options, "--import", "backwards.py", "--objective", "backwards:Backwards")[0] == 0
+    assert "defines no 'Forwards'" in command(capsys, "train", *options, "--objective", "backwards.py:Forwards")[2]
+    assert command(capsys, "train", *options, "--objective", "backwards.py:Backwards")[0] == 0
     first, second = logged(Path("run"), "loss")
-    assert second < first and f"import:\n- {Path.cwd()}/backwards.py" in Path("run/settings.yaml").read_text()
+    assert second < first
+
+
+@pytest.mark.parametrize("option", ["imports", "objective"])
+def test_a_runs_folder_cannot_name_code_to_run(settings, option, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    module = f"code_of_{option}"
+    Path(f"{module}.py").write_text("from deltafold.runtime.objectives.language_model import LanguageModel as Mine")
+    flag, value = ("--import", f"{module}.py") if option == "imports" else ("--objective", f"{module}:Mine")
+    out = runtime.train(settings(**{option: value}), on_step=stop_after(1)).out
+    suggested = capsys.readouterr().err.rpartition("Continue with: deltafold ")[2].split()
+    del sys.modules[module]
+    yaml = out / "settings.yaml"
+    for words in ["train", "--out", out, "--resume"], ["train", yaml, "--resume"], ["plan", yaml]:
+        status, _, error = command(capsys, *words)
+        assert status == 2 and "a folder cannot name code to run" in error and flag in error
+    with pytest.raises(F.InputError, match="a folder cannot name code to run"):
+        runtime.train(runtime.Settings(out=out, resume=True))
+    assert module not in sys.modules
+    assert command(capsys, *suggested)[0] == 0 and module in sys.modules and len(logged(out)) == 3
+
+
+def test_a_plain_run_does_not_put_the_working_directory_on_the_import_path(settings):
+    runtime.train(settings(steps=1))
+    assert str(Path.cwd()) not in sys.path
 
 
 def test_two_ranks_that_a_script_starts_follow_one_process(scripted, dense, records):
