@@ -13,11 +13,11 @@ from itertools import takewhile
 from typing import Any
 
 from ...functional.core.errors import InputError
+from .dialect import compile_template
 from .disguise import Markers
 from .marks import Unlearned
 from .messages import CALLS, CONTENT, REASONING_KEYS, Message
 from .omissions import THINK_TAG, lost_from_answer, lost_from_context, require_calls, thought_and_answer
-from .sandbox import compile_template
 
 Span = tuple[int, int]
 

@@ -86,6 +86,34 @@ def test_a_template_cannot_fill_the_memory(source, monkeypatch):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "{{ ('a' * 30000).replace('a', 'b' * 30000) }}",
+        "{{ ('a\\n' * 15000) | indent(30000) }}",
+        "{% set s = 'a' * 10**6 %}{% for _ in range(500) %}{{ s }}{% endfor %}",
+        "{% for _ in range(99999) %}" + "a" * 9999 + "{% endfor %}",
+    ],
+    ids=lambda value: value[:40],
+)
+def test_a_huge_value_is_refused_before_it_is_made(source):
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="too much text"):
+            render(source)
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_large_operands_with_a_small_result_are_allowed():
+    source = """{% set a, b = 'a' * 10**5, 'b' * 10**5 %}
+    {{- (a ~ '{}').replace('{}', b) | length }} {{ a.replace(b, '') | default(b) | length }} {{ a.startswith(b) }}
+    {{- ' {} {}'.format(a, b) | length }} {{ [a, b] | join('-' * 999) | length }} {{ a | truncate(50000) | length }}
+    {{- ' %d' % 1700000000 }} {{ 1.5 * 10**9 }} {{ 7 % 10**9 }}"""
+    assert render(source) == "200000 100000 False200002 200999 50000 1700000000 1500000000.0 7"
+
+
 def test_namespaces_that_hold_each_other_print_short():
     assert render(repeat("namespace(a=n.x, b=n.x)") + "{{ n.x }}") == "<Namespace>"
 
