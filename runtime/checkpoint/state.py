@@ -1,4 +1,4 @@
-"""Trees of tensors on disk. A folder appears whole or not at all, and is checked before it is read."""
+"""Trees of tensors on disk. A folder appears whole or not at all, and what is read from it is checked."""
 
 import os
 import shutil
@@ -14,10 +14,19 @@ from ...functional import InputError, tree
 from ...functional.core.tree import Tree
 from ..settings import user_path
 from ..system import files
-from ..system.checksums import file_checksums, on_all_ranks, require_checksums, require_own_checksum, with_checksum
+from ..system.checksums import (
+    BLOCK_BYTES,
+    Block,
+    block_checksums,
+    on_all_ranks,
+    require_blocks,
+    require_version_and_checksum,
+    with_checksum,
+)
 from .weight_files import MAX_INDEX_BYTES
 
 MANIFEST = "state.json"
+TENSOR_SUFFIX = ".distcp"
 _FORMAT = "deltafold-state"
 _VERSION = 1
 _KEYS_WITHOUT_CHECKSUMS = ("format", "version", "bytes", "outline", "values")  # as the first release wrote it
@@ -54,7 +63,7 @@ def save_state(
         guarded = files.writing(folder)(action)
         return mesh.on_first(guarded) if mesh else guarded()
 
-    def publish(sizes: dict[str, int], checksums: dict[str, str]) -> None:
+    def publish(sizes: dict[str, int], checksums: dict[str, list[str]]) -> None:
         manifest = {"format": _FORMAT, "version": _VERSION, "bytes": sizes, "checksums": checksums}
         files.write_json(staging / MANIFEST, with_checksum(manifest | {"outline": outline, "values": values}))
         files.publish(folder)
@@ -72,7 +81,7 @@ def save_state(
                 beside(staging)
         on_all_ranks(mesh, lambda: None)  # waits for the files of every rank's `beside`
         names = on_first(lambda: list(_sizes(staging)))
-        checksums = dict(zip(names, file_checksums([staging / name for name in names], mesh), strict=True))
+        checksums = dict(zip(names, block_checksums([staging / name for name in names], mesh), strict=True))
         on_first(lambda: publish(sizes, checksums))
     finally:
         if mesh is None or mesh.rank == 0:
@@ -80,9 +89,10 @@ def save_state(
 
 
 def load_state(folder: str | os.PathLike[str], into: Tree = None, plan: parallel.Plan | None = None) -> Tree:
-    """What `save_state` saved, on the CPU. A damaged file is refused by name, before any tensor is overwritten.
+    """What `save_state` saved, on the CPU. A damaged file is refused by name.
 
     With `into`, a tree of the same structure, its tensors are overwritten wherever they are, so nothing is held twice.
+    They are checked while they are read, so after an error their values are not to be used.
     It may leave out top-level keys. A state with attached LoRA leaves or other custom nodes needs it.
     With a `plan`, all ranks call this, and each gets its own shards, whichever mesh saved them.
     """
@@ -101,8 +111,9 @@ def load_state(folder: str | os.PathLike[str], into: Tree = None, plan: parallel
 
 
 class StoredState:
-    """A checked folder. `tensors` has the `size` and `properties.dtype` of each, and `values` the other leaves.
+    """An opened folder. `tensors` has the `size` and `properties.dtype` of each, and `values` the other leaves.
 
+    Opening checks all but the tensors' bytes. `fill` checks those that it reads, and `check_tensors` all of them.
     With a `mesh`, all ranks make it together and share the checking. `checks_beside` includes the files that
     `save_state`'s `beside` added, which a run's checkpoint needs and `load_state` does not.
     """
@@ -112,11 +123,27 @@ class StoredState:
 
         self.folder = folder = files.published(folder)
         manifest = on_all_ranks(mesh, lambda: _read_manifest(folder, checks_beside))[0]
-        require_checksums(folder, manifest["checksums"], mesh)
+        self._mesh = mesh
+        self._unchecked = {
+            Block(folder / name, number * BLOCK_BYTES): checksum
+            for name, checksums in manifest["checksums"].items()
+            for number, checksum in enumerate(checksums)
+        }
+        self._check([block for block in self._unchecked if block.path.suffix != TENSOR_SUFFIX])
         self._index = torch_checkpointer.read_index(folder, manifest["bytes"])
+        self._ranges = torch_checkpointer.byte_ranges(self._index)
         self.tensors: dict[str, Any] = self._index.state_dict_metadata
         self.outline: dict[str, Any] = manifest["outline"]
         self.values: dict[str, Any] = manifest["values"]
+
+    def check_tensors(self) -> None:
+        self._check(list(self._unchecked))
+
+    def _check(self, blocks: Iterable[Block], reading: Callable[[], None] | None = None) -> None:
+        recorded = {block: self._unchecked[block] for block in blocks if block in self._unchecked}
+        require_blocks(self.folder, recorded, self._mesh, reading)
+        for block in recorded:
+            del self._unchecked[block]
 
     def empty(self, path: str, plan: parallel.Plan | None = None) -> Tensor:
         entry = self.tensors[path]
@@ -137,13 +164,25 @@ class StoredState:
                 given = repr(tensor)
             if given != stored:
                 raise InputError(f"{path!r} is {stored} in {self.folder}, but {given} in the tree to fill")
-        torch_checkpointer.load(self.folder, self._index, tensors, plan)
+        wanted_by_any_rank = set().union(*on_all_ranks(self._mesh, lambda: set(tensors)))
+        blocks = {
+            Block(self.folder / name, block_start)
+            for path in wanted_by_any_rank
+            for name, start, end in self._ranges.get(path, ())
+            for block_start in range(start - start % BLOCK_BYTES, end, BLOCK_BYTES)
+        }
+        self._check(sorted(blocks), lambda: torch_checkpointer.load(self.folder, self._index, tensors, plan))
 
 
 def check_if_saved_state(folder: Path) -> None:
     """Refuse an adapter's folder that is also a checkpoint, and a damaged one."""
-    if os.path.exists(folder / MANIFEST) and any(folder.glob("*.distcp")):
-        StoredState(folder)
+    if os.path.exists(folder / MANIFEST) and any(folder.glob(f"*{TENSOR_SUFFIX}")):
+        StoredState(folder).check_tensors()
+
+
+def has_checksums(folder: Path) -> bool:
+    """Whether `folder` is a saved state whose manifest stands for every byte of its tensors."""
+    return os.path.exists(folder / MANIFEST) and "checksums" in files.read_json(folder / MANIFEST, MAX_INDEX_BYTES)
 
 
 def _read_manifest(folder: Path, checks_beside: bool) -> dict[str, Any]:
@@ -152,8 +191,7 @@ def _read_manifest(folder: Path, checks_beside: bool) -> dict[str, Any]:
     if not os.path.exists(path):
         raise InputError(f"{folder} is not a whole saved state: {MANIFEST} is missing")
     manifest = files.read_json(path, MAX_INDEX_BYTES)
-    files.check_version(manifest, path, _VERSION, _FORMAT)
-    require_own_checksum(manifest, path, _KEYS_WITHOUT_CHECKSUMS)
+    require_version_and_checksum(manifest, path, _VERSION, _FORMAT, _KEYS_WITHOUT_CHECKSUMS)
     manifest.setdefault("checksums", {})
     if not all(isinstance(manifest.get(key), dict) for key in ("bytes", "checksums", "values", "outline")):
         raise InputError(f"{path} is damaged: it is incomplete")
@@ -164,7 +202,8 @@ def _read_manifest(folder: Path, checks_beside: bool) -> dict[str, Any]:
     for name in sizes | checksums:
         if name not in present:
             raise InputError(f"{folder} is not a whole saved state: {name} is missing")
-        if name in sizes and present[name] != sizes[name]:
+        has_other_blocks = name in checksums and len(checksums[name]) != -(-present[name] // BLOCK_BYTES)
+        if has_other_blocks or present[name] != sizes.get(name, present[name]):
             raise InputError(f"{folder} is not a whole saved state: {name} has changed in size")
     return manifest | {"checksums": checksums}
 

@@ -77,6 +77,14 @@ def read_index(folder: Path, files: Collection[str]) -> dcp.Metadata:
     return dcp.Metadata(tensors, storage_data=places)
 
 
+def byte_ranges(index: dcp.Metadata) -> dict[str, list[tuple[str, int, int]]]:
+    """For each tensor, the file, start and end of each of its stored boxes."""
+    ranges: dict[str, list[tuple[str, int, int]]] = {}
+    for key, place in index.storage_data.items():
+        ranges.setdefault(key.fqn, []).append((place.relative_path, place.offset, place.offset + place.length))
+    return ranges
+
+
 def _tensor_entry(entry: "_Fields") -> dcp.TensorStorageMetadata:
     if entry.chunks is None:
         raise ValueError("it lists something other than tensors")

@@ -6,11 +6,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ...functional import InputError
 from ..system.files import read_json, write_json
+from .weight_checksums import TensorChecksums, save_with_checksums
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -65,6 +65,7 @@ def model_headers(folder: Path) -> dict[str, Stored]:
 
 def header(path: Path) -> dict[str, Stored]:
     file = _open(path)
+    TensorChecksums(path)  # checks the header
     entries = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     return {name: Stored(name, path, entry.get_dtype(), tuple(entry.get_shape())) for name, entry in entries.items()}
 
@@ -84,19 +85,24 @@ def _open(path: Path) -> Any:
 
 
 class ShardReader:
-    """Opens files as their tensors are asked for. Results may be views of a mapped file: copy what is kept."""
+    """Opens files as their tensors are asked for, and checks what it reads if the file has checksums.
+
+    Results may be views of a mapped file: copy what is kept.
+    """
 
     def __init__(self) -> None:
-        self._files: dict[Path, Any] = {}
+        self._files: dict[Path, tuple[Any, TensorChecksums]] = {}
 
     def read(self, stored: Stored, index: tuple[slice, ...] | None = None) -> Tensor:
-        file = self._files[stored.file] = self._files.pop(stored.file, None) or _open(stored.file)
+        opened = self._files.pop(stored.file, None) or (_open(stored.file), TensorChecksums(stored.file))
+        file, checksums = self._files[stored.file] = opened
         if len(self._files) > OPEN_FILES:
             del self._files[next(iter(self._files))]
         try:
             entry = file.get_slice(stored.name)
             if (entry.get_dtype(), tuple(entry.get_shape())) != (stored.dtype, stored.shape):
                 raise InputError(f"{stored.name!r} in {stored.file} has changed since the model was opened")
+            checksums.check(file, stored.name, index[0] if index else slice(None))
             return file.get_tensor(stored.name) if index is None else entry[index]
         except SafetensorError as error:
             raise InputError(f"cannot read {stored.name!r} from {stored.file}: {error}") from None
@@ -105,7 +111,7 @@ class ShardReader:
 def write_file(path: Path, tensors: Mapping[str, Tensor]) -> None:
     path.touch()
     mode = path.stat().st_mode
-    save_file(dict(tensors), path, metadata={"format": "pt"})
+    save_with_checksums(path, tensors)
     path.chmod(mode)  # the library's temporary file is private to its owner
 
 

@@ -117,7 +117,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self, filters: dict[str, Callable[..., Any]], **options: Any) -> None:
         super().__init__(finalize=_measured, **options)
         self.filters.update(filters)
-        for table in self.filters, self.tests, self.binop_table:
+        tables: list[dict[str, Any]] = [self.filters, self.tests, self.binop_table]
+        for table in tables:
             table.update({name: update_wrapper(partial(_step, name, step), step) for name, step in table.items()})
         self.filters.update(timed=_timed, measured=_measured)
 

@@ -66,7 +66,7 @@ def resume_step(out: Path, mesh: parallel.Mesh | None = None) -> int:
     problems = []
     for step in steps:
         try:
-            StoredState(checkpoint_path(out, step), mesh)
+            StoredState(checkpoint_path(out, step), mesh).check_tensors()
         except NewerVersion:
             raise
         except InputError as problem:

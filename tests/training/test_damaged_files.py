@@ -15,7 +15,7 @@ from deltafold import runtime
 from deltafold.runtime.checkpoint import export, trained
 from deltafold.runtime.data import store
 from support.model_folders import assert_same_bytes, read_tensors
-from support.runs import command, logged, small_model, stop_after
+from support.runs import assert_identical, command, logged, small_model, stop_after
 
 ROUNDS = int(os.environ.get("DAMAGE_ROUNDS", "2"))
 
@@ -55,14 +55,45 @@ def test_random_damage_to_every_stored_file(settings, tmp_path, monkeypatch, cap
             status, _, messages = command(capsys, "train", *run, "--resume", "--device", "cpu")
             if status:
                 assert status == 2 and path.name in messages, messages
-                # A checkpoint is passed over, unless the damage makes it look like a later release's.
-                assert path.parent == result.out or "Upgrade deltafold" in messages, messages
+                assert path.parent == result.out, messages  # a checkpoint is passed over instead
                 continue
             assert_same_bytes(read_tensors(result.folder), weights)
             if path.name != "metrics.jsonl":
                 assert logged(result.out, "loss") == losses
             if path.suffix in (".bin", ".distcp") or path.name == ".metadata":
                 assert path.name in messages
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 1}], ids=["full", "lora"])
+def test_random_damage_to_the_weights_of_results_and_exports(settings, dense, tmp_path, options):
+    result = runtime.train(settings(steps=1, eval_split=1, **options))
+    export(result.out / "checkpoints/step-1", tmp_path / "exported")
+    rng = random.Random(0)
+    for folder in result.folder, result.best, tmp_path / "exported":
+        (path,) = folder.glob("*.safetensors")
+        model, adapter = (dense, folder) if path.name.startswith("adapter") else (folder, None)
+        weights = F.tree.paths(runtime.load(model, adapter=adapter).params)
+        sound = path.read_bytes()
+        header = 8 + int.from_bytes(sound[:8], "little")
+        for end in [header, len(sound)] * 3 * ROUNDS:
+            path.write_bytes(sound[:end])
+            change_bytes(path, rng)
+            path.write_bytes(path.read_bytes() + sound[end:])
+            try:
+                assert_identical(F.tree.paths(runtime.load(model, adapter=adapter).params), weights)
+            except F.InputError as error:
+                assert str(path) in str(error)
+                with pytest.raises(F.InputError, match=path.name):
+                    export(model, tmp_path / "again", adapter)
+
+
+def test_a_damaged_version_in_a_checkpoint_falls_back_to_the_one_before(settings, caplog):
+    run = settings(save_every=1)
+    manifest = runtime.train(run, on_step=stop_after(2)).folder / "state.json"
+    manifest.write_text(manifest.read_text().replace('"version": 1', '"version": 3'))
+    with caplog.at_level("INFO", "deltafold"):
+        runtime.train(dataclasses.replace(run, resume=True))
+    assert f"{manifest} is damaged" in caplog.text and "resuming after step 1" in caplog.text
 
 
 @pytest.mark.parametrize("options", [{}, {"lora_rank": 1}], ids=["full", "lora"])
@@ -100,12 +131,13 @@ def test_a_damaged_line_of_metrics_costs_only_that_line(settings, caplog, damage
 
 def test_a_lora_run_notices_one_changed_number_in_its_base(settings, tmp_path):
     base = small_model(tmp_path / "base")
+    path = base / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors, path, {"format": "pt"})  # as another program writes it, with no checksums
     run = settings(model=base, lora_rank=1)
     step = runtime.train(run, on_step=stop_after(1)).folder
     before = trained.folder_fingerprint(base)
-    path = base / "model.safetensors"
     sound = path.read_bytes()
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     for name in sorted(name for name in tensors if "norm" in name):
         edited = tensors[name].clone()
         edited[0] += 1

@@ -10,8 +10,10 @@ import xxhash
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from deltafold.runtime.checkpoint import state as saved_states
 from deltafold.runtime.checkpoint import torch_checkpointer
 from deltafold.runtime.system import checksums
+from deltafold.runtime.system.files import NewerVersion
 from support.model_folders import read_settings
 from support.runs import assert_identical
 
@@ -131,11 +133,11 @@ def test_damage_is_named(tmp_path):
     runtime.save_state("state", {"x": torch.ones(2)})
     (shard,) = tmp_path.glob("state/*.distcp")
     shard.write_bytes(shard.read_bytes().replace(torch.ones(2).numpy().tobytes(), bytes(8)))
-    into = {"x": torch.full([2], 5.0)}
     with pytest.raises(F.InputError, match=f"state is damaged: .*{shard.name}"):
-        runtime.load_state("state", into)
-    assert into["x"].tolist() == [5, 5]
+        runtime.load_state("state", {"x": torch.zeros(2)})
     shard.write_bytes(bytes(shard.stat().st_size))
+    with pytest.raises(F.InputError, match=f"state is damaged: .*{shard.name}"):  # not what torch makes of zeros
+        runtime.load_state("state")
     as_first_released(tmp_path / "state")
     with pytest.raises(F.InputError, match="state is damaged"):
         runtime.load_state("state")
@@ -144,6 +146,37 @@ def test_damage_is_named(tmp_path):
         runtime.load_state("state")
     with pytest.raises(F.InputError, match="nowhere is not a whole saved state"):
         runtime.load_state("nowhere")
+
+
+def test_a_part_of_a_state_is_checked_wherever_it_lies_and_the_rest_is_not_read(tmp_path, monkeypatch):
+    for module in checksums, saved_states:
+        monkeypatch.setattr(module, "BLOCK_BYTES", 4096)
+    state = {"params": torch.randn(5000), "optimizer": torch.randn(5000)}
+    runtime.save_state("state", state)
+    (shard,) = tmp_path.glob("state/*.distcp")
+    sound = shard.read_bytes()
+    for name, other in ("params", "optimizer"), ("optimizer", "params"):
+        for position in 0, 2500, 4999:
+            start = sound.index(state[name].numpy().tobytes()) + 4 * position
+            shard.write_bytes(sound[:start] + bytes(4) + sound[start + 4 :])
+            with pytest.raises(F.InputError, match=shard.name):
+                runtime.load_state("state", {name: torch.zeros(5000)})
+            if position == 2500:
+                assert torch.equal(runtime.load_state("state", {other: torch.zeros(5000)})[other], state[other])
+
+
+def test_a_newer_version_is_told_from_a_damaged_digit(tmp_path):
+    runtime.save_state("state", {"step": 1})
+    manifest = read_settings(tmp_path / "state", "state.json") | {"version": 3}
+    (tmp_path / "state/state.json").write_text(json.dumps(manifest))
+    with pytest.raises(F.InputError, match=r"state\.json is damaged.*It says version 3") as refusal:
+        runtime.load_state("state")
+    assert not isinstance(refusal.value, NewerVersion)
+    del manifest["checksum"]
+    for newer in manifest, checksums.with_checksum(manifest):
+        (tmp_path / "state/state.json").write_text(json.dumps(newer))
+        with pytest.raises(NewerVersion, match=r"has version 3.*Upgrade"):
+            runtime.load_state("state")
 
 
 def test_no_changed_byte_of_the_manifest_changes_what_is_loaded(tmp_path):
