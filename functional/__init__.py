@@ -5,6 +5,7 @@ import sys
 from . import testing
 from .batches.batch import Batch, normalize, split
 from .batches.packing import pack, pack_rows, unpack
+from .batches.padding import pad_batches
 from .core import tree
 from .core.autodiff import Kernel
 from .core.context import Context
@@ -12,6 +13,7 @@ from .core.errors import InputError
 from .core.params import Param, Part, constant, init, normal
 from .core.run import Run
 from .core.transforms import accumulate, remat, scan, value_and_grad
+from .graphs import jit
 from .module import as_module
 from .ops.attention import attention
 from .ops.cached_recurrence import cached_conv, cached_delta_rule
@@ -67,6 +69,7 @@ __all__ = [
     "gated_rms_norm",
     "global_norm",
     "init",
+    "jit",
     "l2_norm",
     "linear",
     "linear_cross_entropy",
@@ -78,6 +81,7 @@ __all__ = [
     "normalize",
     "pack",
     "pack_rows",
+    "pad_batches",
     "partition",
     "remat",
     "rms_norm",

@@ -33,6 +33,8 @@ class TokenSums(NamedTuple):
                     f"the layer {layer!r} must report one value for each token, of shape {tuple(x.shape[:2])}, but "
                     f"its {name!r} {found}. The model averages them, which leaves padding out."
                 )
+            if context.padding is not None:
+                value = torch.where(context.padding.is_real, value, 0)
             sums[f"{layer}/{name}"] = run.exchange.sum_tokens(widen(value).flatten().index_select(0, real).sum())
         return cls(sums)
 

@@ -200,6 +200,8 @@ class Settings:
     extend: bool = _option(
         False, _RESULTS, bool, "With --resume, go on to a higher --steps or --epochs, on a new schedule.",
         may_change=True)
+    jit: bool = _option(
+        True, _MODEL, bool, "On a GPU, replay steps as CUDA graphs where Python would hold them up.", may_change=True)
     # fmt: on
 
     def __post_init__(self) -> None:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..core import tree
-from ..core.autodiff import is_wrapped
-from ..core.context import Context, send
+from ..core.compat import is_wrapped
+from ..core.context import Context, require_unpadded, send
 from ..core.errors import InputError
 
 IGNORE = -100
@@ -127,6 +127,8 @@ def normalize(batches: Sequence[Batch], by: str = "token") -> list[Batch]:
 
 
 def _weigh(parts: Sequence[tuple[Tensor, Tensor, Context]], by: str) -> list[Targets]:
+    for *_, context in parts:
+        require_unpadded(context, "weighting labels")
     weights = [_raw_weights(labels, context, WEIGHTINGS[by]) for labels, _, context in parts]
     masses = torch.stack([_masses(weight, context) for weight, (*_, context) in zip(weights, parts, strict=True)])
     masses = masses.sum(0)
@@ -183,6 +185,7 @@ def part(batch: Batch, number: int, parts: int) -> Batch:
     if parts == 1:
         return batch
     context, device = batch.context, batch.tokens.device
+    require_unpadded(context, "F.split")
     row_count = context.rows // parts
     rows = slice(number * row_count, (number + 1) * row_count)
     size = row_count * context.length

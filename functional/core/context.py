@@ -3,18 +3,30 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from . import tree
+from .capture import constants
 from .errors import InputError
 
 CHUNK = 64
 
 
-@tree.record("cu_seqlens", "positions", "chunk_bounds", "first_chunks", "real", "document_index", "rope")
+class Padding(NamedTuple):
+    """What a context from `F.pad_batches` knows only on the device.
+
+    Its `boundaries` and `documents` give just the numbers of segments and documents, and its `real` names every token.
+    """
+
+    is_real: Tensor  # [B, T] bool
+    first_token: Tensor  # int64 scalar
+
+
+@tree.record("cu_seqlens", "positions", "chunk_bounds", "first_chunks", "real", "document_index", "rope", "padding")
 @dataclass(frozen=True, eq=False)
 class Context:
     """Sequence metadata, built once a batch on the host and read by every layer.
@@ -35,6 +47,7 @@ class Context:
     first_token: int = 0  # where this batch starts in its optimizer step
     bidirectional: bool = False  # whether attention sees a document's later tokens too
     rope: Tensor | None = field(default=None, kw_only=True)  # rotary positions [B, T] or [3, B, T]; None: `positions`
+    padding: Padding | None = field(default=None, kw_only=True)
 
     @classmethod
     def build(cls, rows: int, length: int, boundaries: Sequence[int], documents: Sequence[int]) -> "Context":
@@ -81,15 +94,19 @@ class Context:
         """The positions that rotate queries and keys: `rope`, or else each token's offset in its document."""
         return self.positions if self.rope is None else self.rope
 
+    def _bounds(self) -> Sequence[int]:
+        return self.boundaries if self.padding is None else self.cu_seqlens.tolist()
+
     @property
     def lengths(self) -> list[int]:
-        """The number of tokens in each segment."""
-        return [end - start for start, end in pairwise(self.boundaries)]
+        """The number of tokens in each segment. After `F.pad_batches`, this waits for the device."""
+        return [end - start for start, end in pairwise(self._bounds())]
 
     @property
     def spans(self) -> list[tuple[int, int]]:
         """Each document's flat start and end, in the caller's order."""
-        return [(self.boundaries[segment], self.boundaries[segment + 1]) for segment in self.documents]
+        bounds = self._bounds()
+        return [(bounds[segment], bounds[segment + 1]) for segment in document_segments(self)]
 
     def check(self, x: Tensor) -> None:
         """Raise unless `x` is [B, T, ...] on this context's device."""
@@ -105,9 +122,25 @@ class Context:
         return tree.map(lambda tensor: send(tensor, device), self)
 
 
+def document_segments(context: Context) -> Sequence[int]:
+    return context.documents if context.padding is None else context.document_index.tolist()
+
+
+def longest_segment(context: Context) -> int:
+    """A bound on the segments' lengths, for which the host need not wait."""
+    return max(context.lengths) if context.padding is None else context.length
+
+
+def require_unpadded(context: Context, what: str) -> None:
+    if context.padding is not None:
+        raise InputError(f"{what} cannot take a batch that F.pad_batches has padded. Pad last.")
+
+
 def send(tensor: Tensor, device: torch.device | str) -> Tensor:
     """Copy to `device`. From the host, go through pinned memory, so that the host need not wait for the device."""
     if tensor.device.type == "cpu" and torch.device(device).type not in ("cpu", "meta"):
+        if (capturing := constants.get()) is not None:
+            return capturing.add(tensor, device)
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 

@@ -49,9 +49,9 @@ class Exchange:
         """Flat indices of the real tokens among this rank's."""
         return context.real
 
-    def first_token(self, context: Context) -> int:
-        """Where this rank's first token lies in the whole step."""
-        return context.first_token
+    def first_token(self, context: Context) -> Any:
+        """Where this rank's first token lies in the whole step: an integer, or after `F.pad_batches` a tensor."""
+        return context.first_token if context.padding is None else context.padding.first_token
 
     def own_rows(self, index: Tensor) -> Tensor:
         """This rank's share of the rows that a loss reads."""

@@ -43,13 +43,14 @@ def attention(
     pieces = [x.flatten(0, 1).split(lengths) for x in (q, k, v)]
     by_length: dict[int, list[int]] = {}
     for segment, length in enumerate(lengths):
-        by_length.setdefault(length, []).append(segment)
+        if length:
+            by_length.setdefault(length, []).append(segment)
     outputs: dict[int, Tensor] = {}
     for segments in by_length.values():
         queries, keys, values = (torch.stack([piece[s] for s in segments]).transpose(1, 2) for piece in pieces)
         out = _attend(queries, keys, values, not context.bidirectional, window, run)
         outputs.update(zip(segments, out.transpose(1, 2).unbind(), strict=True))
-    return torch.cat([outputs[segment] for segment in range(len(lengths))]).unflatten(0, q.shape[:2])
+    return torch.cat([outputs[segment] for segment in sorted(outputs)]).unflatten(0, q.shape[:2])
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, window: int | None, run: Run) -> Tensor:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.context import CHUNK, Context
+from ..core.context import CHUNK, Context, document_segments
 from ..core.dispatch import operator
 from ..core.errors import InputError
 from ..core.numerics import widen
@@ -30,18 +31,19 @@ class ChunkOrder:
         self.shape = (context.rows, context.length)
         # In plain Python, which `torch.compile` can fold into constants.
         running = longest_first = sorted(range(len(lengths)), key=lambda segment: -lengths[segment])
-        self.active, spans = [], []
+        bounds = list(accumulate(lengths, initial=0))
+        self.segments, self.active, spans = len(lengths), [], []
         for offset in range(0, max(lengths), self.size):
             running = [segment for segment in running if lengths[segment] > offset]
             self.active.append(len(running))
-            spans += [(context.boundaries[segment] + offset, context.boundaries[segment + 1]) for segment in running]
+            spans += [(bounds[segment] + offset, bounds[segment + 1]) for segment in running]
         firsts, ends = torch.tensor(spans, device="cpu").split(1, 1)
         tokens, index = context.boundaries[-1], firsts + torch.arange(self.size, device="cpu")
         source = torch.where(index < ends, index, tokens).flatten()
         self.source, self.places = source.to(device), source.argsort(stable=True)[:tokens].to(device)
         rank = {segment: place for place, segment in enumerate(longest_first)}
         self.documents = torch.tensor(
-            [rank[segment] for segment in context.documents], dtype=torch.int64, device=device
+            [rank[segment] for segment in document_segments(context)], dtype=torch.int64, device=device
         )
 
     def gather(self, x: Tensor) -> Tensor:
@@ -56,12 +58,12 @@ class ChunkOrder:
 
     def states(self, given: Tensor | None, k: Tensor, heads: int, value_dim: int) -> Tensor:
         """Every segment's state [segments * Hv, Dk, Dv], from the documents' `given` ones. The rest are zeros."""
-        zeros = k.new_zeros(self.active[0], heads, k.shape[-1], value_dim)
+        zeros = k.new_zeros(self.segments, heads, k.shape[-1], value_dim)
         return (zeros if given is None else zeros.index_copy(0, self.documents, given.to(k.dtype))).flatten(0, 1)
 
     def by_document(self, states: Tensor) -> Tensor:
         """The inverse of `states`: -> [documents, Hv, Dk, Dv]."""
-        return states.unflatten(0, (self.active[0], -1))[self.documents]
+        return states.unflatten(0, (self.segments, -1))[self.documents]
 
     def steps(self, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
         """For each step of the recurrence, its rows of every tensor [chunks * Hv, ...]."""

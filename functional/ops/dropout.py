@@ -11,9 +11,9 @@ RESOLUTION = 1 << 24
 
 
 @operator()
-def dropout(x: Tensor, rate: float, key: int, first_row: int, *, run: Run = Run()) -> Tensor:
+def dropout(x: Tensor, rate: float, key: int | Tensor, first_row: int | Tensor, *, run: Run = Run()) -> Tensor:
     """Zero a share `rate` of `x` [..., D], and scale the rest up. The rows of `x` are numbered from `first_row`."""
-    rows = torch.arange(first_row, first_row + x.shape[:-1].numel(), dtype=torch.int32, device=x.device)
+    rows = first_row + torch.arange(x.shape[:-1].numel(), dtype=torch.int32, device=x.device)
     columns = torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)
     bits = scramble(scramble(rows ^ key)[:, None] + columns) & (RESOLUTION - 1)
     return torch.where(bits.view(x.shape) >= round(rate * RESOLUTION), x / (1 - rate), 0.0)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from ..core import tree
+from ..core.capture import fold_key
 from ..core.errors import InputError
-from ..core.numerics import fold
 from ..core.run import Run
 from .dropout import dropout
 from .weight_formats import Params, format_of
@@ -72,7 +72,7 @@ def drops_out(projection: Params, run: Run) -> bool:
 def _dropped(x: Tensor, spec: LowRank, run: Run) -> Tensor:
     if not spec.dropout or run.key is None:
         return x
-    drop = partial(dropout, rate=spec.dropout, key=fold(run.key, spec.salt), first_row=run.first_token, run=run)
+    drop = partial(dropout, rate=spec.dropout, key=fold_key(run.key, spec.salt), first_row=run.first_token, run=run)
     if skipped := spec.first_column:
         return drop(pad(x, (skipped, 0)))[..., skipped:].contiguous()
     return drop(x)

@@ -120,6 +120,8 @@ def _statistics(logits: Tensor, picks: Tensor, real: Tensor, context: F.Context,
     rows = torch.arange(context.rows, device=real.device)[:, None]
     row_of_token = run.exchange.own_tokens(rows.expand(-1, context.length)).flatten()[real]
     in_row = (row_of_token == rows).to(logits.dtype)  # [B, n]; a matmul sums in a fixed order, where atomics would not
+    if context.padding is not None:
+        in_row = in_row * context.padding.is_real.flatten()
     chosen = torch.zeros_like(logits).scatter(1, picks, 1.0)
     with full_precision(logits.device):
         sums = [in_row @ chosen, in_row @ logits.softmax(-1), in_row @ logits.logsumexp(-1, keepdim=True).square()]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...functional import Context, InputError, Part, tree
+from ...functional.core.context import require_unpadded
 from ...functional.core.run import Exchange
 from ...functional.core.tree import Tree
 from ...functional.ops.linear import Around, Params
@@ -36,6 +37,7 @@ class MeshExchange(Exchange):
     context: Context | None = None
 
     def at(self, context: Context) -> "MeshExchange":
+        require_unpadded(context, "a mesh")
         return (
             dataclasses.replace(self, context=context) if self.splits_tokens and self.mesh.sequence.size > 1 else self
         )

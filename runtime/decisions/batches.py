@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from ... import functional as F
+from ...functional.batches.batch import IGNORE
+from ...functional.batches.padding import pad_rows
 from ...functional.core.context import send
 from ...models.losses.candidates import UNUSED
 from ..data.dataset import hold_out, plural, shuffled
@@ -53,6 +55,19 @@ class Packed:
 
     def to(self, device: torch.device | str) -> "Packed":
         return F.tree.map(lambda tensor: send(tensor, device), self)
+
+    def padded(self) -> "Packed":
+        """The same questions in a row of one of a few lengths: multiples of 128, and at most four to an octave."""
+        context = self.context
+        step = max(128, 1 << max(context.length.bit_length() - 3, 0))
+        prompts = F.unpack(self.batch, self.batch.tokens)
+        unlabelled = [torch.full_like(prompt, IGNORE) for prompt in prompts]
+        batch = F.pack(prompts, math.ceil(context.length / step) * step, unlabelled)
+        placed = replace(batch.context, first_token=context.first_token, bidirectional=context.bidirectional)
+        (batch,) = F.pad_batches([replace(batch, context=placed)])
+        count = len(batch.context.documents)
+        # The questions that fill up weigh nothing, and their zeros make every letter an option.
+        return Packed(batch, self.letters, pad_rows(self.targets, count), pad_rows(self.weights, count))
 
 
 @dataclass(frozen=True)

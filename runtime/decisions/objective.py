@@ -12,7 +12,7 @@ from ... import functional as F
 from ...functional.core.tree import Tree
 from ...models.losses.candidates import candidate_loss
 from ..objectives.datasets import Data
-from ..objectives.protocol import Loss, Objective
+from ..objectives.protocol import Loss, Objective, Replayable
 from ..system.files import write_files
 from . import overlap
 from .audit import audit_trainable, checksums, require_unchanged
@@ -33,7 +33,7 @@ _RECIPE_STEPS = 120
 _RECIPE_ADAPTER = {"lora_rank": 16, "lora_dropout": 0.05, "lora_targets": "attention"}
 
 
-class Decision(Objective):
+class Decision(Objective, Replayable):
     unit = "question"
 
     def defaults(self) -> dict[str, Any]:
@@ -66,6 +66,9 @@ class Decision(Objective):
 
     def split(self, batch: QuestionSet, parts: int) -> list[Packed]:
         return batch.micro_batches(parts)
+
+    def padded(self, part: Packed) -> Packed:
+        return part.padded()
 
     def loss(self, params: Tree, batch: Packed, *, run: F.Run) -> Loss:
         return candidate_loss(

@@ -1,17 +1,12 @@
 """Rounds as CUDA graphs: one launch in place of hundreds."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for all engines, because cuBLAS keeps a workspace for every stream that it has ever seen."""
-    return torch.cuda.Stream(device)
+from ...functional.core.capture import capture_stream
 
 
 def padded_size(rows: int) -> int:
@@ -29,7 +24,7 @@ class RoundGraph:
         self._chosen = [spare] * size
         self._slots = torch.tensor(self._chosen, device=device)
         self._graph = torch.cuda.CUDAGraph()
-        stream = _capture_stream(device)
+        stream = capture_stream(device)
         with torch.cuda.device(device):
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):

@@ -12,7 +12,7 @@ from ...functional.core.tree import Tree
 from ..data import Dataset, prepare
 from ..settings import OF_THE_LM_LOSS, Settings
 from .datasets import Data
-from .protocol import Loss, Objective
+from .protocol import Loss, Objective, Replayable
 
 LOSS_OPTIONS = tuple(option.name for option in fields(models.LossOptions))
 _SAMPLE_RUN = {"seq_len": 256, "batch": 4}  # with _SAMPLE_STEPS, under a minute for `tiny` on two cores
@@ -23,7 +23,7 @@ def loss_options(settings: Settings) -> models.LossOptions:
     return models.LossOptions(**{name: getattr(settings, name) for name in LOSS_OPTIONS})
 
 
-class LanguageModel(Objective):
+class LanguageModel(Objective, Replayable):
     unit = "row"
     lm_options = OF_THE_LM_LOSS
 
@@ -54,6 +54,9 @@ class LanguageModel(Objective):
         if self.settings.weighting != "token":  # which packing has already done
             (batch,) = F.normalize([batch], self.settings.weighting)
         return F.split(batch, parts)
+
+    def padded(self, part: F.Batch) -> F.Batch:
+        return F.pad_batches([part])[0]
 
     def loss(self, params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:
         return models.loss(self.model.config, params, batch, options=self.options, run=run)

@@ -112,6 +112,14 @@ class Objective(ABC):
         """
 
 
+class Replayable(ABC):
+    """An objective whose loss reads nothing on the host that could change, so that a graph may replay it."""
+
+    @abstractmethod
+    def padded(self, part: Any) -> Any:
+        """A micro-batch from `split` in one of a few shapes, with the same loss."""
+
+
 def bound(objective: Objective, settings: Settings, model: Source, records: Any = None) -> Objective:
     """The copy of `objective` that a run uses. It may be a frozen dataclass."""
     unheeded = [name for name in OF_THE_LM_LOSS if name not in objective.lm_options]

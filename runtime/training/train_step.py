@@ -5,7 +5,8 @@ import gc
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from ..checkpoint import Checkpoint, Source
 from ..objectives.datasets import Data
 from ..objectives.language_model import LOSS_OPTIONS, loss_options
 from ..objectives.live_model import LiveModel
-from ..objectives.protocol import Loss
+from ..objectives.protocol import Loss, Replayable
 from ..settings import Resolved, Settings
 from ..system.devices import choose_device, peak_flops
 from .defaults import with_defaults
@@ -28,6 +29,7 @@ from .flops import Cost
 from .given import Given
 from .optimizer import make_optimizer, rate_schedule
 from .readings import Moment, Reading, without_clashes
+from .replay import ReplayedStep, should_replay, training_step
 from .trainable import load_weights
 from .worker import LossFunction, Worker, config_with_heads
 
@@ -93,6 +95,11 @@ class Stepper:
         self._cost = Cost.of(config, resolved, weights.spec)
         self._peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_flops(worker.device)
         self._last: Moment | None = None
+        self._gradients = partial(worker.value_and_grad, self._loss)
+        self._apply = partial(_apply_gradients, self.optimizer, weights.spec, worker)
+        # A user's loss or optimizer may read a counter on the host, which a graph would freeze.
+        self._may_replay = loss is None and given.optimizer is None and isinstance(self.objective, Replayable)
+        self._replayed: ReplayedStep | None = None
 
     @property
     def params(self) -> Tree:
@@ -112,19 +119,26 @@ class Stepper:
     def _update(self, batch: Any, start: Moment) -> Reading:
         worker, weights = self.worker, self.weights
         parts = self.objective.split(batch, self.settings.accumulate * worker.data_ranks)
-        local = [part.to(worker.device) for part in worker.share(parts)]
+        flops = sum(self._cost.mixing(part.context) for part in parts)
+        flops += self._cost.scored * self.objective.scored_tokens(batch)
+        if self._may_replay:  # decided once, because graphs and plain steps cannot share their memory
+            self._may_replay = False
+            if should_replay(weights.config, self.settings, worker, self.backend, flops / len(parts), self._peak):
+                self._replayed = ReplayedStep(self._gradients, self._apply)
+
+        local = (
+            [cast(Replayable, self.objective).padded(part) for part in parts] if self._replayed else worker.share(parts)
+        )
+        local = [part.to(worker.device) for part in local]
         run = dataclasses.replace(self._run, key=fold(self.settings.seed, "dropout", self.done))
-        (loss, metrics), grads = worker.value_and_grad(self._loss, weights.trainable, weights.frozen, local, run)
-        weights.trainable, self.state, stats = F.step(
-            self.optimizer, weights.trainable, grads, self.state,
-            donate=True, norm=worker.norm, run=run, skip=~loss.isfinite(), spec=weights.spec,
-        )  # fmt: skip
+        step = self._replayed or partial(training_step, self._gradients, self._apply)
+        (loss, metrics), weights.trainable, self.state, stats = step(
+            weights.trainable, weights.frozen, self.state, local, run
+        )
         weights.masters = self.state.get("master", {})
         self.done += 1
 
         tokens = sum(len(part.context.real) for part in parts)
-        flops = sum(self._cost.mixing(part.context) for part in parts)
-        flops += self._cost.scored * self.objective.scored_tokens(batch)
         values = {"loss": loss, **without_clashes(metrics), **stats}
         return Reading(self.done, values, start, tokens, flops / worker.ranks, self._peak)
 
@@ -134,6 +148,8 @@ class Stepper:
 
     def evaluate(self, data: Data) -> dict[str, Any]:
         """The mean loss and metrics over all of `data`, without dropout."""
+        if self._replayed:
+            self._replayed.release()
         return mean_metrics(self._held_out_loss, self.params, data, self.objective, self.worker, self.model())
 
     def is_finite(self) -> bool:
@@ -141,6 +157,20 @@ class Stepper:
         leaves = F.tree.leaves([self.weights.trainable, self.state])
         checks = [leaf.isfinite().all().to(self.worker.device) for leaf in leaves if isinstance(leaf, Tensor)]
         return not self.worker.agree(int(not torch.stack(checks).all()))
+
+
+def _apply_gradients(
+    optimizer: F.Optimizer,
+    spec: Tree,
+    worker: Worker,
+    trainable: Tree,
+    grads: Tree,
+    state: Tree,
+    loss: Tensor,
+    run: F.Run,
+) -> tuple[Tree, Tree, dict[str, Tensor]]:
+    skip = ~loss.isfinite()
+    return F.step(optimizer, trainable, grads, state, donate=True, norm=worker.norm, run=run, skip=skip, spec=spec)
 
 
 def _source_and_params(model: Source | Checkpoint | models.Config) -> tuple[Source, Tree]:

@@ -20,7 +20,7 @@ PACKAGES = ["functional", "models", "parallel", "runtime"]
 # those that share a level know nothing of each other. A folder's `__init__.py` is left to the test for cycles.
 LEVELS = {
     "": ["runtime", "models parallel", "functional"],
-    "functional": ["testing module", "backends", "optim", "ops", "batches", "core"],
+    "functional": ["testing graphs module", "backends", "optim", "ops", "batches", "core"],
     "functional.backends": ["cuda ascend cpu", "triton"],
     "models": [
         "families testing", "inference losses", "mtp lora fp8", "transformer projections stored_names", "layers",

@@ -10,7 +10,7 @@ from ...core.context import Context
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops.cache_place import CachePlace
-from .vendor import looped, require_dtype, vendor
+from .vendor import looped, require_dtype, require_host_lengths, vendor
 
 MOST_SEGMENTS, MOST_TOKENS, MOST_HEADS, WIDEST_HEAD = 1024, 1 << 20, 256, 768
 PAGE, LARGEST_PAGE, WIDEST_PAGED_HEAD, LARGEST_GROUP = 128, 512, 512, 64
@@ -29,6 +29,7 @@ def attention(
 ) -> Tensor:
     fused = vendor("npu_fusion_attention", "actual_seq_qlen", "actual_seq_kvlen", "sparse_mode")
     require_dtype(q, k, v)
+    require_host_lengths(context)
     (heads, dim), bounds = q.shape[2:], context.boundaries
     if heads > MOST_HEADS or dim > WIDEST_HEAD or bounds[-1] > MOST_TOKENS or v.shape != k.shape:
         raise Declined(f"npu_fusion_attention cannot take q {tuple(q.shape)} with v {tuple(v.shape)}")

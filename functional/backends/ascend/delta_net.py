@@ -15,7 +15,7 @@ from .kernels import conv, gated_norm
 from .kernels import recurrent_step as recurrent
 from .kernels.addressing import WIDEST_HEAD, token_rows
 from .kernels.delta_rule import DeltaRule, Kept
-from .vendor import require_dtype
+from .vendor import require_dtype, require_host_lengths
 
 
 def _require_fit(*head_sizes: int, taps: int = 1) -> None:
@@ -28,6 +28,7 @@ def _require_fit(*head_sizes: int, taps: int = 1) -> None:
 def causal_conv(x: Tensor, weight: Tensor, context: Context, *, run: Run = Run()) -> Tensor:
     require_dtype(x)
     _require_fit(taps=weight.shape[1])
+    require_host_lengths(context)
     return Kernel(_conv_forward, _conv_backward)(x, weight, context)
 
 
@@ -75,6 +76,7 @@ def gated_delta_rule(
 ) -> tuple[Tensor, Tensor]:
     require_dtype(q, k, v)
     _require_fit(k.shape[-1], v.shape[-1])
+    require_host_lengths(context)
     if initial_state is not None:  # the kernels count a row's padding as one more document
         blank = q.new_zeros(len(context.lengths), *initial_state.shape[1:], dtype=torch.float32)
         initial_state = blank.index_copy(0, context.document_index, initial_state.float())
@@ -108,6 +110,7 @@ def _require_servable(config: Config, params: Params, x: Tensor) -> None:
 
 
 def gated_delta_net(config: Config, params: Params, x: Tensor, context: Context, run: Run) -> Tensor:
+    require_host_lengths(context)
     _require_servable(config, params, x)
     projected, gates = linear(params["qkvz"], x, run=run), linear(params["gates"], x, run=run)
     out = mixer(projected, gates, params, context, config.delta_key_dim, config.norm_eps)

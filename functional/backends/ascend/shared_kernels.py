@@ -14,7 +14,7 @@ from . import pointwise
 from .vendor import require_dtype
 
 
-def dropout(x: Tensor, rate: float, key: int, first_row: int, *, run: Run = Run()) -> Tensor:
+def dropout(x: Tensor, rate: float, key: int | Tensor, first_row: int | Tensor, *, run: Run = Run()) -> Tensor:
     def drop(x: Tensor) -> Tensor:
         return random_bits.dropout(x, rate, key, first_row)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...core.autodiff import as_node
 from ...core.compat import argument_names, transforming
+from ...core.context import Context
 from ...core.dispatch import Declined
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -36,6 +37,11 @@ def require_dtype(*tensors: Tensor, among: tuple[torch.dtype, ...] = FLOATS) -> 
     dtypes = sorted({str(tensor.dtype) for tensor in tensors})
     if len(dtypes) > 1 or tensors[0].dtype not in among:
         raise Declined(f"it takes one of {', '.join(map(str, among))}, and got {' with '.join(dtypes)}")
+
+
+def require_host_lengths(context: Context) -> None:
+    if context.padding is not None:
+        raise Declined("it takes no batch from F.pad_batches, which only graphs on NVIDIA GPUs need")
 
 
 def looped(f: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

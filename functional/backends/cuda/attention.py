@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved, on_plain_tensors
 from ...core.compat import packed_attention
-from ...core.context import Context
+from ...core.context import Context, longest_segment
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops import attention as ops
@@ -37,7 +37,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, context: Context, window: int | Non
     before = -1 if window is None else window - 1
     reach = before, before if context.bidirectional else 0
     out = packed_attention(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), context.cu_seqlens, max(context.lengths), reach
+        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), context.cu_seqlens, longest_segment(context), reach
     )
     return out.unflatten(0, q.shape[:2])
 
@@ -49,7 +49,7 @@ def attention(
         raise Declined("flash attention needs an Ampere GPU or a newer one")
     if q.element_size() != 2 or q.shape[-1] % 8 or q.shape[-1] > 256 or v.shape != k.shape:
         raise Declined("flash attention needs 16-bit heads of one size, a multiple of 8 up to 256")
-    if window is not None and window >= max(context.lengths):
+    if window is not None and window >= longest_segment(context):
         window = None
     whole_rows = len(context.boundaries) == context.rows + 1 and context.length % DENSE_MULTIPLE == 0
     if whole_rows and window is None:

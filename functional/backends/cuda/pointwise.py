@@ -112,7 +112,7 @@ _dropout = Kernel(
 )
 
 
-def dropout(x: Tensor, rate: float, key: int, first_row: int, *, run: Run = Run()) -> Tensor:
+def dropout(x: Tensor, rate: float, key: int | Tensor, first_row: int | Tensor, *, run: Run = Run()) -> Tensor:
     return _dropout(x, rate, key, first_row)
 
 

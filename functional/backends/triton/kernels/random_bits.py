@@ -21,7 +21,14 @@ def scramble(counter):
 
 
 @triton.jit(do_not_specialize=["count", "key", "first_row", "threshold"])
-def dropout_rows(X, Y, count, key, first_row, threshold, gain, D: tl.constexpr, BLOCK: tl.constexpr):
+def dropout_rows(
+    X, Y, count, key, first_row, threshold, gain,
+    D: tl.constexpr, BLOCK: tl.constexpr, LOAD_KEY: tl.constexpr, LOAD_FIRST_ROW: tl.constexpr,
+):  # fmt: skip
+    if LOAD_KEY:  # a graph cannot change a kernel's arguments, but it can change what they point to
+        key = tl.load(key)
+    if LOAD_FIRST_ROW:
+        first_row = tl.load(first_row)
     for row in range(tl.program_id(0), count, tl.num_programs(0)):
         row_key = scramble(tl.cast(first_row + row, tl.int32) ^ key)
         for start in range(0, D, BLOCK):
@@ -31,12 +38,13 @@ def dropout_rows(X, Y, count, key, first_row, threshold, gain, D: tl.constexpr, 
             tl.store(Y + wide(row) * D + cols, y.to(Y.dtype.element_ty), mask=cols < D)
 
 
-def dropout(x: Tensor, rate: float, key: int, first_row: int) -> Tensor:
+def dropout(x: Tensor, rate: float, key: int | Tensor, first_row: int | Tensor) -> Tensor:
     x, count, width = x.contiguous(), x.shape[:-1].numel(), x.shape[-1]
     y = torch.empty_like(x)
     launch(
         dropout_rows, (programs(count, 1),),
         x, y, count, key, first_row, round(rate * RESOLUTION), 1 / (1 - rate),
         D=width, BLOCK=min(power_of_two(width), TILE // 4),
+        LOAD_KEY=isinstance(key, Tensor), LOAD_FIRST_ROW=isinstance(first_row, Tensor),
     )  # fmt: skip
     return y
