@@ -20,7 +20,7 @@ triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from support import offsets, sm90  # noqa: E402
-from support.adapted import feed_forward  # noqa: E402
+from support.adapted import dropout_sample, feed_forward  # noqa: E402
 
 RUN = F.Run("triton")
 CONFIG = dataclasses.replace(models.preset("qwen3.5-4b"), blocks=((models.DELTA_NET, models.MLP),))
@@ -48,6 +48,8 @@ def train(lengths, row=None):
     )
     network = {"weight": meta(7168, 1024).requires_grad_()}, {"weight": meta(1024, 3584).requires_grad_()}
     feed_forward(meta(len(picks), 1024), *network, run=RUN).sum().backward()
+    dropped, (_, adapted) = dropout_sample((4096, 4096), 4096, 64, 1, torch.bfloat16, "meta")
+    dropped(tokens, F.tree.map(torch.Tensor.requires_grad_, adapted), run=RUN).sum().backward()
     return grads
 
 

@@ -12,7 +12,7 @@ from deltafold.functional.ops import fp8
 from deltafold.functional.ops.lora import LowRank
 from deltafold.functional.testing import operator_calls
 from deltafold.models.testing import layer_calls
-from support.adapted import feed_forward_sample, low_rank_sample
+from support.adapted import dropout_sample, feed_forward_sample, low_rank_sample
 
 SAMPLES = layer_calls.samples("cpu", torch.float32, (4, 11), 16)
 ON_TORCH_S_KERNELS = ("attention", "grouped_matmul")  # which need a GPU
@@ -71,6 +71,16 @@ def test_the_kernels_of_adapters_that_fill_a_16_bit_projection(backend):
 
     sample = low_rank_sample((2 * low_rank.COLUMNS, low_rank.COLUMNS), 4, 70, torch.float16, "cpu")
     with mock.patch.object(low_rank, "backward", wraps=low_rank.backward) as kernel:
+        errors = operator_calls.errors(sample, backend)
+    assert kernel.called and all(error <= operator_calls.TOLERANCES[torch.float16] for error in errors.values()), errors
+
+
+@pytest.mark.parametrize(("inputs", "rank", "rows", "first_column"), [(72, 5, 300, 0), (130, 20, 3, 64)])
+def test_the_kernels_of_adapters_with_dropout(backend, inputs, rank, rows, first_column):
+    from deltafold.functional.backends.cuda.kernels import low_rank_dropout
+
+    sample = dropout_sample((24, 8), inputs, rank, rows, torch.float16, "cpu", first_column)
+    with mock.patch.object(low_rank_dropout, "factor_grad", wraps=low_rank_dropout.factor_grad) as kernel:
         errors = operator_calls.errors(sample, backend)
     assert kernel.called and all(error <= operator_calls.TOLERANCES[torch.float16] for error in errors.values()), errors
 

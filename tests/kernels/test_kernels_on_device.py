@@ -16,7 +16,7 @@ from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.testing import operator_calls
 from deltafold.models.testing import layer_calls
 from support import recurrence, small
-from support.adapted import feed_forward_sample, low_rank_sample, pair_sample, plain_feed_forward_sample
+from support.adapted import dropout_sample, feed_forward_sample, low_rank_sample, pair_sample, plain_feed_forward_sample
 from support.mixers import gated_delta_net
 
 pytestmark = pytest.mark.device
@@ -214,3 +214,8 @@ def test_fused_adapters_run_under_autocast(device, build):
     with torch.autocast(device.type, torch.bfloat16):
         got = operator_calls.values_and_grads(*sample, F.Run())
     F.testing.assert_close(got, operator_calls.values_and_grads(*sample, F.Run()), BF16)
+
+
+@pytest.mark.parametrize(("inputs", "rank", "rows"), [(2560, 64, 4100), (9216, 16, 700), (72, 5, 1), (1024, 128, 333)])
+def test_adapters_with_dropout(device, inputs, rank, rows):
+    assert_matches_reference(dropout_sample((512, 256), inputs, rank, rows, torch.bfloat16, device, rank), BF16)

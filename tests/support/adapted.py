@@ -1,5 +1,6 @@
 """Projections, most with a low-rank update on every part, as samples for `operator_calls.errors`."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import torch
@@ -39,6 +40,19 @@ def _adapted(random, sizes, inputs, rank, scale):
 def low_rank_sample(sizes, rank, rows, dtype, device):
     random = _random(dtype, device)
     return matmul, (8 * random(rows, 32), _adapted(random, sizes, 32, rank, 2.0))
+
+
+def dropout_sample(sizes, inputs, rank, rows, dtype, device, first_column=0):
+    """With another rate and other masks for each update, and rows that start inside the step."""
+    random = _random(dtype, device)
+    params = _adapted(random, sizes, inputs, rank, 2.0)
+    for number, update in enumerate(params["lora"].values()):
+        update["spec"] = replace(update["spec"], dropout=0.4 / (number + 1), salt=number, first_column=first_column)
+
+    def dropped(x, params, *, run):
+        return matmul(x, params, run=replace(run, key=11, first_token=1234))
+
+    return dropped, (inputs**0.5 * random(rows, inputs), params)
 
 
 def feed_forward_sample(size, rank, rows, dtype, device):

@@ -19,7 +19,7 @@ from ...ops.weight_formats import format_of
 from ..triton.matmuls import Matmuls, Weight
 from ..triton.tiling import by_token
 from . import matmuls
-from .projection import Projection, are_plain, obstacle
+from .projection import Projection, are_plain, shared_input_obstacle
 
 
 def _plain_forward(x: Tensor, wide: Tensor, narrow: Tensor, products: Matmuls) -> tuple[tuple[Tensor, Tensor], Saved]:
@@ -84,7 +84,7 @@ def linear_pair(x: Tensor, wide: Params, narrow: Params, run: Run) -> tuple[Tens
     """`linear(wide, x)` and `linear(narrow, x)`."""
     if are_plain(x, run, wide, narrow):
         first, second = _plain(by_token(x), wide["weight"], narrow["weight"], matmuls.chosen_by(run))
-    elif reason := obstacle(run, wide, narrow) or _adapted_obstacle(x, wide, narrow):
+    elif reason := shared_input_obstacle(x, run, wide, narrow) or _adapted_obstacle(x, wide, narrow):
         note_unfused("GatedDeltaNet's pair of input projections", reason)
         return linear(wide, x, run=run), linear(narrow, x, run=run)
     else:

@@ -18,7 +18,7 @@ from ..triton.tiling import by_token
 from . import matmuls
 from .kernels import low_rank_swiglu, matmul_swiglu
 from .kernels.low_rank_swiglu import Factors
-from .projection import Projection, are_plain, obstacle
+from .projection import Projection, are_plain, shared_input_obstacle
 
 
 def _plain_forward(x: Tensor, gate_up: Tensor, down: Tensor, products: Matmuls) -> tuple[Tensor, Saved]:
@@ -93,7 +93,7 @@ def feed_forward(config: Config, params: Params, x: Tensor, context: Context | N
     gate_up, down = params["gate_up"], params["down"]
     if run.decoding or x.ndim < 2 or not x.numel():
         return NotImplemented
-    reason = obstacle(run, gate_up, down)
+    reason = shared_input_obstacle(x, run, gate_up, down)
     if reason is None and (is_adapted(gate_up) or is_adapted(down)):
         if x.element_size() == 2 and _adapted_alike(gate_up, down):
             arguments = *Projection.arguments(gate_up, x.dtype, run), *Projection.arguments(down, x.dtype, run)

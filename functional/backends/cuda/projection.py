@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved
+from ...core.capture import fold_key
 from ...core.compat import transforming
 from ...core.dispatch import note_unfused
 from ...core.numerics import autocasting
@@ -21,7 +22,7 @@ from ..triton.matmuls import Matmuls, Weight
 from ..triton.tiling import by_token
 from . import matmuls
 from .kernels import dequantize as fp8
-from .kernels import low_rank
+from .kernels import low_rank, low_rank_dropout
 
 
 def are_plain(x: Tensor, run: Run, *projections: Params) -> bool:
@@ -30,16 +31,32 @@ def are_plain(x: Tensor, run: Run, *projections: Params) -> bool:
     return alone and not (run.decoding or transforming() or autocasting(x.device))
 
 
-def obstacle(run: Run, *projections: Params) -> str | None:
-    """Why a fused node cannot take these projections in: what else `linear` would do with them."""
+def obstacle(x: Tensor, run: Run, *projections: Params) -> str | None:
+    """Why a node cannot take these projections of a tensor like `x` in: what else `linear` would do with them."""
     for params in projections:
         if "bias" in params:
             return "a projection has a bias"
         if "exchange" in params:
             return "ranks exchange a projection's input or result"
-        if drops_out(params, run):
-            return "LoRA has dropout"
+        if reason := _dropout_obstacle(x, params, run):
+            return reason
     return None
+
+
+def shared_input_obstacle(x: Tensor, run: Run, *projections: Params) -> str | None:
+    """The same for a node in which all low-rank updates read one input."""
+    if any(drops_out(params, run) for params in projections):
+        return "LoRA has dropout"
+    return obstacle(x, run, *projections)
+
+
+def _dropout_obstacle(x: Tensor, params: Params, run: Run) -> str | None:
+    if not drops_out(params, run):
+        return None
+    rank = max(len(update["a"]) for update in low_rank_updates(params))
+    if x.element_size() == 2 and x.numel() and rank <= low_rank_dropout.HIGHEST_RANK and not autocasting(x.device):
+        return None
+    return f"LoRA's dropout needs 16 bits outside autocast, and a rank up to {low_rank_dropout.HIGHEST_RANK}"
 
 
 class Projection:
@@ -52,7 +69,8 @@ class Projection:
 
     def __init__(self, args: Sequence[Any]) -> None:
         """Read one projection from the front of a node's arguments. Those after it are in `rest`."""
-        held_as, specs, products = args[0]
+        held_as, specs, products, masks = args[0]
+        self._masks: tuple[low_rank_dropout.Mask, ...] = masks  # one for each update, or none without dropout
         self.specs: tuple[LowRank, ...] = specs
         self.matmuls: Matmuls = products
         self._first_factor = 2 + len(held_as.side_leaves)
@@ -66,7 +84,12 @@ class Projection:
     def arguments(params: Params, dtype: torch.dtype, run: Run) -> list[Any]:
         updates, weight = low_rank_updates(params), Weight.of(params)
         factors = [x if x.dtype == dtype else x.to(dtype) for update in updates for x in (update["a"], update["b"])]
-        form = weight.held_as, tuple([update["spec"] for update in updates]), matmuls.chosen_by(run)
+        specs, masks = tuple([update["spec"] for update in updates]), []
+        if run.key is not None and drops_out(params, run):
+            for spec in specs:
+                key = fold_key(run.key, spec.salt)
+                masks.append(low_rank_dropout.Mask(spec.dropout, key, run.first_token, spec.first_column))
+        form = weight.held_as, specs, matmuls.chosen_by(run), tuple(masks)
         return [form, weight.held, *weight.side, *factors]
 
     def as_arguments(
@@ -91,9 +114,18 @@ class Projection:
             yield spec.scale, b, wide.narrow(1, spec.start, b.shape[0]), columns
 
     def apply_a(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Every update's `a`, stacked, and `thin = x @ a.T`: all updates share one thin matmul."""
+        """Every update's `a`, stacked, and `thin = x @ a.T`: without dropout, all updates share one thin matmul."""
         a = self.a[0] if len(self.a) == 1 else torch.cat(self.a)
-        return a, torch.nn.functional.linear(x, a)
+        if not self._masks:
+            return a, torch.nn.functional.linear(x, a)
+        thin = x.new_empty((len(x), len(a)))
+        for factor, mask, columns in self._masked(thin):
+            low_rank_dropout.forward(x, factor, mask, columns)
+        return a, thin
+
+    def _masked(self, thin: Tensor) -> Iterator[tuple[Tensor, low_rank_dropout.Mask, Tensor]]:
+        """Each update's `a`, its mask, and its columns of an [N, ranks] tensor."""
+        return zip(map(Tensor.contiguous, self.a), self._masks, thin.split_with_sizes(self.ranks, 1), strict=True)
 
     def apply_b(self, y: Tensor, thin: Tensor, add: bool = False) -> None:
         """Put each update into its columns of `y`."""
@@ -141,7 +173,12 @@ class Projection:
 
     def pulled_back(self, dy: Tensor, a: Tensor, d_thin: Tensor) -> Tensor:
         """The gradient of `x`, given that of `thin = x @ a.T`."""
-        return self.matmuls.input_grad(dy, self.weight, add_to=d_thin @ a)
+        if not self._masks:
+            return self.matmuls.input_grad(dy, self.weight, add_to=d_thin @ a)
+        dx = dy.new_empty((len(dy), a.shape[1]))
+        for number, (factor, mask, columns) in enumerate(self._masked(d_thin)):
+            low_rank_dropout.input_grad(columns, factor, mask, dx, add=number > 0)
+        return self.matmuls.input_grad(dy, self.weight, add_to=dx)
 
     def input_grad(self, dy: Tensor, a: Any, thin: Any, needed: bool = True) -> tuple[Any, Any]:
         """The gradient of `x`, and those of `thin` and each `b`, which `parameter_grads` needs."""
@@ -155,6 +192,9 @@ class Projection:
         if not self.trains_factors(needs):
             return self.as_arguments(d_weight, [None] * len(self.a), [None] * len(self.b))
         d_thin, d_b = low_rank_grads
+        if self._masks:
+            d_a = [low_rank_dropout.factor_grad(columns, x, mask) for _, mask, columns in self._masked(d_thin)]
+            return self.as_arguments(d_weight, d_a, d_b)
         return self.as_arguments(d_weight, (d_thin.T @ x).split_with_sizes(self.ranks), d_b)
 
 
@@ -187,8 +227,8 @@ def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
         return _without_gradient(x, params, matmuls.chosen_by(run))
     if not is_adapted(params) and not Weight.of(params).held_as.quantized:
         return NotImplemented
-    if drops_out(params, run):
-        note_unfused("LoRA", "with dropout, each update reads an input of its own")
+    if reason := _dropout_obstacle(x, params, run):
+        note_unfused("LoRA", reason)
         return add_low_rank(linear(weight_entries(params), x, run=run), x, params, run)
     y = _project(*Projection.arguments(params, x.dtype, run), by_token(x))
     return y.view(*x.shape[:-1], y.shape[1])
@@ -208,7 +248,7 @@ class Replaying:
     def __call__(self, like: Tensor, *args: Any, then: Params | None, run: Run) -> Tensor:
         """Run on `args`, then through the projection `then`. The result has the leading axes of `like` [..., width]."""
         if then is not None and not run.decoding:
-            if (reason := obstacle(run, then)) is None:
+            if (reason := obstacle(like, run, then)) is None:
                 y = self._projected(*Projection.arguments(then, like.dtype, run), *args)
                 return y.unflatten(0, like.shape[:-1])
             note_unfused(f"the projection after {self.name}", reason)
