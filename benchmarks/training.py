@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from decoding import random_model
 from torch.profiler import ProfilerActivity, profile
 from workloads import (
     MIXER_DOCUMENTS,
@@ -96,6 +97,29 @@ def workload(name: str, listed: int, chats: Path | None) -> None:
         report("lora-4b host", ms=1e3 * host_time(stepper))
 
 
+def default_step(preset: str, lora_rank: int, chats: Path | None) -> None:
+    """One row of 2,048 tokens, with graphs and without. A replay allocates nothing, so memory is what torch reserved."""
+    loads = {"": random_batches(1, 2048, steps=20)}
+    if chats:
+        loads[" chats"] = chat_batches(chats, 1, 2048, steps=40)
+    for jit in True, False:
+        settings = runtime.Settings(steps=1000, lr=1e-5, precision="lean", mtp_depth=0, lora_rank=lora_rank, jit=jit)
+        stepper = Stepper(random_model(preset, False, torch.device("cuda")), settings)
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for load, batches in loads.items():
+            stepper.pause()
+            readings = [reading.wait() for reading in [stepper.step(batch) for batch in batches[: None if jit else 10]]]
+            report(
+                f"default {preset}{load} jit={jit}",
+                ms=1e3 * statistics.median(reading["seconds"] for reading in readings[WARM_STEPS:]),
+                reserved_gib=torch.cuda.max_memory_reserved() / 2**30,
+                **({"idle_percent": 100 * kernel_times(stepper, batches[-PROFILED_STEPS:], 0)} if jit else {}),
+            )
+        del stepper
+
+
 def options(name: str, *variants: dict[str, Any]) -> None:
     for changes in variants:
         label = " ".join(f"{key}={value}" for key, value in changes.items())
@@ -138,7 +162,9 @@ def padded_experts() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="the workloads, mixer, experts, options, mixed or remat; default: all")
+    parser.add_argument(
+        "parts", nargs="*", help="workloads, mixer, experts, options, mixed, remat, dropout or default; all if none"
+    )
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--profile", action="store_true", help="list each workload's longest kernels")
     args = parser.parse_args()
@@ -149,6 +175,8 @@ def main() -> int:
         "options": partial(options, "train-0.8b", {"precision": "mixed"}, {"remat": True}, *mtp),
         "mixed": lambda: [options(name, {"precision": "mixed"}) for name in ("moe-4-layers", "lora-4b")],
         "remat": recomputed_lora,
+        "dropout": partial(options, "lora-4b", {"lora_rank": 64, "lora_dropout": 0.05}),
+        "default": lambda: [default_step(*model, args.chats) for model in (("qwen3.5-0.8b", 0), ("qwen3.5-4b", 16))],
     }
     return run_each(parts, args.parts or parts)  # type: ignore[arg-type]
 

@@ -44,15 +44,16 @@ def random_batches(rows: int, length: int = LENGTH, filled: float = 1.0, steps: 
     return [F.pack(list(step), length) for step in ids]
 
 
-def chat_batches(chats: Path, rows: int) -> list[F.Batch]:
+def chat_batches(chats: Path, rows: int, length: int = LENGTH, steps: int = WARM_STEPS + TIMED_STEPS) -> list[F.Batch]:
     """Packed steps from the output of `deltafold data FILE --json`."""
     records = [json.loads(line) for line in chats.read_text().splitlines()]
+    records = [record for record in records if len(record["tokens"]) <= length]
     lines = [json.dumps({"input_ids": record["tokens"], "labels": record["labels"]}) for record in records]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "chats.jsonl")
         file.write_text("\n".join(lines))
-        batches = runtime.batches([file], None, rows=rows, length=LENGTH, seed=0)
-        return [batch for batch, _ in zip(batches, range(WARM_STEPS + TIMED_STEPS), strict=False)]
+        batches = runtime.batches([file], None, rows=rows, length=length, seed=0)
+        return [batch for batch, _ in zip(batches, range(steps), strict=False)]
 
 
 def report(name: str, **figures: Any) -> None:

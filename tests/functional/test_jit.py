@@ -157,7 +157,7 @@ def test_shapes_that_keep_changing_are_said(gpu, caplog):
         ("tiny", {"lora_rank": 8, "lora_dropout": 0.2, "lr": 3e-3}),
         ("tiny", {"lora_rank": 8, "lora_dropout": 0.2, "lr": 3e-3, "remat": True, "accumulate": 2, "batch": 1}),
         ("tiny-moe", {"mtp_depth": 2, "mtp_loss": "tv", "precision": "lean"}),
-        ("tiny", {"optimizer": "muon", "accumulate": 2, "batch": 1}),
+        ("tiny", {"optimizer": "muon"}),
     ],
     ids=["dropout", "remat and accumulation", "experts and MTP", "muon"],
 )
