@@ -46,7 +46,10 @@ _USUAL_PAIRS = (("instruction", "output"), ("prompt", "completion"), ("problem",
 
 # The columns of files that are made for other objectives, in TRL, LLaMA-Factory, ms-swift, verl, slime and OpenAI.
 _PREFERENCE = re.compile(r"(chosen|rejected)(_(response|messages|input_ids))?|(non_)?preferred_output")
-_REWARD = ("reward_model", "ground_truth", "reference_answer", "answer", "solution", "label")
+_REWARD = ("ground_truth", "reference_answer", "answer", "solution", "label", "reward_model")
+_APPROVALS = (("chosen", "true"), ("chosen", "1"), ("rejected", "false"), ("rejected", "0"))  # flags, not answers
+_KTO_LABELS = ("true", "false", "desirable", "undesirable")
+_PERHAPS_KTO_LABELS = ("0", "1", "-1", "0.0", "1.0", "-1.0")
 
 
 @lru_cache(maxsize=1024)
@@ -122,13 +125,14 @@ def refuse_other_objectives(record: Mapping[str, Any], chosen: Mapping[str, str]
     is_settled = not chosen.keys().isdisjoint(("messages", "completion", "text", "input_ids"))
     chat = next((name for name in NAMES["messages"] if name in record), None)
     prompt = chat or "prompt"
-    is_question = _ends_in_question(record.get(prompt))
+    roles = _roles(record.get(prompt))
+    is_question = roles[-1:] == ["user"]
     answers = [name for name in NAMES["completion"] if name in record]
 
     if answers or chosen.keys() & {"messages", "completion"} or (chat and not is_question):
         label = str(record.get("label")).strip().lower()
-        is_kto = "kto_tag" in record or label in ("true", "false")
-        if is_kto or (label in ("0", "1", "0.0", "1.0") and not is_settled):
+        is_kto = "kto_tag" in record or label in _KTO_LABELS
+        if is_kto or (label in _PERHAPS_KTO_LABELS and not is_settled):
             naming = option(f"messages={chat}" if chat else f"completion={''.join(answers[:1])}")
             raise InputError(
                 f"its {'kto_tag' if 'kto_tag' in record else 'label'} marks the answer as good or bad, as in KTO data, "
@@ -137,22 +141,29 @@ def refuse_other_objectives(record: Mapping[str, Any], chosen: Mapping[str, str]
             )
     if is_settled:
         return
-    if preference := next(filter(_PREFERENCE.fullmatch, record), None):
+    preferences = filter(_PREFERENCE.fullmatch, record)
+    if preference := next((name for name in preferences if (name, str(record[name]).lower()) not in _APPROVALS), None):
         raise InputError(
             f"its {preference!r} makes it a preference record, which is not text or a chat to learn. For the better "
             f"answer alone, name it as in {option('prompt=prompt,completion=chosen')} or {option('messages=messages')}"
         )
     is_prompt_alone = "prompt" in record and not (chat or answers or record.keys() & NAMES["text"])
     reward = next((name for name in _REWARD if name in record), None)
-    if reward and (is_question or is_prompt_alone) and set(answers) <= set(_REWARD):
+    has_reward_rule = not chat and isinstance(record.get("reward_model"), dict)  # as text, it just names a model
+    if reward and (is_question or is_prompt_alone or has_reward_rule) and set(answers) <= set(_REWARD):
+        naming = f"prompt={prompt},completion={reward}" if prompt in record else f"completion={reward}"
+        cure = "" if isinstance(record[reward], dict) else f". If it should be learned, say so with {option(naming)}"
+        if chat and "assistant" in roles:
+            cure += f". To learn the chat's own answers, say {option(f'messages={chat}')}"
         raise InputError(
             f"it is a prompt for reinforcement learning: its {reward!r} is there to check an answer, not to be "
-            f"learned. If it should be learned, say so with {option(f'prompt={prompt},completion={reward}')}"
+            f"learned{cure}"
         )
 
 
-def _ends_in_question(turns: Any) -> bool:
+def _roles(turns: Any) -> list[str | None]:
+    """The role of each turn, if `turns` is a list of messages."""
     if isinstance(turns, str) and turns.startswith("[") and turns.endswith("}]"):
         with suppress(InputError):  # a table's cell holds a list as JSON, but a prompt may just look like one
             turns = parse_embedded(turns, "the prompt")
-    return isinstance(turns, list) and bool(turns) and ROLES.get(role_of(turns[-1]) or "") == "user"
+    return [ROLES.get(role_of(turn) or "") for turn in turns] if isinstance(turns, list) else []

@@ -286,6 +286,12 @@ CHAT = [user("Q"), assistant("A")]
         ({"messages": [*CHAT, user("q")], "solution": "4"}, "reinforcement"),
         ({"prompt": "Q", "label": "1"}, "reinforcement"),
         ({"query": None, "response": "A"}, "'query' is null"),
+        ({"prompt": "Q", "completion": "A", "label": "Undesirable"}, "KTO"),
+        ({"prompt": "Q", "completion": "A", "label": -1}, "KTO"),
+        ({"prompt": "Q", "completion": "A", "rejected": True}, "preference"),
+        ({"question": "Q", "answer": "4", "reward_model": {"ground_truth": "4"}}, "--columns completion=answer$"),
+        ({"prompt": CHAT[:1], "reward_model": {"ground_truth": "4"}}, "not to be learned$"),
+        ({"messages": [*CHAT, CHAT[0]], "label": "sport"}, "own answers, say --columns messages=messages"),
         ({"content": "A", "role": "assistant"}, "one message, not a chat"),
     ],
 )
@@ -305,6 +311,9 @@ def test_records_for_other_objectives_are_never_trained_as_text_or_chats(tmp_pat
         ({"instruction": "Q", "output": "A", "label": "sport"}, None),
         ({"messages": CHAT, "solution": "4", "rejected_response": None}, None),
         ({"problem": "Q", "solution": "A", "answer": "4"}, None),
+        ({"instruction": "Q", "output": "A", "chosen": 1, "rejected": False}, None),
+        ({"question": "Q", "answer": "A", "reward_model": "owner/name"}, None),
+        ({"question": "Q", "answer": "A", "reward_model": {"ground_truth": "4"}}, "completion=answer"),
         ({"prompt": CHAT[:1], "completion": CHAT[1:], "ground_truth": "4"}, None),
     ],
 )
