@@ -1,5 +1,6 @@
 """What a model is: its sizes, and the layers of each block."""
 
+import inspect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -56,6 +57,24 @@ class Logged:
     dtype: torch.dtype | None = None
 
 
+def takes(function: Any, count: int, *keywords: str) -> bool:
+    """Whether it can be called with that many positional arguments, and these keywords."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    except ValueError:  # a built-in that does not say
+        return True
+    return True
+
+
+_ARGUMENTS = {
+    "spec": ("config",),
+    "apply": ("config", "params", "x", "context", "run"),
+    "step": ("config", "params", "x", "cache", "place", "run"),
+    "cache": ("config", "params", "sizes", "run"),
+}
+
 Setting = bool | int | float | str | None
 
 # What the layers of a model must agree on.
@@ -95,7 +114,11 @@ class Layer:
             raise InputError(
                 "models.Layer takes a name, then the functions spec(config) and apply(config, params, ...)"
             )
-        settings = dict(self.settings)
+        check_functions(self, "spec", "apply")
+        try:
+            settings = dict(self.settings)
+        except (TypeError, ValueError):
+            raise InputError(f"the settings of the layer {self.name!r} must be a dict, not {self.settings!r}") from None
         for name, value in settings.items():
             is_field = name in Config.__dataclass_fields__
             if name in _MODEL_WIDE or not str(name).isidentifier() or (hasattr(Config, name) and not is_field):
@@ -111,6 +134,15 @@ class Layer:
         if unknown := [name for name in values if name not in known]:
             raise InputError(f"the layer {self.name!r} has no setting {unknown[0]!r}. Choose from: {', '.join(known)}.")
         return replace(self, settings=settings | values)
+
+
+def check_functions(layer: Layer, *names: str) -> None:
+    """Refuse those of a layer's functions that the model could not call."""
+    for name in names:
+        if (function := getattr(layer, name)) is not None and not takes(function, len(_ARGUMENTS[name])):
+            raise InputError(
+                f"the `{name}` of the layer {layer.name!r} must be a function of ({', '.join(_ARGUMENTS[name])})"
+            )
 
 
 Block = tuple[Layer, ...]

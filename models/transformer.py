@@ -12,6 +12,7 @@ from .. import functional as F
 from ..functional.core.autodiff import refuse_whole_graph
 from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
+from ..functional.optim.protocol import broadcasts
 from .auxiliary import Statistics, statistics_of
 from .config import Block, Config, Layer
 from .layers.specs import norm_weight, projection
@@ -30,7 +31,10 @@ def _layer_spec(config: Config, layer: Layer) -> Params:
     declared = layer.spec(config.for_layer(layer))
     if not isinstance(declared, dict) or not all(isinstance(leaf, F.Param) for leaf in F.tree.leaves(declared)):
         raise F.InputError(f"the spec of the layer {layer.name!r} must return a dict whose leaves are F.Param")
-    return {"input_norm": norm_weight(config, config.hidden_size), **declared}
+    declared = {"input_norm": norm_weight(config, config.hidden_size), **declared}
+    if getattr(declared["input_norm"], "shape", None) != (config.hidden_size,):
+        raise F.InputError(f"input_norm is the model's norm before the layer {layer.name!r}. Rename its own leaf.")
+    return declared
 
 
 def _block_spec(config: Config, block: Block) -> Params:
@@ -127,6 +131,16 @@ def residual_layers(
     return x, update
 
 
+def checked_output(layer: Layer, function: str, y: Any, x: Tensor) -> Tensor:
+    """What a layer returned for `x`, fit to be added to the residual stream, whose shape and dtype must stay."""
+    if not isinstance(y, Tensor) or y.shape[-1:] != x.shape[-1:] or not broadcasts(y.shape, x.shape):
+        found = f"the shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+        raise F.InputError(
+            f"the `{function}` of the layer {layer.name!r} must return a tensor of shape {tuple(x.shape)}, not {found}"
+        )
+    return y.to(x.dtype) if y.dtype.itemsize > x.dtype.itemsize else y
+
+
 def run_block(
     config: Config, block: Block, params: Params, x: Tensor, context: F.Context, run: F.Run
 ) -> tuple[Tensor, list[Statistics]]:
@@ -138,12 +152,7 @@ def run_block(
         if isinstance(y, tuple) and len(y) == 2:
             statistics.append(statistics_of(layer.name, y[1], normed, context, run))
             y = y[0]
-        if not isinstance(y, Tensor) or y.shape[-1:] != normed.shape[-1:]:
-            found = f"the shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
-            raise F.InputError(
-                f"the layer {layer.name!r} must return a tensor of shape {tuple(normed.shape)}, not {found}"
-            )
-        return y
+        return checked_output(layer, "apply", y, normed)
 
     def branch(layer: Layer, normed: Tensor) -> Tensor:
         if unsplit is run.exchange or layer not in config.whole_batch_layers:

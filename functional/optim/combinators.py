@@ -15,7 +15,7 @@ from ..core.numerics import widen
 from ..core.tree import Tree
 from .buffers import Buffers, Rounded
 from .clipping import Clip
-from .protocol import Commit, Optimizer, Update, Wrapper, check_state, unpack_optimizer, zero_count
+from .protocol import Commit, Optimizer, Update, Wrapper, check_new_state, check_state, unpack_optimizer, zero_count
 from .step_info import StepInfo
 
 Labels = Tree | Callable[[str, Tensor], str]
@@ -56,6 +56,7 @@ class Chain(Update):
             else:
                 grads, new = stage._checked(buffers.as_tree(buffers.grad), old, buffers.as_tree(buffers.value), info)
                 _refuse_rounded(grads)
+                check_new_state(old, new)
                 commits.append(partial(buffers.write_state, old, new, grads))
                 buffers = buffers.with_grads(grads)
         commits.append(self.stages[-1]._in_place(buffers, state[-1], info))

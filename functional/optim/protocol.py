@@ -78,8 +78,8 @@ class Update:
         This form holds all updates and the new state at once. The built-in optimizers go leaf by leaf instead.
         """
         updates, new_state = self._checked(buffers.as_tree(buffers.grad), state, buffers.as_tree(buffers.value), info)
-        by_path = buffers.by_path(updates)
-        check_updates(buffers.params, by_path)
+        by_path = checked_updates(buffers.params, buffers.structure, updates)
+        check_new_state(state, new_state)
         buffers.check_precision({path for path, update in by_path.items() if isinstance(update, Rounded)})
 
         def commit() -> Tree:
@@ -102,15 +102,33 @@ class Wrapper(Update):
         self._norm = inner._norm
 
 
-def check_updates(params: Mapping[str, Tensor], updates: Mapping[str, Any]) -> None:
-    for path, update in updates.items():
+def checked_updates(params: Mapping[str, Tensor], structure: tree.Structure, updates: Tree) -> dict[str, Any]:
+    """`updates` by path. They must fit the parameters, which are given by path and by their `structure`."""
+    try:
+        by_path = dict(zip(params, tree.leaves_like(structure, updates), strict=True))
+    except InputError as error:
+        raise InputError(
+            f"an optimizer's update must return (updates, state), with updates like `params`, but {error}"
+        ) from None
+    for path, update in by_path.items():
         shape = params[path].shape
-        if update is None or (isinstance(update, Tensor) and not _broadcasts(update.shape, shape)):
+        if update is None or (isinstance(update, Tensor) and not broadcasts(update.shape, shape)):
             given = tuple(update.shape) if update is not None else None
             raise InputError(f"the optimizer's update of {path!r} is {given}, but the leaf is {tuple(shape)}")
+    return by_path
 
 
-def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:
+def check_new_state(old: Tree, new: Tree) -> None:
+    try:
+        tree.leaves_like(tree.flatten(new)[1], old)
+    except InputError as error:
+        raise InputError(
+            f"an optimizer's update must return a state like the one that `init` made, so that a step can be skipped "
+            f"and resumed, but {error}"
+        ) from None
+
+
+def broadcasts(shape: torch.Size, to: torch.Size) -> bool:
     sizes = zip(reversed(shape), reversed(to), strict=False)
     return shape == to or (len(shape) <= len(to) and all(size in (1, wanted) for size, wanted in sizes))
 

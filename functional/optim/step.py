@@ -10,7 +10,7 @@ from ..core.run import Run
 from ..core.tree import Tree
 from .buffers import Buffers, Norm, apply_updates
 from .clipping import custom_norm
-from .protocol import Optimizer, check_updates, unpack_optimizer
+from .protocol import Optimizer, check_new_state, checked_updates, unpack_optimizer
 from .shards import find_shards, mark
 from .step_info import StepInfo
 
@@ -58,7 +58,8 @@ def step(
 
     if transforming() or not (donate or update._fused):
         updates, new_state = update._checked(grads, state, params, info)
-        check_updates(by_path, dict(zip(by_path, tree.leaves_like(structure, updates), strict=True)))
+        checked_updates(by_path, structure, updates)
+        check_new_state(state, new_state)
         params, state = tree.map(
             lambda new, old: torch.where(live, new, old) if isinstance(new, Tensor) else new,
             (apply_updates(params, updates), new_state),

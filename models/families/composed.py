@@ -20,7 +20,8 @@ VERSION = 1
 NAMING = stored_names.Naming(leaf=str, module=str)
 
 _BLOCK_FIELDS = ("blocks", "mtp_blocks")
-_layers = {layer.name: layer for layer in (ATTENTION, DELTA_NET, MLP, MOE)}
+_SHIPPED = (ATTENTION, DELTA_NET, MLP, MOE)
+_layers = {layer.name: layer for layer in _SHIPPED}
 
 
 def register(layer: Layer) -> Layer:
@@ -36,6 +37,13 @@ def register(layer: Layer) -> Layer:
         raise F.InputError(f"another layer is already registered as {layer.name!r}. Give this one a name of its own.")
     _layers[layer.name] = layer
     return layer
+
+
+def register_copies(config: Config) -> None:
+    """Register a config's layers in a process that it was sent to, in place of those that this one made itself."""
+    shipped = {layer.name for layer in _SHIPPED}
+    blocks = (*config.blocks, *config.mtp_blocks)
+    _layers.update({layer.name: layer for block in blocks for layer in block if layer.name not in shipped})
 
 
 def require_registered(config: Config) -> None:
@@ -140,18 +148,30 @@ def _is_registered(layer: Layer) -> bool:
     return known is not None and all(_same_function(getattr(known, name), getattr(layer, name)) for name in functions)
 
 
-def _same_function(first: Any, second: Any) -> bool:
+def _same_function(first: Any, second: Any, enclosing: tuple[Any, ...] = ()) -> bool:
     """Whether both come from one definition, which may have run twice: as a script and as a module, say."""
+    if first is second or first in enclosing:  # a recursive function is in its own closure
+        return True
     if isinstance(first, partial) and isinstance(second, partial):
         same_arguments = repr((first.args, first.keywords)) == repr((second.args, second.keywords))
-        return same_arguments and _same_function(first.func, second.func)
+        return same_arguments and _same_function(first.func, second.func, enclosing)
     first, second = inspect.unwrap(first), inspect.unwrap(second)
-    if not all(inspect.isfunction(function) and not function.__closure__ for function in (first, second)):
+    if not (inspect.isfunction(first) and inspect.isfunction(second)):
         return first == second
     if first.__name__ == "<lambda>":
-        return first.__code__ == second.__code__
-    same_place = first.__module__ == second.__module__ or first.__code__.co_filename == second.__code__.co_filename
-    return same_place and first.__qualname__ == second.__qualname__
+        same_definition = first.__code__ == second.__code__
+    else:
+        same_place = first.__module__ == second.__module__ or first.__code__.co_filename == second.__code__.co_filename
+        same_definition = same_place and first.__qualname__ == second.__qualname__
+    if not same_definition:
+        return False
+    held, others = (inspect.getclosurevars(function).nonlocals for function in (first, second))
+    return held.keys() == others.keys() and all(
+        _same_function(value, others[name], (*enclosing, first))
+        if callable(value)
+        else repr(value) == repr(others[name])
+        for name, value in held.items()
+    )
 
 
 def _write(config: Config) -> Json:

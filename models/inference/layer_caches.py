@@ -13,7 +13,8 @@ from ... import functional as F
 from ...functional.core.dispatch import say_once
 from ...functional.ops.cache_place import CachePlace
 from ...functional.ops.linear import Params
-from ..config import CacheSizes, Config, Layer, Logged, Paged, State
+from ..config import CacheSizes, Config, Layer, Logged, Paged, State, check_functions
+from ..transformer import checked_output
 
 
 @F.tree.record("snapshots")
@@ -29,6 +30,7 @@ def allocate(config: Config, layer: Layer, params: Params, sizes: CacheSizes, ru
     """A layer's empty cache."""
     if layer.step is None:
         raise F.InputError(f"the layer {layer.name!r} cannot decode. Give its models.Layer a `step` function.")
+    check_functions(layer, "step", "cache")
     if layer.cache is None:
         return {}
     declared, like = layer.cache(config.for_layer(layer), params, sizes, run), params["input_norm"]
@@ -40,6 +42,12 @@ def allocate(config: Config, layer: Layer, params: Params, sizes: CacheSizes, ru
         )
 
     def empty(path: str, leaf: Any) -> Any:
+        is_declaration = isinstance(leaf, Paged | Logged | State) and isinstance(leaf.shape, tuple | list)
+        if not is_declaration and not isinstance(leaf, Tensor):
+            raise F.InputError(
+                f"the `cache` of the layer {layer.name!r} must return a dict of models.State and models.Paged, whose "
+                f"shapes are tuples, but it holds {leaf!r}"
+            )
         if isinstance(leaf, Paged):
             return like.new_zeros(sizes.pages, sizes.page_size, *leaf.shape, dtype=leaf.dtype or sizes.dtype)
         if isinstance(leaf, Logged):
@@ -47,7 +55,7 @@ def allocate(config: Config, layer: Layer, params: Params, sizes: CacheSizes, ru
         if isinstance(leaf, State):
             if not isinstance(declared, dict) or path not in declared:
                 raise F.InputError(
-                    f"the models.State {path!r} of {layer.name!r} must be an entry of the cache's own dict"
+                    f"the `cache` of the layer {layer.name!r} must return a dict with each models.State directly in it"
                 )
             shape = (sizes.slots, sizes.drafts + 1, *leaf.shape)
             return History(like.new_full(shape, leaf.initial, dtype=leaf.dtype or sizes.dtype), leaf.initial)
@@ -68,7 +76,7 @@ def step_layer(
     def step(x: Tensor, cache: Params, place: CachePlace) -> Tensor:
         assert layer.step is not None
         result = layer.step(config.for_layer(layer), params, x, cache, place, run)
-        return result[0] if isinstance(result, tuple) else result
+        return checked_output(layer, "step", result[0] if isinstance(result, tuple) else result, x)
 
     if isinstance(cache, dict) and any(isinstance(leaf, History) for leaf in cache.values()):
         return _step_with_states(step, layer.name, x, cache, place)
@@ -83,6 +91,11 @@ def _step_with_states(step: Callable[..., Tensor], layer: str, x: Tensor, cache:
     def advance(x: Tensor, states: Params, place: CachePlace, snapshot: int) -> tuple[Tensor, Params]:
         given = cache | states
         y = step(x, given, place)  # which may overwrite a state, or replace it in the dict
+        if y.shape != x.shape:
+            raise F.InputError(
+                f"the `step` of the layer {layer!r} must return every token's output, {tuple(x.shape)}, "
+                f"not the shape {tuple(y.shape)}"
+            )
         for name, history in histories.items():
             if given[name].shape != states[name].shape:
                 raise F.InputError(

@@ -70,20 +70,20 @@ def select(config: Config, targets: str | Sequence[str]) -> list[Site]:
     for word in words:
         matched = [site for site in every if _matches(word, site)]
         usable = {site.module for site in matched if not site.refusal}
-        if matched and not usable:
+        if matched and not usable and word not in _SCOPES:
             raise F.InputError(f"{matched[0].refusal}. Remove {word!r} from the targets.")
         if not usable:
             known = dict.fromkeys(site.name for site in every if not site.refusal and _matches("all-linear", site))
-            raise F.InputError(
-                f"the LoRA target {word!r} matches no projection of this model. "
-                f"Use a scope ({', '.join(_SCOPES)}), a pattern, or some of: {', '.join(known)}."
-            )
+            cure = f"Use a scope ({', '.join(_SCOPES)}), a pattern, or some of: {', '.join(known)}."
+            if not known:
+                cure = "In a layer's spec, a projection is a dict with a `weight` whose rows are named by F.Part."
+            raise F.InputError(f"the LoRA target {word!r} matches no projection of this model. {cure}")
         chosen |= usable
     return [site for site in every if site.module in chosen]
 
 
 def _matches(target: str, site: Site) -> bool:
-    # Prediction heads and routed experts are adapted only on request.
+    # MTP heads and routed experts are adapted only on request.
     if site.module.startswith("mtp.") and "mtp" not in target:
         return False
     if target in _SCOPES:

@@ -44,12 +44,12 @@ def evaluate(
 
     `model` and `data` take the place of those settings, as in `train`.
     """
+    given = Given(model=model, data=None if data is None else GivenRecords(data))
+    given.check(settings)
     if settings.data is None and data is None:
         raise F.InputError("there is nothing to evaluate on. Give --data FILE, or in Python `data`.")
     if named := settings.given(*(name for name in RULES if name not in SCORING)):
         raise F.InputError(f"{named[0]} is an option of training, not of evaluation. Leave it out.")
-    given = Given(model=model, data=None if data is None else GivenRecords(data))
-    given.check(settings)
     source = None if model is None else given_model.source_of(model, settings.seed)
     if launch.must_start(settings.nproc, settings.mesh, settings.device):
         given = dataclasses.replace(given, model=given_model.on_host(model))

@@ -15,6 +15,7 @@ from torch import Tensor
 from ... import functional as F
 from ... import models
 from ...functional.optim.protocol import Update
+from ...models.config import takes
 from ..checkpoint import Checkpoint, Source
 from ..objectives.protocol import Objective, bound, checked_objective, named_objective
 from ..settings import Settings
@@ -32,6 +33,7 @@ _REPLACED_SETTINGS = {
     "data": ("data", "data_weights"),
     "objective": ("objective",),
 }
+_LOSS_KEYWORDS = ((), ("run",), ("options",), ("run", "options"))
 _SCALARS = (bool, int, float, str)
 
 
@@ -49,9 +51,12 @@ class Given:
 
     def check(self, settings: Settings) -> None:
         """Refuse what can be seen to be wrong before anything is read or written."""
-        for name, counts in {"loss": (), "on_step": (1, 2), "optimizer": (1,), "trainable": (2,)}.items():
+        if not isinstance(settings, Settings):
+            raise F.InputError(f"`settings` must be a runtime.Settings, not {type(settings).__name__}.")
+        for name, counts in {"loss": (3,), "on_step": (1, 2), "optimizer": (1,), "trainable": (2,)}.items():
             function = getattr(self, name)
-            fits = callable(function) and (not counts or any(_takes(function, count) for count in counts))
+            keywords = _LOSS_KEYWORDS if name == "loss" else ((),)
+            fits = any(takes(function, count, *words) for count in counts for words in keywords)
             if function is not None and not fits:
                 raise F.InputError(f"`{name}` must be a function like `{_EXAMPLES[name]}`, not {_shown(function)}.")
         import_code(settings.imports or ())
@@ -66,7 +71,7 @@ class Given:
     @property
     def shows_model(self) -> bool:
         """Whether `on_step` needs a second argument. One that merely could take it, as `print` can, does not get it."""
-        return self.on_step is not None and not _takes(self.on_step, 1)
+        return self.on_step is not None and not takes(self.on_step, 1)
 
     @property
     def defines_run(self) -> bool:
@@ -88,9 +93,9 @@ def describe_objective(objective: Objective) -> str | None:
     return None if type(objective).__module__.startswith("deltafold.") else name_of(objective)
 
 
-def describe_optimizer(optimizer: F.Optimizer, rate: object) -> str:
-    """The numbers and words that its update holds, in attributes or closures, apart from the schedule `rate`."""
-    seen = {id(rate)}
+def describe_optimizer(optimizer: F.Optimizer) -> str:
+    """The numbers and words that its update holds, in attributes or closures. The trainer's schedule is opaque."""
+    seen = set()
 
     def settings_of(node: Any) -> Iterator[str]:
         if id(node) in seen:
@@ -132,16 +137,6 @@ def _stable(value: Any) -> str:
 
 def name_of(value: object) -> str:
     return getattr(value, "__name__", type(value).__name__)
-
-
-def _takes(function: Callable[..., Any], count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    except ValueError:  # a built-in that does not say
-        return True
-    return True
 
 
 def _shown(value: Any) -> str:

@@ -63,19 +63,12 @@ def on_host(model: models.Config | Checkpoint | None) -> models.Config | Checkpo
 
 def check_savable(source: Source) -> None:
     """A run must not learn only at its end that its result cannot be written."""
+    if not models.spec(source.config)["layers"]:  # a mistake in a layer's spec is raised here, in its own words
+        raise F.InputError("`model` has no blocks. Give its config at least one.")
     try:
         config_json.to_json(source.config, source.settings)
     except F.InputError as error:
         raise F.InputError(f"`model` could not be saved: {error}") from None
-
-
-def register_layers(config: models.Config) -> None:
-    """For a new rank. It imports the script again, but not the part under its `__main__` guard."""
-    shipped = {layer.name for layer in (models.ATTENTION, models.DELTA_NET, models.MLP, models.MOE)}
-    for block in (*config.blocks, *config.mtp_blocks):
-        for layer in block:
-            if layer.name not in shipped:
-                models.register(layer)
 
 
 def stored(model: models.Config | Checkpoint, settings: Settings, out: Path, is_new: bool) -> Settings:

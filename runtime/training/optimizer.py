@@ -1,4 +1,8 @@
-"""A run's learning-rate schedule and its optimizer, with clipping and precision round it."""
+"""A run's learning-rate schedule and its optimizer, with clipping and precision."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 
@@ -29,14 +33,40 @@ def rate_schedule(settings: Resolved, start: int = 0) -> RateSchedule:
     return (lambda count: rate(count - start)) if start else rate
 
 
+@dataclass(frozen=True, eq=False)
+class _Schedule:
+    """The schedule as `optimizer` gets it. It is easily taken for a number, so arithmetic says what it is."""
+
+    schedule: RateSchedule
+
+    def __call__(self, count: Any) -> torch.Tensor | float:
+        return self.schedule(count)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise F.InputError(
+            "`optimizer` gets its rate as a function of the steps taken, not as a number. Count the steps in the "
+            "state and call `rate(count)`, or scale it as in `F.adamw(lambda count: 0.1 * rate(count))`."
+        )
+
+    __neg__ = __mul__ = __rmul__ = __truediv__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
 def given_optimizer(given: Given, rate: RateSchedule) -> F.Optimizer | None:
     if given.optimizer is None:
         return None
-    optimizer = given.optimizer(rate)
+    optimizer = _called(given.optimizer, _Schedule(rate), "optimizer(rate)")
     init, update = unpack_optimizer(optimizer, "the result of `optimizer(rate)`")
-    if not callable(init):
-        raise F.InputError(f"the first of the pair that `optimizer(rate)` returns must be a function, not {init!r}")
-    return F.Optimizer(init, update)
+    return F.Optimizer(lambda params: _called(init, params, "init(params)"), update)
+
+
+def _called(function: Callable[[Any], Any], argument: Any, call: str) -> Any:
+    try:
+        return function(argument)
+    except TypeError as error:
+        raise F.InputError(
+            f"`{call}` failed: {error}. `optimizer` must make a pair (init, update) of functions over trees of torch "
+            "tensors, as `lambda rate: F.adamw(rate)` does. Those of torch.optim and optax cannot be used here."
+        ) from error
 
 
 def make_optimizer(

@@ -146,6 +146,8 @@ def check_same_run(earlier: RunRecord, new: RunRecord, out: Path) -> None:
     for name, what in _FILES.items():
         if same_fingerprint(earlier.contents.get(name), new.contents.get(name)):
             continue
+        if name == "eval_data" and old.eval_split and differences:  # a part of the data, so that is said already
+            continue
         if name == "data" and (earlier.contents.get("given_data") or new.contents.get("given_data")):
             differences.append("the `data` given in Python has other records than before, or is missing")
             in_python = True

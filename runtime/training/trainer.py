@@ -11,6 +11,7 @@ from typing import Any
 
 from ... import functional as F
 from ... import models
+from ...models.families.composed import register_copies
 from ..checkpoint import Checkpoint, Source
 from ..checkpoint.peft_reading import fetch_adapter
 from ..checkpoint.source import fingerprint
@@ -59,7 +60,7 @@ def train(
         model: a config, which gets random weights, or a checkpoint, which is left as it was. It replaces
             `settings.model`.
         optimizer: makes the optimizer from the learning-rate schedule, as `lambda rate: F.adamw(rate)` does.
-            Clipping and precision are put round it.
+            Clipping and precision are added to it.
         trainable: `trainable(path, leaf)` says which leaves train. The rest get no gradient, state or decay.
         data: records in any shape that a file may hold, in place of `settings.data`.
         objective: what is learned, in place of `settings.objective`.
@@ -67,8 +68,6 @@ def train(
     Returns:
         The run's folder `out`, the result's `folder`, `best`, the last `metrics` and the filled-in `settings`.
     """
-    if not isinstance(settings, Settings):
-        raise F.InputError(f"`settings` must be a runtime.Settings, not {type(settings).__name__}.")
     given = Given(loss, on_step, model, optimizer, trainable, None if data is None else GivenRecords(data), objective)
     given.check(settings)
     settings = resumed_in_python(settings, given)
@@ -87,8 +86,8 @@ def train(
 
 
 def _train_on_new_rank(settings: Settings, given: Given, config: models.Config | None) -> Result:
-    if config is not None:
-        given_model.register_layers(config)
+    if config is not None:  # a rank imports the script again, but not the part under its `__main__` guard
+        register_copies(config)
     return _train_on_rank(settings, given, config)
 
 
@@ -166,9 +165,8 @@ def _describe_run(
         "given_data": None if given.data is None else "records",
         "given_model": None if given.model is None else type(given.model).__name__,
     }
-    rate = rate_schedule(settings)
-    if optimizer := given_optimizer(given, rate):
-        contents["optimizer"] = describe_optimizer(optimizer, rate)
+    if optimizer := given_optimizer(given, rate_schedule(settings)):
+        contents["optimizer"] = describe_optimizer(optimizer)
     if given.trainable is not None:
         paths = trained_leaves(source.config, settings, adapter_spec(source.config, settings), given.trainable)
         digest = hashlib.sha256(" ".join(sorted(paths)).encode()).hexdigest()

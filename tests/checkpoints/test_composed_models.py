@@ -223,6 +223,30 @@ def test_a_definition_may_run_twice(tmp_path):
     assert runtime.load(tmp_path / "model").config.blocks == ((second,),)
 
 
+def test_a_function_that_makes_a_layer_may_run_twice_with_the_same_arguments():
+    def scaled_by(gain):
+        def times(x, count):
+            return times(gain * x, count - 1) if count else x
+
+        return models.Layer("scaled", lambda config: {}, lambda config, params, x, context, run: times(x, 2))
+
+    for _ in range(2):
+        models.register(scaled_by(2.0))
+    with pytest.raises(F.InputError, match="already registered as 'scaled'"):
+        models.register(scaled_by(3.0))
+
+
+def test_a_new_rank_takes_the_layers_that_it_is_sent():
+    def shifted():
+        shift = object()
+        return models.Layer("shifted", lambda config: {}, lambda config, params, x, context, run: x + id(shift))
+
+    models.register(shifted())  # as the script does when the rank imports it
+    sent = models.Config(vocab_size=272, hidden_size=8, mlp_size=8, blocks=((shifted(), MLP),))
+    composed.register_copies(sent)
+    assert composed.config_from_json(composed.config_to_json(sent)) == sent
+
+
 def test_a_layer_may_gain_settings_but_not_lose_them(tmp_path):
     saved(CUSTOM, tmp_path)
     models.register(dataclasses.replace(GATE, settings={"width": 1, "gain": 1.0, "mode": "new"}))

@@ -306,6 +306,19 @@ def test_mistakes_are_refused_before_anything_is_overwritten(optimizer):
         assert_identical(params, before)
 
 
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        (lambda grads, state, params: (state, grads), "with updates like `params`"),
+        (lambda grads, state, params: (grads, {"count": torch.ones(())}), "a state like the one that `init` made"),
+    ],
+)
+def test_an_update_that_returns_other_trees_is_refused(update, message, donate):
+    with pytest.raises(F.InputError, match=message):
+        F.step((lambda params: {}, update), random(0), gradients(0), {}, donate)
+
+
 def test_one_tensor_cannot_be_donated_as_two_leaves():
     optimizer, params = F.adamw(0.1), dict.fromkeys(["embed", "head"], torch.ones(2))
     with pytest.raises(F.InputError, match="'embed' and 'head'"):

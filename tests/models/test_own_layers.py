@@ -121,6 +121,11 @@ def test_layers_of_one_name_keep_their_own_settings():
         (lambda: model_of((models.ATTENTION.with_settings(heads=3),)), "multiple of kv_heads"),
         (lambda: model_of(models.MLP), "tuple of models.Layer"),
         (lambda: model_of((models.Layer("x", lambda config: {"w": torch.ones(1)}, average),)), "F.Param"),
+        (lambda: models.Layer("x", dict, lambda params, x: x), r"`apply` .*\(config, params, x, context, run\)"),
+        (lambda: models.Layer("x", lambda: {}, average), r"`spec` .*\(config\)"),
+        (lambda: models.Layer("x", dict, average, settings=[1]), "must be a dict"),
+        (lambda: model_of((models.Layer("x", lambda _: {"input_norm": F.Param((3,), (None,))}, average),)), "Rename"),
+        (lambda: models.lora.init(model_of((models.Layer("x", lambda _: {}, average),))[0]), "named by F.Part"),
     ],
 )
 def test_a_wrong_layer_is_refused(make, message):
@@ -133,6 +138,7 @@ def test_a_wrong_layer_is_refused(make, message):
     [
         (lambda x: None, "must return a tensor"),
         (lambda x: x[..., :3], "must return a tensor"),
+        (lambda x: x.transpose(0, 1), "must return a tensor"),
         (lambda x: (x, x.mean()), "a dict of values"),
         (lambda x: (x, {"loss": x.mean()}), "one value for each token"),
     ],
@@ -141,6 +147,34 @@ def test_a_wrong_result_is_refused(result, message):
     config, params = model_of((models.Layer("mine", lambda config: {}, lambda _, __, x, *rest: result(x)),))
     with pytest.raises(F.InputError, match=f"'mine'.*{message}"):
         models.loss(config, params, F.pack(DOCUMENTS))
+
+
+@pytest.mark.parametrize(
+    ("step", "cache", "message"),
+    [
+        (lambda config, params, x: x, None, r"`step` .*\(config, params, x, cache, place, run\)"),
+        (lambda _, __, x, *rest: None, None, "`step` .* not a NoneType"),
+        (lambda _, __, x, *rest: x[:, -1], None, r"`step` .* shape \(2, 1, "),
+        (lambda _, __, x, *rest: x[:, -1:], lambda *_: {"h": models.State((3,))}, "every token's output"),
+        (lambda _, __, x, *rest: x, lambda config: {}, r"`cache` .*\(config, params, sizes, run\)"),
+        (lambda _, __, x, *rest: x, lambda *_: {"h": (3,)}, "dict of models.State"),
+        (lambda _, __, x, *rest: x, lambda *_: {"h": models.State(3)}, "shapes are tuples"),
+        (lambda _, __, x, *rest: x, lambda *_: models.State((3,)), "directly in it"),
+    ],
+)
+def test_a_wrong_step_or_cache_is_refused(step, cache, message):
+    config, params = model_of((models.Layer("mine", lambda config: {}, average, step, cache),))
+    with pytest.raises(F.InputError, match=message):
+        _, filled = models.prefill(config, params, models.init_cache(config, params, 2, 16), [[1, 2], [3, 4, 5]])
+        models.decode(config, params, filled, torch.tensor([[1], [2]]))
+
+
+def test_a_float32_output_does_not_widen_a_bfloat16_stream():
+    def logits(convert):
+        config, _ = model_of((models.Layer("mine", lambda config: {}, lambda _, __, x, *rest: convert(x)), models.MLP))
+        return models.logits(config, models.init(config, dtype=torch.bfloat16), F.pack(DOCUMENTS))
+
+    torch.testing.assert_close(logits(torch.Tensor.float), logits(torch.clone), rtol=0, atol=0)
 
 
 def test_the_order_of_a_config_s_blocks_counts():
