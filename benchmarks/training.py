@@ -98,7 +98,7 @@ def workload(name: str, listed: int, chats: Path | None) -> None:
 
 
 def default_step(preset: str, lora_rank: int, chats: Path | None) -> None:
-    """One row of 2,048 tokens, with graphs and without. A replay allocates nothing, so memory is what torch reserved."""
+    """One row of 2,048 tokens, with graphs and without. A replay allocates nothing, so memory is what is reserved."""
     loads = {"": random_batches(1, 2048, steps=20)}
     if chats:
         loads[" chats"] = chat_batches(chats, 1, 2048, steps=40)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ...functional.backends.triton.gpus import AMPERE, gpu_of
 from ...functional.core.errors import InputError
 
 DTYPES = {
@@ -67,9 +68,10 @@ def device_count(kind: str) -> int:
 
 
 def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:
-    """The dtype that `name` means. Without one: float32 on the CPU, and bfloat16 elsewhere."""
+    """The dtype that `name` means. Without one: bfloat16, but float32 on the CPU and on GPUs older than Ampere."""
     if name is None:
-        return torch.float32 if device.type == "cpu" else torch.bfloat16
+        lacks_bfloat16 = device.type == "cuda" and 0 < gpu_of(device).capability < AMPERE
+        return torch.float32 if device.type == "cpu" or lacks_bfloat16 else torch.bfloat16
     if name not in (*DTYPES, *DTYPES.values()):
         raise InputError(f"--dtype {name!r} is unknown. Choose one of: {', '.join(DTYPES)}.")
     return DTYPES[name] if isinstance(name, str) else name

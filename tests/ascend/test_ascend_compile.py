@@ -91,12 +91,12 @@ def test_nothing_on_the_device_is_float64():
 
 
 def test_the_other_cuda_kernels_compile_too():
-    """All but those with an Ascend variant, and the FP8 matmul, which is written for Hopper's instructions."""
+    """All but those with an Ascend variant, the experts' matmuls, and the FP8 one, which uses Hopper's instructions."""
     operators = {}
     for part in ("cuda.pointwise", "cuda.attention", "cuda.experts", "triton.losses", "cuda.decoding"):
         operators |= import_module(f"deltafold.functional.backends.{part}").OPERATORS
     operators |= delta_net.OPERATORS | {"grouped_matmul": experts.grouped_matmul}
-    operators = {name: f for name, f in operators.items() if name not in ("grouped_linear", "route")}
+    operators = {name: f for name, f in operators.items() if name not in ("grouped_linear", "route", "routed_experts")}
     with mock.patch.object(compiler, "MOST_PROGRAMS", 2**31):
         variants = launches_of(operators, MODELS[-1], torch.bfloat16)
     by_kernel = {variant.kernel: variant for variant in variants if variant not in launched(MODELS[-1], torch.bfloat16)}

@@ -15,7 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: E402
 
 from deltafold.functional.backends.triton.launch import launch  # noqa: E402
 from deltafold.functional.backends.triton.variants import CHECKED_RELEASES, Variants, rules_hold_for  # noqa: E402
-from support import sm90  # noqa: E402
+from support import gpu_compiler  # noqa: E402
 
 
 def gather(X, Y, count, stride, SHIFT: tl.constexpr, BLOCK: tl.constexpr = 256, FACTOR: tl.constexpr = 1):
@@ -23,12 +23,16 @@ def gather(X, Y, count, stride, SHIFT: tl.constexpr, BLOCK: tl.constexpr = 256, 
     tl.store(Y + at, tl.load(X + at * stride, mask=at < count) * FACTOR + SHIFT, mask=at < count)
 
 
+def as_asked(kernel, args, constants):
+    return constants
+
+
 class Recorded(JITFunction):
     """Runs nothing. Notes each launch's arguments, and the specialization of the variant that it was given."""
 
     def __init__(self):
         super().__init__(gather, do_not_specialize=["count"])
-        self.bind = create_function_from_signature(self.signature, self.params, make_backend(sm90.TARGET))
+        self.bind = create_function_from_signature(self.signature, self.params, make_backend(gpu_compiler.target(90)))
         self.launches, self.searches = [], 0
 
     def run(self, *args, grid, warmup, **constants):
@@ -55,7 +59,7 @@ def test_every_launch_gets_the_variant_and_the_arguments_that_triton_gives_it():
     strides = [1, 16, 17, 2**31, 1.0, True]
     constants = [{}, {"BLOCK": 64}, {"FACTOR": 64}, {"FACTOR": 64.0}, {"FACTOR": 2, "BLOCK": 64}, {"num_warps": 2}]
     remembering, searching = Recorded(), Recorded()
-    variants = Variants(remembering)
+    variants = Variants(remembering, as_asked)
     calls = list(product(tensors, counts, strides, (3, 4), constants))
     for number, (tensor, count, stride, shift, named) in enumerate(calls * 2):
         grid, args = (number + 1, 2, 3)[: 1 + number % 3], (x, tensor, count, stride, shift)
@@ -66,7 +70,7 @@ def test_every_launch_gets_the_variant_and_the_arguments_that_triton_gives_it():
 
 
 def test_new_tensors_and_counts_need_no_new_search():
-    variants = Variants(kernel := Recorded())
+    variants = Variants(kernel := Recorded(), as_asked)
     for count in range(1, 100):
         variants.launch((count,), (torch.zeros(count), torch.zeros(count), count, 1), {"SHIFT": 0})
     assert (kernel.searches, len(kernel.launches)) == (1, 99)

@@ -1,4 +1,4 @@
-"""Routed experts on torch's grouped matmul, between Triton kernels that move the tokens."""
+"""Routed experts on grouped matmuls, between Triton kernels that move the tokens."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,21 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...core import compat
 from ...core.autodiff import Grads, Kernel, Needs, Saved
-from ...core.dispatch import Declined, note_unfused
+from ...core.dispatch import note_unfused
+from ...core.numerics import autocasting, matmul_dtype
 from ...core.run import Run
 from ...ops.experts import Dispatch
 from ...ops.linear import Params
 from ...ops.lora import is_adapted
+from ...ops.weight_formats import PLAIN
 from ..triton.matmuls import Weight
 from .kernels import routing
 from .matmuls import GroupedMatmuls
 from .pointwise import swiglu_backward, swiglu_forward
 from .projection import Projection
 
-ALIGNMENT = 8  # torch's grouped matmul reads rows in pieces of 16 bytes
-_GROUPING_NEEDS = "torch's grouped matmul needs bfloat16 on a Hopper GPU or a newer one"
+ALIGNMENT = 8  # the grouped matmuls read rows in pieces of 16 bytes
 
 _permute = Kernel(
     lambda x, slots: (routing.permute(x, slots), (slots,)), lambda saved, needs, dy: (routing.combine(dy, *saved),)
@@ -39,11 +39,6 @@ def combine(rows: Tensor, dispatch: Dispatch, *, run: Run = Run()) -> Tensor:
     return _combine(rows, dispatch.slots)
 
 
-def _can_group(rows: Tensor) -> bool:
-    hopper = rows.is_cuda and torch.cuda.get_device_capability(rows.device) >= (9, 0)
-    return hopper and rows.dtype == torch.bfloat16 and compat.grouped_mm is not None
-
-
 def _matmul_forward(rows: Tensor, weight: Tensor, ends: Tensor) -> tuple[Tensor, Saved]:
     rows, weight = rows.contiguous(), weight.contiguous()
     return GroupedMatmuls(ends).forward(rows, Weight(weight)), (rows, weight, ends)
@@ -52,17 +47,16 @@ def _matmul_forward(rows: Tensor, weight: Tensor, ends: Tensor) -> tuple[Tensor,
 def _matmul_backward(saved: Saved, needs: Needs, dy: Tensor) -> Grads:
     rows, weight, ends = saved
     products, dy = GroupedMatmuls(ends), dy.contiguous()
-    return products.input_grad(dy, Weight(weight)) if needs[0] else None, products.weight_grad(dy, rows) if needs[
-        1
-    ] else None
+    d_rows = products.input_grad(dy, Weight(weight)) if needs[0] else None
+    return d_rows, products.weight_grad(dy, rows) if needs[1] else None
 
 
 _matmul = Kernel(_matmul_forward, _matmul_backward)
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = Run()) -> Tensor:
-    if not _can_group(rows):
-        raise Declined(_GROUPING_NEEDS)
+    if autocasting(rows.device):
+        rows, weight = rows.to(matmul_dtype(rows)), weight.to(matmul_dtype(rows))
     if not len(rows):
         return rows @ weight[0].T  # empty, but still joined to both in the backward
     outputs, inputs = weight.shape[1:]
@@ -111,7 +105,8 @@ def _obstacle(x: Tensor, gate_up: Params, down: Params, experts: int) -> str | N
         return "they are spread over ranks"
     if any(size % ALIGNMENT for size in sizes):
         return f"their sizes are not multiples of {ALIGNMENT}"
-    return None if _can_group(x) else _GROUPING_NEEDS
+    dtypes = {weight.held.dtype for weight in map(Weight.of, (gate_up, down)) if weight.held_as is PLAIN}
+    return None if dtypes | {matmul_dtype(x)} == {x.dtype} else "their inputs or weights would have to change dtype"
 
 
 def routed_experts(x: Tensor, params: Params, weights: Tensor, dispatch: Dispatch, *, run: Run = Run()) -> Tensor:

@@ -1,13 +1,17 @@
 """CUDA's ways to multiply by a weight, and which of them a run gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ...core import compat
 from ...core.run import Run
 from ...ops.weight_formats import FP8, PLAIN
+from ..triton.gpus import gpu_of
 from ..triton.matmuls import TORCH, Matmuls, Weight
+from .kernels import grouped_matmul
 from .kernels.streamed_matmul import streamed_matmul
 
 # Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
@@ -36,15 +40,22 @@ class GroupedMatmuls:
 
     ends: Tensor
 
-    def _multiply(self, left: Tensor, right: Tensor) -> Tensor:
-        assert compat.grouped_mm is not None
-        return compat.grouped_mm(left, right, offs=self.ends)
+    def _by_torch(self, rows: Tensor) -> Callable[..., Tensor] | None:
+        """torch's grouped matmul, where it is one kernel. Elsewhere it loops over the experts and waits for `ends`."""
+        tuned = rows.is_cuda and rows.dtype == torch.bfloat16 and gpu_of(rows.device).has_large_matmuls
+        return compat.grouped_mm if tuned else None
 
     def forward(self, rows: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(rows, weight.dense(rows.dtype).mT)
+        if multiply := self._by_torch(rows):
+            return multiply(rows, weight.dense(rows.dtype).mT, offs=self.ends)
+        return grouped_matmul.product(rows, weight.dense(rows.dtype), self.ends, transposed=True)
 
     def input_grad(self, dy: Tensor, weight: Weight) -> Tensor:
-        return self._multiply(dy, weight.dense(dy.dtype))
+        if multiply := self._by_torch(dy):
+            return multiply(dy, weight.dense(dy.dtype), offs=self.ends)
+        return grouped_matmul.product(dy, weight.dense(dy.dtype), self.ends, transposed=False)
 
     def weight_grad(self, dy: Tensor, rows: Tensor) -> Tensor:
-        return self._multiply(dy.T, rows)
+        if multiply := self._by_torch(dy):
+            return multiply(dy.T, rows, offs=self.ends)
+        return grouped_matmul.weight_grad(dy, rows, self.ends)

@@ -19,78 +19,46 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ....core.context import CHUNK, Context
+from ...triton.gpus import AMPERE, SHARED_MEMORY, gpu_of
 from ...triton.launch import ceil_div, launch, power_of_two
 from ...triton.tiling import wide
-from .ragged import create_ragged_descriptor, to_ragged_indices
+from .delta_tiles import by_head, by_row, by_slot, load_row, load_rows, load_slot, store_rows, store_slot
+
+
+class Tuned(NamedTuple):
+    """A kernel's launch settings on each kind of GPU."""
+
+    hopper: dict[str, int]  # and the B200
+    ampere: dict[str, int]  # the A100
+    small: dict[str, int]  # GPUs with 99 KiB of shared memory
+
+    def on(self, device: torch.device) -> dict[str, int]:
+        return self[_kind(device)]
+
+
+@cache
+def _kind(device: torch.device) -> int:
+    gpu = gpu_of(device)
+    return 0 if gpu.has_large_matmuls else 1 if gpu.shared_memory >= SHARED_MEMORY[AMPERE] else 2
+
 
 LARGEST_KEY_BYTES = 512
-PREPARE = {"num_warps": 4, "maxnreg": 168}  # three programs to a multiprocessor
-SCAN = {"BV": 64, "STAGES": 3, "num_warps": 4}
+PREPARE = Tuned(
+    hopper={"num_warps": 4, "maxnreg": 168},  # three programs to a multiprocessor
+    ampere={"num_warps": 4},
+    small={"num_warps": 4},
+)
+SCAN = Tuned(
+    hopper={"BV": 64, "STAGES": 3, "num_warps": 4},
+    ampere={"BV": 64, "STAGES": 2, "num_warps": 4},
+    small={"BV": 64, "STAGES": 2, "num_warps": 4},
+)
 
 C = tl.constexpr(CHUNK)
 # The rows of `Chunks.scalars`.
 TOTAL, FROM_START, TO_END, BETA, SCALARS = (tl.constexpr(row) for row in range(5))
-
-
-@cache
-def _layout(
-    dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], block: tuple[int, ...], ragged: bool
-) -> dict[str, Any]:
-    """A descriptor's fields. Making and checking them takes longer than a launch, so each layout does it once."""
-    like = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    if ragged:
-        return vars(create_ragged_descriptor(like, list(block), ragged_dim=1))
-    return vars(TensorDescriptor(like, [2**31 - 1, *shape[1:]], list(strides), list(block)))
-
-
-def _describe(x: Tensor, *layout: Any) -> TensorDescriptor:
-    descriptor = object.__new__(TensorDescriptor)
-    vars(descriptor).update(_layout(x.dtype, *layout), base=x)
-    return descriptor
-
-
-def by_head(x: Tensor, width: int) -> TensorDescriptor:
-    """[N, H, D] for TMA, which clips each [C, width] tile at the end of its run of tokens."""
-    (_, heads, dim), (token_stride, head_stride, _) = x.shape, x.stride()
-    return _describe(x, (heads, 1, dim), (head_stride, token_stride, 1), (1, CHUNK, width), True)
-
-
-def by_slot(x: Tensor, rows: int = CHUNK, columns: int = CHUNK) -> TensorDescriptor:
-    """A contiguous [chunks, Hv, R, S] for TMA. A slot is one chunk of one value head."""
-    *_, height, width = x.shape
-    return _describe(x, (1, height, width), (height * width, width, 1), (1, rows, columns), False)
-
-
-def by_row(scalars: Tensor) -> TensorDescriptor:
-    return _describe(scalars, (1, CHUNK), (CHUNK, 1), (1, CHUNK), False)
-
-
-@triton.jit
-def load_rows(Heads, first, count, head, row, column):
-    """A tile from `row` of the `count` tokens that start at `first`, with zeros beyond them."""
-    outer, end, start = to_ragged_indices(first, count, row)
-    tile = Heads.load([outer, end, head, start, column])
-    return tile.reshape(tile.shape[3], tile.shape[4])
-
-
-@triton.jit
-def store_rows(Heads, first, count, head, row, column, tile):
-    outer, end, start = to_ragged_indices(first, count, row)
-    Heads.store([outer, end, head, start, column], tile.reshape(1, 1, 1, tile.shape[0], tile.shape[1]))
-
-
-@triton.jit
-def load_slot(Slots, slot, row=0):
-    tile = Slots.load([slot, row, 0])
-    return tile.reshape(tile.shape[1], tile.shape[2])
-
-
-@triton.jit
-def store_slot(Slots, slot, row, tile):
-    Slots.store([slot, row, 0], tile.reshape(1, tile.shape[0], tile.shape[1]))
 
 
 @triton.jit
@@ -100,8 +68,8 @@ def scalars(Base, slot, row: tl.constexpr):
 
 @triton.jit
 def load_scalars(Rows, slot, row: tl.constexpr):
-    """The same as [1, C], through TMA."""
-    return Rows.load([slot * SCALARS + row, 0])
+    """The same as [1, C], loaded ahead like a tile."""
+    return load_row(Rows, slot * SCALARS + row)
 
 
 @triton.jit
@@ -132,6 +100,8 @@ def delta_prepare(
     chunk, head = slot // HV, slot % HV
     start = tl.load(ChunkBounds + chunk)
     size = tl.load(ChunkBounds + chunk + 1) - start
+    if size == 0:
+        return
     if INVERT:
         at = (wide(start) + t) * HV + head
         g, beta = tl.load(G + at, mask=t < size, other=0.0), tl.load(Beta + at, mask=t < size, other=1.0)
@@ -225,8 +195,9 @@ def _heads(k: Tensor, v: Tensor) -> dict[str, Any]:
     return {"HK": k.shape[1], "HV": v.shape[1], "PRECISION": "tf32x3" if v.element_size() == 4 else "tf32"}
 
 
-def constants(tuned: dict[str, int], k: Tensor, v: Tensor) -> dict[str, Any]:
-    """The sizes, and `tuned`: narrowed to small heads, and with no loading ahead where shared memory is short."""
+def constants(settings: Tuned, k: Tensor, v: Tensor) -> dict[str, Any]:
+    """The sizes, and `settings`: narrowed to small heads, and with no loading ahead where shared memory is short."""
+    tuned = settings.on(k.device)
     large = k.shape[2] * k.element_size() > 256
     return {
         **tuned,
@@ -270,7 +241,7 @@ def _launch_prepare(
     launch(
         delta_prepare, (chunks.mixing.shape[:2].numel(),),
         chunks.scalars, g, beta, by_head(q, keys), by_head(k, keys), by_slot(chunks.mixing), by_slot(chunks.scores),
-        context.chunk_bounds, k.shape[2] ** -0.5, **flags, **_heads(k, v), **PREPARE,
+        context.chunk_bounds, k.shape[2] ** -0.5, **flags, **_heads(k, v), **PREPARE.on(k.device),
     )  # fmt: skip
 
 

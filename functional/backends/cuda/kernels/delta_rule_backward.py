@@ -33,25 +33,28 @@ from .delta_rule import (
     TOTAL,
     C,
     Chunks,
+    Tuned,
     boundary_state,
-    by_head,
-    by_row,
-    by_slot,
     chunk_decay,
     constants,
-    load_rows,
     load_scalars,
-    load_slot,
     scalars,
     scan,
     scan_grid,
     scan_place,
-    store_rows,
-    store_slot,
 )
+from .delta_tiles import as_element_of, by_head, by_row, by_slot, load_rows, load_slot, store_rows, store_slot
 
-REVERSE_SCAN = {"BV": 64, "STAGES": 3, "num_warps": 4}
-GRADIENTS = {"BV": 128, "STAGES": 1, "num_warps": 4}
+REVERSE_SCAN = Tuned(
+    hopper={"BV": 64, "STAGES": 3, "num_warps": 4},
+    ampere={"BV": 64, "STAGES": 2, "num_warps": 4},
+    small={"BV": 64, "STAGES": 2, "num_warps": 4},
+)
+GRADIENTS = Tuned(
+    hopper={"BV": 128, "STAGES": 1, "num_warps": 4},
+    ampere={"BV": 32, "STAGES": 2, "num_warps": 4},
+    small={"BV": 32, "STAGES": 2, "num_warps": 4},
+)
 
 
 @triton.jit
@@ -65,7 +68,7 @@ def delta_reverse_scan(
     if FINAL:
         at, live = boundary_state(DFinal, segment * HV + head, column, DK, DV, BK, BV)
         d_state = tl.load(at, mask=live, other=0.0)
-    identity = tl.where(tl.arange(0, C)[:, None] == tl.arange(0, C)[None, :], 1.0, 0.0).to(K.dtype)
+    identity = as_element_of(K, tl.where(tl.arange(0, C)[:, None] == tl.arange(0, C)[None, :], 1.0, 0.0))
     for step in tl.range(count, num_stages=STAGES):
         row, slot = (count - 1 - step) * C, (first_chunk + count - 1 - step) * HV + head
         q, k = load_rows(Q, first, length, key_head, row, 0), load_rows(K, first, length, key_head, row, 0)
@@ -109,6 +112,8 @@ def delta_gradients(
     chunk, head, i, j = slot // HV, slot % HV, t[:, None], t[None, :]
     start = tl.load(ChunkBounds + chunk)
     size = tl.load(ChunkBounds + chunk + 1) - start
+    if size == 0:
+        return
     beta, total = tl.load(scalars(Scalars, slot, BETA)), tl.load(scalars(Scalars, slot, TOTAL))
     from_start, to_end = tl.load(scalars(Scalars, slot, FROM_START)), tl.load(scalars(Scalars, slot, TO_END))
     q, k = load_rows(Q, start, size, head // (HV // HK), 0, 0), load_rows(K, start, size, head // (HV // HK), 0, 0)

@@ -10,15 +10,14 @@ import torch
 import triton
 import triton.language as tl
 
+from ...triton.gpus import HOPPER, gpu_of
 from ...triton.launch import ASCEND, INTERPRETED
 
 
 @cache
 def is_hopper(device: torch.device) -> bool:
     """Whether kernels for `device` may hold the PTX of compute capability 9.0."""
-    if ASCEND or INTERPRETED:
-        return False
-    return device.type != "cuda" or (torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0))
+    return not (ASCEND or INTERPRETED) and gpu_of(device).capability >= HOPPER
 
 
 def overlapped(device: torch.device, wanted: bool = True) -> dict[str, bool]:

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ...triton.gpus import HOPPER, gpu_of
 from ...triton.tiling import ALIGNMENT, whole_units
 from .dependent_launch import is_hopper
 
@@ -19,7 +20,7 @@ DEPTH = 64  # of one step along the summed axis
 
 @cache
 def dtypes_served(device: torch.device) -> tuple[torch.dtype, ...]:
-    tuned = is_hopper(device) and (device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0))
+    tuned = is_hopper(device) and gpu_of(device).capability == HOPPER
     return (torch.bfloat16,) if tuned else ()
 
 

@@ -16,12 +16,14 @@ from ...triton.tiling import summing_spans, wide
 
 COLUMNS, HIGHEST_RANK = 256, 64
 ROWS, SUMMED_ROWS, PROGRAMS = 64, 16, 528
+STAGES = 3
 
 
 @triton.jit(do_not_specialize=["count", "span"])
 def low_rank_partials(
     DY, B, Thin, DThin, DB, count, span, scale, thin_stride: tl.constexpr,
     ENDS: tl.constexpr, RANK: tl.constexpr, BR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """One block of columns over `span` rows. ENDS are the blocks at which the updates end."""
     WIDTH: tl.constexpr = ENDS[len(ENDS) - 1] * COLUMNS
@@ -31,7 +33,7 @@ def low_rank_partials(
     rows, ranks, cols = tl.arange(0, ROWS)[:, None], tl.arange(0, BR)[None, :], block * COLUMNS + tl.arange(0, COLUMNS)
     b = tl.load(B + cols[:, None] * RANK + ranks, mask=ranks < RANK, other=0.0)
     d_b, Thin = tl.zeros((COLUMNS, BR), tl.float32), Thin + update * RANK
-    for start in tl.range(first, tl.minimum(first + span, count), ROWS, num_stages=3):
+    for start in tl.range(first, tl.minimum(first + span, count), ROWS, num_stages=STAGES):
         live, token = rows < count - start, wide(start)
         dy = tl.load(DY + token * WIDTH + (rows * WIDTH + cols[None, :]), mask=live, other=0.0)
         thin = tl.load(Thin + (token + rows) * thin_stride + ranks, mask=live & (ranks < RANK), other=0.0)
@@ -91,7 +93,7 @@ def backward(dy: Tensor, b: tuple[Tensor, ...], thin: Tensor, scale: float) -> t
     launch(
         low_rank_partials, (blocks, splits),
         dy.contiguous(), b[0].contiguous() if len(b) == 1 else torch.cat(b), thin, thin_partials, b_partials,
-        count, span, float(scale), thin.stride(0), ROWS=ROWS, COLUMNS=COLUMNS, **shape,
+        count, span, float(scale), thin.stride(0), ROWS=ROWS, COLUMNS=COLUMNS, STAGES=STAGES, **shape,
     )  # fmt: skip
     b_rows, b_block = summing_tile(width * rank)
     launch(

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....ops.cache_place import CachePlace
+from ...triton.gpus import AMPERE, SHARED_MEMORY, gpu_of
 from ...triton.launch import ASCEND, ceil_div, launch, power_of_two
 from .dependent_launch import admit_next, await_previous, overlapped
 
@@ -28,12 +29,13 @@ class Tiles(NamedTuple):
     programs: int  # split the keys until there are about this many
 
 
-def tiles_for(step_rows: int | None, dim: int, dtype: torch.dtype) -> Tiles:
+def tiles_for(step_rows: int | None, dim: int, dtype: torch.dtype, device: torch.device) -> Tiles:
     """`step_rows` are the tokens times the group's heads of a step, and None for a prefill."""
     if ASCEND or dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 0 if step_rows is None else 64)
     if step_rows is None:
-        return Tiles(64, 64, 4, 2, 0)
+        fits = dim <= 128 or gpu_of(device).shared_memory >= SHARED_MEMORY[AMPERE]
+        return Tiles(64, 64 if fits else 32, 4, 2, 0)
     return Tiles(16 if step_rows <= 16 else 32, 32, 4, 3, 256)
 
 
@@ -117,7 +119,7 @@ def paged_attention(
     """Attention times `sigmoid(gate)`. A `window` of 0 is none."""
     (page, kv_heads, dim), heads, tokens = keys.shape[1:], q.shape[2], place.positions.numel()
     rows, sequences = place.longest * (heads // kv_heads), len(place.slots)
-    tiles = tiles_for(rows if place.context is None else None, dim, q.dtype)
+    tiles = tiles_for(rows if place.context is None else None, dim, q.dtype, q.device)
     row_tiles = ceil_div(rows, tiles.rows)
     splits = min(max(tiles.programs // (row_tiles * kv_heads * sequences), 1), MAX_SPLITS)
     q, gate = q.contiguous(), None if gate is None else gate.flatten(0, 1)

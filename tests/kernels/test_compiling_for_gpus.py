@@ -19,7 +19,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from support import offsets, sm90  # noqa: E402
+from support import gpu_compiler, offsets  # noqa: E402
 from support.adapted import dropout_sample, feed_forward  # noqa: E402
 
 RUN = F.Run("triton")
@@ -90,12 +90,12 @@ def compile_everything():
     from deltafold.functional.backends.triton.launch import launch
 
     lengths = [4099] * 128 + [200]  # 32 heads of 128 channels then hold more than 2 ** 31 values
-    with sm90.compiling() as planted:
+    with gpu_compiler.compiling() as planted:
         for wide in False, True:
             launch(fill_rows, (sum(lengths),), meta(1), 4096, WIDE=wide)
     assert [len(offsets.wrapping_addresses(kernel, 0)) for kernel in planted] == [1, 0]
 
-    with sm90.compiling() as compiled:
+    with gpu_compiler.compiling() as compiled:
         update(train(lengths))
         faults = {kernel.name: lines for kernel in compiled if (lines := offsets.wrapping_addresses(kernel, 1 << 20))}
         training = len(compiled)
@@ -109,7 +109,7 @@ def compile_everything():
 
 def train_on_new_lengths():
     generator = random.Random(0)
-    with sm90.compiling(build=False) as compiled:
+    with gpu_compiler.compiling() as compiled:
         train([1000, 77])
         train([4097, 4097])  # whose logits take several chunks
         warm = len(compiled)
@@ -120,8 +120,8 @@ def train_on_new_lengths():
 
 
 def test_every_kernel_compiles_and_no_address_wraps():
-    sm90.call_without_interpreter(compile_everything)
+    gpu_compiler.call_without_interpreter(compile_everything)
 
 
 def test_new_lengths_and_document_counts_compile_nothing_new():
-    sm90.call_without_interpreter(train_on_new_lengths)
+    gpu_compiler.call_without_interpreter(train_on_new_lengths)

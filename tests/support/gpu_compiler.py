@@ -1,6 +1,6 @@
-"""Compile for an H100 without one. Run in a process where TRITON_INTERPRET is not set.
+"""Compile for a GPU without one. Run in a process where TRITON_INTERPRET is not set.
 
-with compiling() as compiled:
+with compiling(86) as compiled:
     ...  # call operators on meta tensors with F.Run("triton"); nothing runs
 compiled[0].name, .shared, .resources()
 """
@@ -10,8 +10,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from unittest import mock
 
@@ -21,9 +23,12 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from deltafold.functional.backends.triton import launch
+from deltafold.functional.backends.triton.gpus import HOPPER
+from support.architectures import architecture
 
-TARGET = GPUTarget("cuda", 90, 32)
-SHARED_MEMORY = 227 * 1024
+
+def target(capability):
+    return GPUTarget("cuda", capability, 32)
 
 
 @dataclass
@@ -32,7 +37,11 @@ class Compiled:
     constants: dict
     grid: tuple
     arguments: dict
-    binary: object = None
+    build: Callable
+
+    @cached_property
+    def binary(self):
+        return self.build()
 
     @property
     def shared(self):
@@ -47,36 +56,34 @@ class Compiled:
         return tuple(int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
 
 
-def call_without_interpreter(function):
+def call_without_interpreter(function, *args):
     """Call a test module's function in a process of its own, because Triton chooses its mode once."""
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    code = "import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path(sys.argv[2])[sys.argv[3]]()"
+    code = f"import runpy, sys; sys.path.append(sys.argv[1]); runpy.run_path(sys.argv[2])[sys.argv[3]](*{args!r})"
     command = [sys.executable, "-c", code, Path(__file__).parents[1], function.__code__.co_filename, function.__name__]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 
 @contextmanager
-def compiling(build=True):
-    """Yields a list that gains an entry for each launch that a GPU would have to compile anew."""
-    backend, seen, compiled = make_backend(TARGET), set(), []
+def compiling(capability=HOPPER):
+    """Yields a list that gains an entry for each launch that the GPU would have to compile anew.
+
+    An entry is compiled when its `binary` is first read.
+    """
+    backend, binders, seen, compiled = make_backend(target(capability)), {}, set(), []
 
     def submit(kernel, grid, args, constants):
-        bound, specialization, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
-            *args, **constants
-        )
+        if kernel not in binders:
+            binders[kernel] = create_function_from_signature(kernel.signature, kernel.params, backend)
+        bound, specialization, options = binders[kernel](*args, **constants)
         key = (kernel, str(specialization), str(options))
         if key in seen:
             return
         seen.add(key)
-        compiled.append(Compiled(kernel.__name__, constants, grid, bound))
-        if build:
-            options, signature, folded, attributes = kernel._pack_args(
-                backend, constants, bound, specialization, options
-            )
-            source = ASTSource(kernel, signature, folded, attributes)
-            compiled[-1].binary = triton.compile(source, target=TARGET, options=options.__dict__)
-            assert compiled[-1].shared <= SHARED_MEMORY, f"{kernel.__name__} needs {compiled[-1].shared} shared bytes"
+        options, *parts = kernel._pack_args(backend, constants, bound, specialization, options)
+        build = partial(triton.compile, ASTSource(kernel, *parts), target=backend.target, options=options.__dict__)
+        compiled.append(Compiled(kernel.__name__, constants, grid, bound, build))
 
-    with mock.patch.object(launch, "submit", submit):
+    with architecture(capability), mock.patch.object(launch, "submit", submit):
         yield compiled
