@@ -15,6 +15,7 @@ import time
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")  # its search takes longer than the whole comparison
 if "--warm" in sys.argv:
@@ -23,6 +24,14 @@ if "--warm" in sys.argv:
 import peft
 import torch
 import transformers
+import triton
+
+if os.environ.get("TRITON_OVERRIDE_ARCH") == "sm80":  # fla chooses its kernels by asking torch, as it is imported
+    os.environ["FLA_TILELANG"] = "0"
+    triton.runtime.driver.active.get_current_target()  # which must still know the real GPU
+    with mock.patch.multiple(torch.cuda, get_device_capability=lambda *_: (8, 0), get_device_name=lambda *_: "A100"):
+        import fla  # noqa: F401
+
 from fla.modules import FusedRMSNormGated
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
@@ -30,6 +39,8 @@ from liger_kernel.transformers import monkey_patch
 from torch.nn.functional import softplus
 from torch.nn.utils.rnn import pad_sequence
 from workloads import (
+    DEFAULT_LENGTH,
+    DEFAULT_STEPS,
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
     WORKLOADS,
@@ -148,6 +159,11 @@ def workload(name: str, warm: bool) -> None:
     time_steps(name, model, [whole_rows(batch) for batch in batches], [batch.tokens.numel() for batch in batches])
 
 
+def default_step(preset: str, lora_rank: int, warm: bool) -> None:
+    model, batches = build(models.preset(preset), lora_rank, warm), on_device(random_batches(1, DEFAULT_LENGTH), warm)
+    time_steps(f"default {preset}", model, [whole_rows(batch) for batch in batches], [DEFAULT_LENGTH] * len(batches))
+
+
 def chats(file: Path, pack: bool, warm: bool) -> None:
     chosen = WORKLOADS["lora-4b"]
     model, batches = build(chosen.config, chosen.lora_rank, warm), on_device(chat_batches(file, chosen.rows), warm)
@@ -183,12 +199,13 @@ def mixer(documents: int, repeat: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help="the workloads, padded, packed, mixer-N or grouped-N for 1, 4 or 32; default: all"
+        "parts", nargs="*", help="a workload, default-PRESET, padded, packed, mixer-N or grouped-N; all if none"
     )
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
     args = parser.parse_args()
     parts = {name: partial(workload, name, args.warm) for name in WORKLOADS}
+    parts |= {f"default-{name}": partial(default_step, name, rank, args.warm) for name, rank in DEFAULT_STEPS.items()}
     parts |= {f"mixer-{count}": partial(mixer, count, True) for count in MIXER_DOCUMENTS}
     parts |= {f"grouped-{count}": partial(mixer, count, False) for count in MIXER_DOCUMENTS}
     if args.chats:

@@ -16,6 +16,8 @@ import torch
 from decoding import random_model
 from torch.profiler import ProfilerActivity, profile
 from workloads import (
+    DEFAULT_LENGTH,
+    DEFAULT_STEPS,
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
     WARM_STEPS,
@@ -24,6 +26,7 @@ from workloads import (
     chat_batches,
     mixer_inputs,
     random_batches,
+    random_documents,
     report,
     report_steps,
     run_each,
@@ -31,8 +34,8 @@ from workloads import (
 )
 
 from deltafold import functional as F
-from deltafold import runtime
-from deltafold.functional.backends.cuda import delta_net
+from deltafold import models, runtime
+from deltafold.functional.backends.cuda import attention, delta_net
 from deltafold.functional.ops.experts import Dispatch, routed_experts
 from deltafold.runtime.training.train_step import Stepper
 
@@ -99,9 +102,9 @@ def workload(name: str, listed: int, chats: Path | None) -> None:
 
 def default_step(preset: str, lora_rank: int, chats: Path | None) -> None:
     """One row of 2,048 tokens, with graphs and without. A replay allocates nothing, so memory is what is reserved."""
-    loads = {"": random_batches(1, 2048, steps=20)}
+    loads = {"": random_batches(1, DEFAULT_LENGTH, steps=20)}
     if chats:
-        loads[" chats"] = chat_batches(chats, 1, 2048, steps=40)
+        loads[" chats"] = chat_batches(chats, 1, DEFAULT_LENGTH, steps=40)
     for jit in True, False:
         settings = runtime.Settings(steps=1000, lr=1e-5, precision="lean", mtp_depth=0, lora_rank=lora_rank, jit=jit)
         stepper = Stepper(random_model(preset, False, torch.device("cuda")), settings)
@@ -126,6 +129,17 @@ def options(name: str, *variants: dict[str, Any]) -> None:
         time_steps(f"{name} {label}", stepper_for(name, **changes), random_batches(WORKLOADS[name].rows, steps=7))
 
 
+def wider_models() -> None:
+    loads = {"qwen3.5-2b": (0, random_documents(2, 8192, 2500)), "qwen3.5-9b": (16, random_batches(2))}
+    for preset, (rank, batches) in loads.items():
+        settings = runtime.Settings(steps=1000, lr=1e-5, precision="lean", mtp_depth=0, lora_rank=rank, batch=2)
+        stepper = Stepper(models.preset(preset), settings)
+        for batch in batches:  # cuDNN plans for each new length
+            stepper.step(batch).wait()
+        time_steps(preset, stepper, batches)
+        del stepper
+
+
 def recomputed_lora() -> None:
     stepper = stepper_for("lora-4b", remat=True)
     time_steps("lora-4b remat=True", stepper, random_batches(2, steps=6))
@@ -146,6 +160,29 @@ def mixer() -> None:
         report(f"mixer {documents}x{tokens // documents}", **times, busy_ns_a_token=1e6 * times["busy_ms"] / tokens)
 
 
+def packed_attention() -> None:
+    """The 4B's heads over documents of random lengths, forward and backward, beside flash attention alone."""
+
+    def flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, context: F.Context) -> torch.Tensor:
+        return attention._packed(q, k, v, context, None)
+
+    def seconds(function: Any, contexts: list[F.Context], qkv: list[torch.Tensor]) -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for context in contexts:
+            torch.autograd.grad(function(*qkv, context), qkv, qkv[0])
+        torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    for length, mean in (4096, 512), (8192, 1024), (8192, 2048), (16384, 4096), (32768, 4096), (32768, 8192):
+        contexts = [batch.context.to("cuda") for batch in random_documents(32768 // length, length, mean, steps=8)]
+        shapes = [(32768 // length, length, heads, 256) for heads in (16, 4, 4)]
+        qkv = [torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+        first, _, ours, alone = (seconds(function, contexts, qkv) for function in (F.attention, flash) * 2)
+        times = {"ms": 1e3 * ours / len(contexts), "flash_ms": 1e3 * alone / len(contexts)}
+        report(f"attention rows of {length}, mean {mean}", **times, ratio=alone / ours, planning_s=first - ours)
+
+
 def padded_experts() -> None:
     """The routed experts of one 35B-A3B layer, on the real tokens of full rows and of rows that are half padding."""
 
@@ -162,9 +199,8 @@ def padded_experts() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", help="workloads, mixer, experts, options, mixed, remat, dropout or default; all if none"
-    )
+    names = "a workload, mixer, experts, options, mixed, remat, dropout, default, wider or attention; all if none"
+    parser.add_argument("parts", nargs="*", help=names)
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--profile", action="store_true", help="list each workload's longest kernels")
     args = parser.parse_args()
@@ -176,7 +212,9 @@ def main() -> int:
         "mixed": lambda: [options(name, {"precision": "mixed"}) for name in ("moe-4-layers", "lora-4b")],
         "remat": recomputed_lora,
         "dropout": partial(options, "lora-4b", {"lora_rank": 64, "lora_dropout": 0.05}),
-        "default": lambda: [default_step(*model, args.chats) for model in (("qwen3.5-0.8b", 0), ("qwen3.5-4b", 16))],
+        "default": lambda: [default_step(*model, args.chats) for model in DEFAULT_STEPS.items()],
+        "wider": wider_models,
+        "attention": packed_attention,
     }
     return run_each(parts, args.parts or parts)  # type: ignore[arg-type]
 

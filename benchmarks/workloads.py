@@ -18,6 +18,7 @@ from deltafold import functional as F
 from deltafold import models, runtime
 
 LENGTH = 4096
+DEFAULT_LENGTH, DEFAULT_STEPS = 2048, {"qwen3.5-0.8b": 0, "qwen3.5-4b": 16}  # each model's LoRA rank
 MIXER_TOKENS, MIXER_DOCUMENTS = 16384, (1, 4, 32)
 WARM_STEPS, TIMED_STEPS = 3, 8
 
@@ -42,6 +43,17 @@ def random_batches(rows: int, length: int = LENGTH, filled: float = 1.0, steps: 
         248000, size=(steps or WARM_STEPS + TIMED_STEPS, rows, int(length * filled))
     )
     return [F.pack(list(step), length) for step in ids]
+
+
+def random_documents(rows: int, length: int, mean: int, steps: int = WARM_STEPS + TIMED_STEPS) -> list[F.Batch]:
+    """Rows that are full of documents of exponentially distributed lengths. Each row's last is cut at its end."""
+    generator = np.random.default_rng(0)
+
+    def row() -> list[np.ndarray]:
+        ends = np.ceil(generator.exponential(mean, length)).astype(int).cumsum()
+        return np.split(generator.integers(248000, size=length), ends[ends < length])
+
+    return [F.pack_rows([row() for _ in range(rows)], length) for _ in range(steps)]
 
 
 def chat_batches(chats: Path, rows: int, length: int = LENGTH, steps: int = WARM_STEPS + TIMED_STEPS) -> list[F.Batch]:

@@ -15,7 +15,7 @@ from deltafold.models.inference import speculative
 
 
 def rounds_and_prefills():
-    from support.sm90 import compiling
+    from support.gpu_compiler import compiling
 
     config, run = models.preset("qwen3.5-27b", layers=4), decoding.for_decoding(F.Run("triton"))
     quantized = models.fp8.spec(config, ["layers.0.mlp.down"])
@@ -34,7 +34,7 @@ def rounds_and_prefills():
         serve([100], 256, prefills=False)
     assert {"_streamed_matmul", "_recurrent_step", "_paged_attention", "_merge_splits"} <= {c.name for c in compiled}
 
-    with compiling(build=False) as compiled:
+    with compiling() as compiled:
         for lengths in [1], [12], [50], [700], [90] * 4, [20] * 12, [20] * 70:
             serve(lengths, 2048)
         warm = len(compiled)

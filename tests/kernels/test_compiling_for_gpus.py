@@ -1,4 +1,4 @@
-"""What can be known without a GPU about the kernels that it would run: they compile, once, and address in 64 bits."""
+"""What can be known without a GPU about its kernels: they compile, once, fit it, and address in 64 bits."""
 
 import dataclasses
 import pkgutil
@@ -10,6 +10,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
+from deltafold.functional.backends.triton.gpus import SHARED_MEMORY
 from deltafold.functional.ops import dropout, experts, fp8
 from deltafold.functional.ops.sampling import Sampling
 from deltafold.models.inference import cache as decoding
@@ -22,6 +23,7 @@ import triton.language as tl  # noqa: E402
 from support import gpu_compiler, offsets  # noqa: E402
 from support.adapted import dropout_sample, feed_forward  # noqa: E402
 
+MOST_SPILLED = 1024  # bytes a thread. At ten times that, the delta rule ran 28 times as long
 RUN = F.Run("triton")
 CONFIG = dataclasses.replace(models.preset("qwen3.5-4b"), blocks=((models.DELTA_NET, models.MLP),))
 PARAMS = models.init(CONFIG, dtype=torch.bfloat16, device="meta")  # attention comes with the prediction head
@@ -70,6 +72,18 @@ def decode():
     F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
 
 
+def train_and_decode_experts():
+    """The 35B-A3B's experts, in bfloat16 and in FP8."""
+    config = dataclasses.replace(models.preset("qwen3.5-35b-a3b"), blocks=((models.MOE,),), mtp_blocks=())
+    params, x = models.init(config, dtype=torch.bfloat16, device="meta")["layers"][0], meta(4096, 2048)
+    dispatch = experts.Dispatch.of(meta(len(x), 8, dtype=torch.int64), config.experts)
+    weights = F.tree.map(torch.Tensor.requires_grad_, next(iter(params.values()))["experts"])
+    experts.routed_experts(x.requires_grad_(), weights, meta(len(x), 8), dispatch, run=RUN).sum().backward()
+    codes, scales = fp8.quantize(meta(256, 1024, 2048))
+    for held in {"weight": meta(256, 1024, 2048)}, {"weight": codes, "scale": scales}:
+        experts.grouped_linear(meta(256, 2048), held, dispatch.counts, run=decoding.for_decoding(RUN))
+
+
 def entry_kernels():
     """The names of the CUDA back end's `triton.jit` functions that no other one calls."""
     folders = [import_module(f"deltafold.functional.backends.{name}.kernels") for name in ("cuda", "triton")]
@@ -97,6 +111,7 @@ def compile_everything():
 
     with gpu_compiler.compiling() as compiled:
         update(train(lengths))
+        train_and_decode_experts()
         faults = {kernel.name: lines for kernel in compiled if (lines := offsets.wrapping_addresses(kernel, 1 << 20))}
         training = len(compiled)
         decode()
@@ -105,6 +120,16 @@ def compile_everything():
     assert faults == {}, faults
     missed = entry_kernels() - {kernel.name for kernel in compiled}
     assert entry_kernels() and not missed, f"the workload never launches {missed}"
+
+
+def fit_the_gpu(capability):
+    with gpu_compiler.compiling(capability) as compiled:
+        update(train([1000, 77]))
+        train_and_decode_experts()
+        decode()
+    too_large = [(kernel.name, kernel.shared) for kernel in compiled if kernel.shared > SHARED_MEMORY[capability]]
+    spilling = [(kernel.name, spilled) for kernel in compiled if (spilled := kernel.resources()[1]) > MOST_SPILLED]
+    assert len(compiled) > 80 and not too_large and not spilling, (too_large, spilling)
 
 
 def train_on_new_lengths():
@@ -121,6 +146,11 @@ def train_on_new_lengths():
 
 def test_every_kernel_compiles_and_no_address_wraps():
     gpu_compiler.call_without_interpreter(compile_everything)
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_every_launch_fits_shared_memory_and_spills_few_registers(capability):
+    gpu_compiler.call_without_interpreter(fit_the_gpu, capability)
 
 
 def test_new_lengths_and_document_counts_compile_nothing_new():

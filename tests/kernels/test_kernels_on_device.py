@@ -11,6 +11,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
+from deltafold.functional.backends.triton.gpus import HOPPER, gpu_of
 from deltafold.functional.core import dispatch
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.testing import operator_calls
@@ -102,7 +103,7 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
 
 @contextmanager
 def reached_on_hopper(device, module, function):
-    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
+    if device.type != "cuda" or gpu_of(device).capability != HOPPER:
         pytest.skip("these kernels run only on an H100 or H200")
     kernels = import_module(f"deltafold.functional.backends.cuda.kernels.{module}")
     with mock.patch.object(kernels, function, wraps=getattr(kernels, function)) as kernel:
@@ -149,6 +150,14 @@ def test_attention_on_whole_rows_and_both_ways(device, length):
     qkv = [torch.randn(2, length, heads, 256, device=device).bfloat16() for heads in (8, 2, 2)]
     for both_ways in False, True:
         assert_matches_reference((F.attention, (*qkv, dataclasses.replace(context, bidirectional=both_ways))), BF16)
+
+
+@pytest.mark.parametrize(("lengths", "row"), [((1, 4100, 700, 2560, 63, 2049), 4900), ((2100,), 2100)])
+def test_attention_over_long_and_short_documents(device, lengths, row):
+    torch.manual_seed(0)
+    context = F.pack([[0] * length for length in lengths], row, device=device).context
+    qkv = [torch.randn(context.rows, row, heads, 256, device=device).bfloat16() for heads in (8, 2, 2)]
+    assert_matches_reference((F.attention, (*qkv, context)), BF16)
 
 
 @pytest.mark.parametrize("window", [2, 300])

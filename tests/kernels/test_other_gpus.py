@@ -16,6 +16,7 @@ from support import recurrence
 
 pytest.importorskip("triton")
 
+from deltafold.functional.backends.cuda import attention
 from deltafold.functional.backends.cuda.operators import check_support
 from deltafold.functional.backends.triton.launch import fitted
 from support.architectures import architecture
@@ -197,3 +198,22 @@ def test_a_graph_of_the_grouped_matmul_follows_new_counts(device, dtype):
     counts.copy_(torch.tensor([0, 130, 270, 0]))
     graph.replay()
     F.testing.assert_close(replayed, both_ways(F.Run("reference")), operator_calls.TOLERANCES[dtype])
+
+
+def test_long_documents_are_attended_apart_and_padded_to_few_lengths(monkeypatch):
+    def packed_attention(q, k, v, bounds, longest, reach):
+        context = F.pack([[0] * length for length in bounds.diff().tolist()]).context
+        assert (longest, reach) == (max(context.lengths), (-1, 0))
+        return F.attention(q[None], k[None], v[None], context, run=F.Run("reference"))[0]
+
+    def by_document(q, k, v, context, run):
+        return attention._by_document(q, k, v, context)
+
+    assert len({attention.padded_length(length) for length in range(2048, 131073)}) < 80
+    assert all(1 <= attention.padded_length(length) / length <= 1.0625 for length in range(8192, 131073))
+    for name, value in {"LONG_DOCUMENT": 20, "PADDED_MULTIPLE": 8, "packed_attention": packed_attention}.items():
+        monkeypatch.setattr(attention, name, value)
+    context = F.pack_rows([[[0] * 3, [0] * 21, [0] * 19], [[0] * 24, [0] * 1]], 47).context
+    args = *(torch.randn(2, 47, heads, 8) for heads in (4, 2, 2)), context
+    got, expected = (operator_calls.values_and_grads(f, args, F.Run("reference")) for f in (by_document, F.attention))
+    F.testing.assert_close(got, expected, 1e-5)

@@ -1,6 +1,7 @@
 """Attention on torch's own fused kernels, between Triton kernels for the norms, rotation and gate."""
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -10,27 +11,65 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved, on_plain_tensors
 from ...core.compat import packed_attention
-from ...core.context import Context, longest_segment
+from ...core.context import Context, longest_segment, send
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops import attention as ops
 from ...ops.linear import Params, linear
 from ...ops.rope import rotary_angles
+from ..triton.gpus import AMPERE, HOPPER, gpu_of
 from ..triton.layer_shapes import AttentionHeads, Config
 from ..triton.tiling import by_token
 from .kernels import gating
 from .kernels import norm_rope as rope
 from .projection import Replaying
 
-# cuDNN is faster than flash attention, but plans anew for each shape: worth it only for long, whole rows.
+# cuDNN is faster than flash attention, but cannot pack documents, and plans anew for each shape. So it gets whole rows,
+# and long documents one by one, padded to one of a few lengths.
 DENSE_MULTIPLE = 1024
+LONG_DOCUMENT, PADDED_MULTIPLE, LENGTHS_AN_OCTAVE = 2048, 512, 16
 
 
-def _dense(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+def _dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
     with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out = scaled_dot_product_attention(q, k, v, is_causal=not context.bidirectional, enable_gqa=True)
+        out = scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True)
     return out.transpose(1, 2)
+
+
+def padded_length(length: int) -> int:
+    multiple = max(PADDED_MULTIPLE, (1 << length.bit_length() - 1) // LENGTHS_AN_OCTAVE)
+    return length + -length % multiple
+
+
+def _long_document(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Causal attention over [T, H, D]. No token sees the padding, which comes after it."""
+    length, extra = len(q), padded_length(len(q)) - len(q)
+    # `pad` and slicing would each fill a whole tensor with zeros before they copy.
+    q, k, v = (torch.cat([x, x.new_zeros(extra, *x.shape[1:])]).unsqueeze(0) for x in (q, k, v))
+    return _dense(q, k, v, causal=True).squeeze(0).split([length, extra])[0]
+
+
+def _by_document(q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+    """Causal attention, with each long document on cuDNN and all the short ones in one call of flash attention."""
+    lengths = context.lengths
+    documents = list(zip(*(x.flatten(0, 1).split(lengths) for x in (q, k, v)), strict=True))
+    outs = {index: _long_document(*qkv) for index, qkv in enumerate(documents) if lengths[index] >= LONG_DOCUMENT}
+    if short := {index: length for index, length in enumerate(lengths) if index not in outs}:
+        sizes = list(short.values())
+        bounds = send(torch.tensor([0, *accumulate(sizes)], dtype=torch.int32), q.device)
+        short_q, short_k, short_v = (torch.cat([documents[index][part] for index in short]) for part in range(3))
+        out = packed_attention(short_q, short_k, short_v, bounds, max(sizes), (-1, 0))
+        outs.update(zip(short, out.split(sizes), strict=True))
+    return torch.cat([outs[index] for index in range(len(lengths))]).unflatten(0, q.shape[:2])
+
+
+def _gains_by_document(context: Context, device: torch.device) -> bool:
+    """Whether cuDNN saves more on the long documents than copying all tokens costs. Only Hopper was measured."""
+    if context.bidirectional or context.padding is not None or gpu_of(device).capability != HOPPER:
+        return False
+    pairs = sum(length**2 for length in context.lengths if length >= LONG_DOCUMENT)
+    return pairs >= LONG_DOCUMENT * context.rows * context.length
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, context: Context, window: int | None) -> Tensor:
@@ -45,7 +84,7 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, context: Context, window: int | Non
 def attention(
     q: Tensor, k: Tensor, v: Tensor, context: Context, *, run: Run = Run(), window: int | None = None
 ) -> Tensor:
-    if not q.is_cuda or torch.cuda.get_device_capability(q.device) < (8, 0):
+    if not q.is_cuda or gpu_of(q.device).capability < AMPERE:
         raise Declined("flash attention needs an Ampere GPU or a newer one")
     if q.element_size() != 2 or q.shape[-1] % 8 or q.shape[-1] > 256 or v.shape != k.shape:
         raise Declined("flash attention needs 16-bit heads of one size, a multiple of 8 up to 256")
@@ -53,7 +92,9 @@ def attention(
         window = None
     whole_rows = len(context.boundaries) == context.rows + 1 and context.length % DENSE_MULTIPLE == 0
     if whole_rows and window is None:
-        return on_plain_tensors(_dense, q, k, v, context)
+        return on_plain_tensors(_dense, q, k, v, not context.bidirectional)
+    if window is None and _gains_by_document(context, q.device):
+        return on_plain_tensors(_by_document, q, k, v, context)
     return on_plain_tensors(_packed, q, k, v, context, window)
 
 
