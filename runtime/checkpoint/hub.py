@@ -5,8 +5,8 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ...functional import InputError
@@ -16,6 +16,7 @@ from .weight_files import SINGLE, WEIGHT_SUFFIXES, read_index
 log = logging.getLogger("deltafold")
 
 _HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+_CONFIG_FILES = ("config.json", "adapter_config.json")
 
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
@@ -61,7 +62,8 @@ def download_missing(repository: str, folder: Path, names: Collection[str]) -> N
 def _snapshot(repository: str, revision: str | None) -> Path:
     """Fetch a repository's small files: those at its top level, and its further chat templates."""
     try:
-        folder = _download(repository, revision, ignore_patterns=["*/*", *(f"*{end}" for end in WEIGHT_SUFFIXES)])
+        commit = _commit(repository, revision)
+        folder = _download(repository, commit, ignore_patterns=["*/*", *(f"*{end}" for end in WEIGHT_SUFFIXES)])
         return _download(repository, folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
     except Exception as error:
         reason = _why(error)
@@ -79,20 +81,41 @@ def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError):  # no repository could have this name
-        for name in ("config.json", "adapter_config.json"):
+        for name in _CONFIG_FILES:
             if isinstance(path := try_to_load_from_cache(repository, name, revision=revision), str):
                 return Path(path).parent
     return None
 
 
+def _commit(repository: str, revision: str | None) -> str | None:
+    """The commit that the repository's config comes from, which is the one that transformers loads.
+
+    A mirror may describe a newer commit than the one whose files it holds, so its description is not asked.
+    """
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    for name in _CONFIG_FILES:
+        with suppress(EntryNotFoundError), _progress_bars(False):
+            return Path(hf_hub_download(repository, name, revision=revision)).parent.name
+    return revision
+
+
 def _download(repository: str, revision: str | None, bars: bool = False, **patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
+
+    with _progress_bars(bars):
+        return Path(snapshot_download(repository, revision=revision, **patterns))  # type: ignore[call-overload]
+
+
+@contextmanager
+def _progress_bars(allowed: bool) -> Iterator[None]:
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    if hides := not (bars or are_progress_bars_disabled()):
+    if hides := not (allowed or are_progress_bars_disabled()):
         disable_progress_bars()
     try:
-        return Path(snapshot_download(repository, revision=revision, **patterns))  # type: ignore[call-overload]
+        yield
     finally:
         if hides:
             enable_progress_bars()

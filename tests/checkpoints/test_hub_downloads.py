@@ -10,6 +10,7 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import constants
+from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import are_progress_bars_disabled, filter_repo_objects
 
 from deltafold import functional as F
@@ -70,7 +71,14 @@ def online(cache, commits, monkeypatch):
             hub.fetched.append((name, not are_progress_bars_disabled()))
         return snapshot
 
+    def hf_hub_download(repository, name, revision=None):
+        path = snapshot_download(repository, revision, allow_patterns=[name]) / name
+        if not path.exists():
+            raise EntryNotFoundError(name)
+        return path
+
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     return hub
 
@@ -112,6 +120,16 @@ def test_the_cache_serves_when_the_hub_fails(online, cache, commits, caplog):
     put_in_cache(cache, commits / OLD, OLD, "main", name="owner--gone")
     assert_is_commit(runtime.load("owner/gone"), commits, OLD)
     assert "using the cached files of owner/gone" in caplog.text
+
+
+def test_a_mirror_that_describes_a_commit_which_it_lacks_gives_the_one_that_it_has(online, commits, monkeypatch):
+    serve = huggingface_hub.snapshot_download
+
+    def stale(repository, revision=None, **patterns):
+        return serve(repository, revision or "3" * 40, **patterns)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", stale)
+    assert_is_commit(runtime.load("owner/name"), commits, NEW)
 
 
 def test_an_export_of_a_revision(online, commits, tmp_path):

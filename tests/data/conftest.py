@@ -1,5 +1,6 @@
 import pytest
-from huggingface_hub import snapshot_download
+
+from deltafold.runtime.checkpoint import hub
 
 
 @pytest.fixture(autouse=True)
@@ -13,4 +14,4 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(scope="session")
 def smol_folder():
     """A real tokenizer, with a template that knows no tools."""
-    return snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+    return str(hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct", "a model"))

@@ -6,6 +6,7 @@ import tokenizers
 
 from deltafold.functional import InputError
 from deltafold.runtime import Tokenizer
+from deltafold.runtime.checkpoint import hub
 from deltafold.runtime.decisions.prompt import encode, evidence, letter_ids, render, user_message
 from deltafold.runtime.text.byte_level import byte_level_files
 from support.decision_cases import BANK, EXAMPLES, KILN, PLOT, case, questions_of
@@ -134,10 +135,9 @@ def test_a_template_must_keep_the_messages_and_for_published_models_close_the_th
 
 
 def test_a_real_tokenizer_gives_the_ids_of_transformers():
-    from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    folder = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "merges.txt"])
+    folder = hub.locate("HuggingFaceTB/SmolLM2-135M-Instruct", "a model")
     ours, theirs = Tokenizer.from_folder(folder), AutoTokenizer.from_pretrained(folder)
     assert letter_ids(ours) == list(range(49, 75))
     questions = questions_of(*EXAMPLES)
