@@ -110,7 +110,7 @@ class Layer:
     settings: Any = field(default=(), kw_only=True)  # given as a dict, and kept as sorted pairs so that it hashes
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.name, str) and self.name and callable(self.spec) and callable(self.apply)):
+        if not (isinstance(self.name, str) and self.name and callable(self.spec)):
             raise InputError(
                 "models.Layer takes a name, then the functions spec(config) and apply(config, params, ...)"
             )

@@ -1,6 +1,7 @@
 import gc
 import hashlib
 import json
+import logging
 import os
 import shutil
 import sys
@@ -210,7 +211,8 @@ def test_decide_holds_few_questions_at_once_and_checks_all_before_loading(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
-def test_a_file_name_that_is_not_utf8(tmp_path, capsys):
+def test_a_file_name_that_is_not_utf8(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("deltafold"), "propagate", False)  # pytest-xdist cannot send such a name
     data, out = (tmp_path / os.fsdecode(name) for name in (b"caf\xe9.jsonl", b"r\xe9ponses.jsonl"))
     write_jsonl(data, [case("Grüße", criteria=["é", "y"])])
     assert "caf\\udce9.jsonl, line 1" in printed(capsys, "decide", "--data", data)

@@ -18,10 +18,11 @@ import torch
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.runtime.checkpoint import export
+from deltafold.runtime.system.checksums import with_checksum
 from deltafold.runtime.training.resuming import resumed_on_command_line
 from deltafold.runtime.training.run_record import RunRecord
 from deltafold.runtime.training.worker import Worker
-from support.model_folders import assert_same_bytes, edit_settings, read_tensors
+from support.model_folders import assert_same_bytes, read_settings, read_tensors
 from support.ranks import quick_start
 from support.runs import assert_identical, command, leaves, logged, phrases, small_model, stop_after
 
@@ -388,6 +389,7 @@ def test_a_version_1_run_resumes(tmp_path):
     torch.testing.assert_close(read_tensors(result.folder), read_tensors(fresh.folder), rtol=0, atol=1e-5)
 
     for name in "checkpoints/step-3/state.json", "run.json":
-        edit_settings(out, name, version=2)
+        newer = {key: value for key, value in read_settings(out, name).items() if key != "checksum"} | {"version": 2}
+        (out / name).write_text(json.dumps(with_checksum(newer)))
         with pytest.raises(F.InputError, match=f"{name} has version 2"):
             runtime.train(runtime.Settings(**options, out=out, resume=True))
