@@ -1,4 +1,4 @@
-"""From a path or a Hugging Face Hub id to a local folder."""
+"""From a path or a hub id to a local folder."""
 
 import difflib
 import logging
@@ -11,11 +11,13 @@ from pathlib import Path
 
 from ...functional import InputError
 from ..settings import user_path
+from . import modelscope
 from .weight_files import SINGLE, WEIGHT_SUFFIXES, read_index
 
 log = logging.getLogger("deltafold")
 
-_HUB_ID = r"\w[\w.-]*/\w[\w.-]*"
+_HUB_ID = rf"(?:{modelscope.PREFIX})?\w[\w.-]*/\w[\w.-]*"
+_WEIGHTS = [f"*{end}" for end in WEIGHT_SUFFIXES]
 _CONFIG_FILES = ("config.json", "adapter_config.json")
 
 
@@ -23,12 +25,23 @@ def is_hub_id(name: str | os.PathLike[str]) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(_HUB_ID, name)) and not os.path.exists(name)
 
 
+def is_on_modelscope(repository: str) -> bool:
+    return repository.startswith(modelscope.PREFIX)
+
+
+def revision_of(repository: str, folder: Path, asked: str | None) -> str:
+    """Hugging Face names a snapshot after its commit. ModelScope does not say which commit a revision means."""
+    return (asked or modelscope.DEFAULT_REVISION) if is_on_modelscope(repository) else folder.name
+
+
 def is_commit(revision: object) -> bool:
     return isinstance(revision, str) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
 def locate(name: str | os.PathLike[str], expected: str, revision: str | None = None) -> Path:
-    """The folder that `name` means. That of a hub repository is named after its commit, and may lack the weights."""
+    """The folder that `name` means. That of a hub repository may lack the weights."""
+    if is_hub_id(name) and is_on_modelscope(str(name)):
+        return modelscope.download(str(name), revision, skip=[*_WEIGHTS, "*.onnx"])
     if is_hub_id(name):
         return _snapshot(str(name), revision)
     path = Path(os.path.abspath(user_path(name))) if name != "" else None
@@ -42,17 +55,20 @@ def locate(name: str | os.PathLike[str], expected: str, revision: str | None = N
     raise InputError(f"{text!r} does not exist.{_suggestion(text)} Give {expected}.")
 
 
-def download_weights(repository: str, folder: Path) -> None:
+def download_weights(repository: str, folder: Path, revision: str | None) -> None:
     index = read_index(folder)
-    download_missing(repository, folder, set(index.values()) if index else [SINGLE])
+    download_missing(repository, folder, set(index.values()) if index else [SINGLE], revision)
 
 
-def download_missing(repository: str, folder: Path, names: Collection[str]) -> None:
+def download_missing(repository: str, folder: Path, names: Collection[str], revision: str | None = None) -> None:
     """Complete the snapshot `folder` with these weight files. If it has them all, the hub is not asked."""
     missing = sorted(name for name in names if not (folder / name).exists())
     if not missing:
         return
     log.info("downloading the weights of %s", repository)
+    if is_on_modelscope(repository):
+        modelscope.download(repository, revision, only=missing)
+        return
     try:
         _download(repository, folder.name, bars=sys.stderr.isatty(), allow_patterns=missing)
     except Exception as error:  # the hub's errors share no base class with those of its HTTP library
@@ -63,7 +79,7 @@ def _snapshot(repository: str, revision: str | None) -> Path:
     """Fetch a repository's small files: those at its top level, and its further chat templates."""
     try:
         commit = _commit(repository, revision)
-        folder = _download(repository, commit, ignore_patterns=["*/*", *(f"*{end}" for end in WEIGHT_SUFFIXES)])
+        folder = _download(repository, commit, ignore_patterns=["*/*", *_WEIGHTS])
         return _download(repository, folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
     except Exception as error:
         reason = _why(error)

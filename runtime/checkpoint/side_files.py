@@ -9,6 +9,7 @@ import yaml
 
 from ...functional import InputError
 from ..system.files import read_bytes
+from . import modelscope
 from .source import CONFIG, Source
 from .weight_files import WEIGHT_SUFFIXES
 
@@ -63,8 +64,8 @@ def model_card(source: Source, facts: dict[str, str], library: str) -> str:
     metadata = {"library_name": library, **{key: inherited[key] for key in _LICENCE_KEYS if key in inherited}}
     origin = {}
     if source.repository is not None:
-        metadata["base_model"] = source.repository
-        origin["Made from"] = f"{_code(source.repository)} at commit `{source.revision}`"
+        metadata["base_model"] = source.repository.removeprefix(modelscope.PREFIX)
+        origin["Made from"] = f"{_code(source.repository)} at revision {_code(str(source.revision))}"
     elif source.folder is not None:
         origin["Made from"] = f"the folder {_code(source.folder.name)}"
         if "base_model" in inherited:

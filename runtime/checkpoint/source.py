@@ -49,15 +49,11 @@ class Source:
     trained: Mapping[str, StoredState] = field(default_factory=dict, repr=False)
     naming: stored_names.Naming = field(default=composed.NAMING, repr=False)  # with no files, any that is unambiguous
     repository: str | None = None  # the hub id, if `folder` is a snapshot of one
+    revision: str | None = None  # that snapshot's commit; on ModelScope, the branch, tag or commit that was asked for
 
     @property
     def is_preset(self) -> bool:
         return self.folder is None and not self.trained
-
-    @property
-    def revision(self) -> str | None:
-        """The commit of a hub model."""
-        return self.folder.name if self.repository and self.folder else None
 
     @property
     def is_multimodal(self) -> bool:
@@ -129,8 +125,8 @@ def describe(
     folder = None if adapter is None else locate_adapter(adapter)
     settings = {} if folder is None else read_json(folder / ADAPTER_CONFIG)
     trained_on = settings.get("revision") if settings.get("base_model_name_or_path") == source else None
-    if revision is None and hub.is_commit(trained_on) and hub.is_hub_id(source):
-        revision = trained_on
+    if revision is None and isinstance(trained_on, str) and hub.is_hub_id(source):
+        revision = trained_on if hub.is_commit(trained_on) or hub.is_on_modelscope(str(source)) else None
     found = _describe_model(source, weights, revision)
     if revision not in (None, found.revision) and not hub.is_hub_id(source):
         raise F.InputError(f"the revision {revision!r} cannot apply to {source}: only a hub model has revisions")
@@ -191,7 +187,7 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
     with blaming(folder / CONFIG):
         config = config_json.from_json(settings)
     if weights and repository:
-        hub.download_weights(repository, folder)
+        hub.download_weights(repository, folder, revision)
     index = read_index(folder)
     present = all(os.path.isfile(folder / file) for file in (set(index.values()) if index else [SINGLE]))
     tensors = _by_canonical_name(model_headers(folder)) if weights or present else {}
@@ -213,6 +209,7 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
         tensors,
         naming=family.naming,
         repository=repository,
+        revision=repository and hub.revision_of(repository, folder, revision),
     )
 
 
