@@ -78,6 +78,11 @@ def foreach_norm(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, 2, dtype=dtype)
 
 
+def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`target.copy_(source)` for each pair, in a launch for dozens of them."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
 def argument_names(operator: Any) -> set[str]:
     """The arguments of an operator in `torch.ops`. They have no Python signature to inspect."""
     return {argument.name for argument in operator.default._schema.arguments}

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from .context import Context
 from .errors import InputError
+from .native import NATIVE_BACKENDS
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,7 +28,6 @@ log = logging.getLogger("deltafold")
 
 REFERENCES: dict[str, Callable[..., Any]] = {}
 _FOLDERS = {"triton": "cuda", "ascend": "ascend", "cpu": "cpu"}
-_NATIVE = {"cuda": "triton", "npu": "ascend", "cpu": "cpu"}
 
 
 class Declined(Exception):
@@ -73,13 +73,13 @@ def resolve(backend: str, device_type: str) -> str:
     if lack := native_lack(device_type):
         say_once(lack)
         return "reference"
-    return _NATIVE.get(device_type, "reference")
+    return NATIVE_BACKENDS.get(device_type, "reference")
 
 
 def native_lack(device_type: str) -> str | None:
     """Why the device's own back end cannot be used, if it cannot."""
     try:
-        implementations(_NATIVE.get(device_type, "reference"), device_type)
+        implementations(NATIVE_BACKENDS.get(device_type, "reference"), device_type)
     except InputError as error:
         return f"{error} Running the slower reference operators instead."
     return None
@@ -90,7 +90,7 @@ def implementations(backend: str, device_type: str) -> Mapping[str, Callable[...
     if backend == "reference":
         return {}
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"  # which Triton, too, reads once for the process
-    if _NATIVE.get(device_type) != backend and device_type != "meta" and not interpreted:
+    if NATIVE_BACKENDS.get(device_type) != backend and device_type != "meta" and not interpreted:
         raise InputError(f"the {backend} back end does not run on {device_type}. Use the auto or reference back end.")
     try:
         return import_module(f"..backends.{_FOLDERS[backend]}.operators", __package__).OPERATORS

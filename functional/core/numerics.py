@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from .native import on_ascend
+
 # Odd multipliers of a well-tested 32-bit integer hash, as signed values. The Triton kernels use the same ones.
 MIX_FIRST, MIX_SECOND = 0x7FEB352D, 0x846CA68B - (1 << 32)
 
@@ -34,11 +36,18 @@ def fold(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little") >> 1
 
 
+def _high_bits(x: Tensor, shift: int) -> Tensor:
+    """The logical right shift of an int32."""
+    # An NPU has `>>` only as a legacy graph operator. With the low bits cleared, the division is exact even in float32.
+    shifted = (x & -(1 << shift)) // (1 << shift) if on_ascend(x) else x >> shift
+    return shifted & ((1 << (32 - shift)) - 1)
+
+
 def scramble(counter: Tensor) -> Tensor:
     """Random bits as a function of an int32 counter, the same on every device."""
-    x = (counter ^ ((counter >> 16) & 0xFFFF)) * MIX_FIRST
-    x = (x ^ ((x >> 15) & 0x1FFFF)) * MIX_SECOND
-    return x ^ ((x >> 16) & 0xFFFF)
+    x = (counter ^ _high_bits(counter, 16)) * MIX_FIRST
+    x = (x ^ _high_bits(x, 15)) * MIX_SECOND
+    return x ^ _high_bits(x, 16)
 
 
 def round_stochastically(x: Tensor, key: Tensor) -> Tensor:

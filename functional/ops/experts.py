@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core.autodiff import on_plain_tensors
 from ..core.compat import transforming, vmapping
 from ..core.dispatch import operator
+from ..core.native import on_ascend
 from ..core.numerics import widen
 from ..core.run import Run
 from .linear import Params
@@ -26,11 +27,21 @@ class Dispatch(NamedTuple):
 
     @classmethod
     def of(cls, picks: Tensor, experts: int) -> "Dispatch":
+        if on_ascend(picks):
+            return cls._without_ai_cpu(picks, experts)
         ids, order = picks.flatten().int().sort(stable=True)
         slots = torch.scatter(order, 0, order, torch.arange(len(order), device=order.device))
         search = partial(on_plain_tensors, torch.searchsorted) if _mapped() else torch.searchsorted
         edges = search(ids, torch.arange(experts + 1, dtype=ids.dtype, device=ids.device))
         return cls(order, slots.view(picks.shape), edges.diff())
+
+    @classmethod
+    def _without_ai_cpu(cls, picks: Tensor, experts: int) -> "Dispatch":
+        """An NPU leaves integer sorts and `searchsorted` to its slow AI CPU. Float32 is exact up to 2 ** 24."""
+        ids, order = picks.flatten().float().sort(stable=True)
+        slots = order.index_copy(0, order, torch.arange(len(order), device=order.device))
+        counts = ids.new_zeros(experts).index_add(0, picks.flatten(), torch.ones_like(ids))
+        return cls(order, slots.view(picks.shape), counts.long())
 
 
 class Routes(NamedTuple):

@@ -28,10 +28,16 @@ def cached_attention(
         window: As in `F.attention`.
     """
     keys, values = cache["keys"], cache["values"]
+    store_pages(k, v, keys, values, place, run=run)
+    return paged_attention(q, keys, values, place, run=run, window=window)
+
+
+@operator()
+def store_pages(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, place: CachePlace, *, run: Run = Run()) -> None:
+    """Write the new tokens' `k` and `v` [B, T, Hkv, D] into their cells of the pages."""
     size = keys.shape[1]
     cells = place.table[place.token_slots, place.positions // size].long(), place.positions % size
     keys[cells], values[cells] = k, v
-    return paged_attention(q, keys, values, place, run=run, window=window)
 
 
 @operator(check_window)

@@ -1,6 +1,6 @@
 """What an optimizer can ask about the leaves of one step, whether they are whole or shards."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 
@@ -11,12 +11,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core import tree
 from ..core.compat import foreach_norm, transforming
 from ..core.errors import InputError
+from ..core.native import on_ascend
 from ..core.params import Param
 from ..core.run import Run
 from ..core.tree import Tree
 from .buffers import Norm
 from .shards import ElementwiseCheck, MatrixMap, ShardOrigin, ShardPlan
 
+NPU_NORM_BYTES = 256 << 20  # the most temporary memory that `global_norm` takes on an NPU
 _passed_on_shards = WeakIdKeyDictionary()  # the functions that `ElementwiseCheck` need not slow down again
 
 
@@ -34,8 +36,25 @@ def global_norm(grads: Tree) -> Tensor:
         groups: dict[torch.dtype, list[Tensor]] = {kind: [] for kind in dtypes}
         for leaf, kind in zip(leaves, dtypes, strict=True):
             groups[kind].append(leaf.contiguous())
-        norms = [norm for group in groups.values() for norm in foreach_norm(group, dtype)]
+        norms = [norm for group in groups.values() for norm in _norms(group, dtype)]
     return torch.linalg.vector_norm(torch.stack(norms))
+
+
+def _norms(leaves: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Norms in `dtype` that together cover these contiguous leaves of one type."""
+    if leaves[0].dtype == dtype or not on_ascend(leaves[0]):
+        return foreach_norm(leaves, dtype)
+    # torch_npu would first copy the whole list to `dtype`, and with a legacy graph operator. So small leaves are
+    # joined, to save launches, and large ones are cut.
+    room = most = NPU_NORM_BYTES // (dtype.itemsize + leaves[0].itemsize)
+    runs: list[list[Tensor]] = [[]]
+    for piece in (piece for leaf in leaves for piece in leaf.view(-1).split(most)):
+        if len(piece) > room:
+            runs.append([])
+            room = most
+        runs[-1].append(piece)
+        room -= len(piece)
+    return [torch.linalg.vector_norm(run[0] if len(run) == 1 else torch.cat(run), dtype=dtype) for run in runs]
 
 
 class StepInfo:

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ...functional import InputError
+from ...functional.core.native import on_ascend
 from ..comm.collectives import Group, Pending
 from ..comm.layout import Span
 from ..comm.mesh import Mesh
 from .placement import Placement
 
+BYTE = torch.int8  # HCCL does not list uint8
 ALIGNMENT = 256  # bytes; matmul kernels are slower on weights that start anywhere else
 
 
@@ -66,7 +68,7 @@ class _Packet:
     def __init__(self, group: Group, leaves: list[Sharded]) -> None:
         self.group = group
         self.sizes = [leaf.place.padded_rows * math.prod(leaf.place.shape[1:]) * leaf.shard.itemsize for leaf in leaves]
-        self.sources = [leaf.shard.detach().reshape(-1).view(torch.uint8) for leaf in leaves]
+        self.sources = [leaf.shard.detach().reshape(-1).view(BYTE) for leaf in leaves]
         *starts, total = accumulate((-(-size * group.size // ALIGNMENT) * ALIGNMENT for size in self.sizes), initial=0)
         memory = self.sources[0].new_empty(total)
         # Refilling goes through `.data`, whose version counter is not the one that autograd checks.
@@ -90,14 +92,17 @@ class _Packet:
         by_rank = sources[0].new_empty(self.group.size, sum(self.sizes))
         local = by_rank[self.group.index]
         # Copy kernels move words much faster than single bytes.
-        word = torch.uint8 if any(len(x) % 4 or x.storage_offset() % 4 for x in sources) else torch.int32
+        word = BYTE if any(len(x) % 4 or x.storage_offset() % 4 for x in sources) else torch.int32
         torch.cat([source.view(word) for source in sources], out=local.view(word))
         return self.group.all_gather(local, by_rank)
 
     def unpack(self, by_rank: Tensor) -> None:
         if len(self.sources) > 1:
             self.storage.resize_(self.bytes)
-            torch.split_with_sizes_copy(by_rank, self.sizes, 1, out=self.targets)
+            # A GPU splits bytes in one fused kernel. An NPU makes a strided copy of each leaf, which words speed up.
+            word = torch.int32 if on_ascend(by_rank) and not any(size % 4 for size in self.sizes) else BYTE
+            sizes, targets = [size // word.itemsize for size in self.sizes], [x.view(word) for x in self.targets]
+            torch.split_with_sizes_copy(by_rank.view(word), sizes, 1, out=targets)
 
 
 class Gathered:

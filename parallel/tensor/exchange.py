@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...functional import Context, InputError, Part, tree
 from ...functional.core.context import require_unpadded
+from ...functional.core.native import on_ascend
 from ...functional.core.run import Exchange
 from ...functional.core.tree import Tree
 from ...functional.ops.linear import Around, Params
@@ -193,7 +194,7 @@ class MeshExchange(Exchange):
         for part, run in zip(parts, x.squeeze(0).split([part.size for part in parts], -1), strict=True):
             by_rank = run.unflatten(-1, (-1, share(part, group.size).size)).transpose(0, 1)
             repeats = copies(part, group.size)
-            shares.append(by_rank if repeats == 1 else by_rank.repeat_interleave(repeats, 0))
+            shares.append(by_rank if repeats == 1 else by_rank[:, None].expand(-1, repeats, -1, -1).flatten(0, 1))
         return self._as_batch(all_to_all(group, torch.cat(shares, -1)))
 
     def _to_tokens(self, x: Tensor) -> Tensor:
@@ -205,8 +206,11 @@ def _transposition(counts: Tensor, total: int) -> Tensor:
     """The order that takes runs of `counts[i, j]` rows, laid out by i and then j, to their layout by j and then i."""
     starts = (counts.flatten().cumsum(0).view(counts.shape) - counts).T.flatten()
     sizes = counts.T.flatten()
-    shifts = starts - (sizes.cumsum(0) - sizes)
-    return torch.arange(total, device=counts.device) + shifts.repeat_interleave(sizes, output_size=total)
+    ends, rows = sizes.cumsum(0), torch.arange(total, device=counts.device)
+    shifts = starts - (ends - sizes)
+    if on_ascend(counts):  # where `repeat_interleave` is listed only for fewer than 2 ** 22 results
+        return rows + shifts.index_select(0, torch.searchsorted(ends, rows, right=True))
+    return rows + shifts.repeat_interleave(sizes, output_size=total)
 
 
 def _local_low_rank(spec: LowRank, weight: Placement) -> LowRank:

@@ -18,6 +18,7 @@ from ... import models
 from ...functional.core.context import CHUNK
 from ...functional.ops.weight_formats import side_leaf
 from ...functional.optim.muon import is_hidden_matrix
+from ...functional.optim.step_info import NPU_NORM_BYTES
 from ...models.projections import projections
 from ...parallel.comm.layout import Layout, divisors
 from ...parallel.sharding.gathering import unit_of
@@ -88,6 +89,7 @@ class Estimator:
     def __init__(self, source: Source, settings: Resolved) -> None:
         self.config, self.settings = config_with_heads(source.config, settings), settings
         self.width, self.depth = compute_dtype(settings).itemsize, settings.mtp_depth
+        self.on_npu = str(settings.device).startswith("npu")
         self.adapter = adapter_spec(source.config, settings)
         self._trained = trained_leaves(source.config, settings, self.adapter)
         by_unit: dict[str, list[_Leaf]] = {}
@@ -186,6 +188,8 @@ class Estimator:
             (sums + head_grad + in_flight, 2 * layer, (saved + working) * in_flight_batches, 0),
             (sums + fresh + outer_grads + in_flight, 2 * layer, working * in_flight_batches, 0),
         ]
+        if self.on_npu and self.width < 4:  # the gradient's norm is taken from float32 copies, a piece at a time
+            moments.append((sums + fresh + min(NPU_NORM_BYTES, max(unit.shard_sums for unit in units)), 0, 0, 0))
         gradients, gathered, activations, loss = max(moments, key=sum)
         return {
             "weights": _total("weights", units),
@@ -221,8 +225,15 @@ class Estimator:
             features += ((3 if layout.batch.size > 1 else 2) * config.heads + config.kv_heads) * config.head_dim
         elif layer.apply == models.MOE.apply:
             features += tp * (config.hidden_size + config.experts * 12 / self.width)
-            if layout.ep > 1 or self.adapts_experts:
+            if layout.ep > 1 or self.adapts_experts or self.on_npu:
                 features += config.experts_per_token * (tp * config.hidden_size + config.expert_size)
+        if self.on_npu:  # its kernels keep what CUDA's find again: each last projection's input, and the convolution
+            features += sum(
+                w.shape[-1] for w in self.projections[layer] if w.axes[-1] in SPLIT_AXES and len(w.shape) == 2
+            )
+            if layer.apply == models.DELTA_NET.apply:
+                features += 2 * config.delta_key_heads * config.delta_key_dim
+                features += config.delta_value_heads * config.delta_value_dim
         return 2 * config.hidden_size + features / tp
 
     def _traffic(self, layout: Layout, settings: Resolved, units: list[_Unit]) -> dict[str, float]:

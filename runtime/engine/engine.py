@@ -181,7 +181,7 @@ class Engine:
 
 
 def default_page_size(ckpt: "Checkpoint", run: F.Run) -> int:
-    """Ascend's paged attention takes several tokens at once only from pages of 128."""
+    """Ascend's paged attention takes pages of a multiple of 128."""
     return 128 if resolve(run.backend, ckpt.params["norm"].device.type) == "ascend" else 64
 
 

@@ -7,8 +7,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from deltafold import functional as F
+from deltafold.functional.backends.ascend import adamw
 from deltafold.functional.ops.dropout import dropout
 from deltafold.functional.ops.losses import linear_overlap
+from deltafold.functional.ops.sampling import draw, position_keys
 from support.ascend.comparison import assert_matches_reference, context_of
 from support.mixers import gated_delta_net
 
@@ -38,6 +40,37 @@ def test_convolution_of_a_slice(dtype):
 def test_gated_norm(dtype):
     inputs = [tokens(RAGGED, 4, 40, dtype=dtype), tokens(RAGGED, 4, 40, dtype=dtype), torch.randn(40).to(dtype)]
     assert_matches_reference(F.gated_rms_norm, inputs, dtype)
+
+
+@both_types
+@pytest.mark.parametrize(("offset", "width"), [(0.0, 48), (1.0, 2560)])
+def test_rms_norm(dtype, offset, width):
+    inputs = [torch.randn(shape).to(dtype) for shape in ((2, 45, width), (2, 45, width), width)]
+    assert_matches_reference(partial(F.add_rms_norm, offset=offset), inputs, dtype)
+    assert_matches_reference(partial(F.rms_norm, offset=offset), inputs[1:], dtype)
+
+
+def test_a_small_zero_centred_weight_is_not_rounded_away():
+    x, weight = torch.randn(64, 48).bfloat16(), torch.full((48,), 0.003).bfloat16()
+    assert torch.equal(*(F.rms_norm(x, weight, offset=1.0, run=F.Run(name)) for name in ("ascend", "reference")))
+
+
+@both_types
+def test_swiglu_with_a_scale_for_each_row(dtype):
+    assert_matches_reference(F.swiglu, [torch.randn(19, 600).to(dtype), torch.randn(19).to(dtype)], dtype)
+
+
+@both_types
+@pytest.mark.parametrize("rotated", [8, 32])
+def test_norm_and_rotation_of_heads_inside_their_projection(dtype, rotated):
+    cos, sin = F.rotary_angles(context_of([4, 35], [39]).positions, rotated, 1e4)
+
+    def rotate(wide, weight, run):
+        return F.norm_rope(wide[..., :32], weight, cos, sin, offset=1.0, run=run), F.norm_rope(
+            wide, None, cos, sin, run=run
+        )
+
+    assert_matches_reference(rotate, [torch.randn(2, 39, 3, 64).to(dtype), torch.randn(32).to(dtype)], dtype)
 
 
 def rule_inputs(context, heads, dtype, decay, alike=0.0):
@@ -146,6 +179,35 @@ def test_vocabulary_losses(dtype):
 def test_a_label_outside_the_vocabulary_reads_nothing():
     logprobs = F.linear_logprobs(torch.randn(3, 16), torch.randn(VOCABULARY, 16), torch.tensor([-9, 5, 2 * VOCABULARY]))
     assert logprobs.isnan().tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "dtype"),
+    [(lambda o: o, torch.float32), (F.master_weights, torch.bfloat16), (F.stochastic_rounding, torch.bfloat16)],
+    ids=["float32", "mixed", "lean"],
+)
+def test_adamw_with_clipping_and_a_skipped_step(wrap, dtype, monkeypatch):
+    monkeypatch.setattr(adamw, "SMALL_LEAF", 1000)
+    optimizer = wrap(F.chain(F.clip_by_global_norm(1.0), F.adamw(1e-2, weight_decay=0.1)))
+    start = {"a": torch.randn(9, 33), "b": torch.randn(33), "c": torch.randn(5, 7), "large": torch.randn(40, 30)}
+    start = F.tree.map(lambda leaf: leaf.to(dtype), start)
+    grads = [F.tree.map(lambda p, s=scale: s * torch.randn_like(p), start) for scale in (1.0, torch.nan, 0.01, 3.0)]
+
+    def trained(backend):
+        params, state = start, optimizer.init(start)
+        for grad in grads:
+            params, state, _ = F.step(optimizer, params, grad, state, run=F.Run(backend))
+        return params, state
+
+    F.testing.assert_close(trained("ascend"), trained("reference"), 1e-5)
+
+
+def test_keys_and_draws_are_those_of_the_reference():
+    seeds, positions = torch.tensor([0, 7, 2**31 - 1], dtype=torch.int32), torch.randint(10**6, (3, 4))
+    keys, expected = (position_keys(seeds, positions, 3, run=F.Run(name)) for name in ("ascend", "reference"))
+    assert torch.equal(keys, expected)
+    weights = torch.rand(3, 4, 9001) * (torch.rand(3, 4, 9001) < 0.5)  # more than one span
+    assert torch.equal(*(draw(weights, keys[..., 0], run=F.Run(name)) for name in ("ascend", "reference")))
 
 
 def test_dropout_draws_the_same_mask():

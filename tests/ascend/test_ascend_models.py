@@ -9,6 +9,8 @@ import torch
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.models.inference import cache as decoding
+from deltafold.models.testing import layer_calls
+from deltafold.runtime.diagnostics import checks
 from support.ascend.stand_ins import CALLS
 
 pytestmark = pytest.mark.usefixtures("npu")
@@ -46,7 +48,19 @@ def test_a_training_step_with_mtp(mtp_loss, remat):
     expected = step(REFERENCE)
     assert not CALLS
     F.testing.assert_close(step(F.Run(remat=remat)), expected, 1e-4)
-    assert {"npu_fusion_attention_grad", "npu_grouped_matmul", "npu_rotary_mul", "npu_apply_adam_w"} <= set(CALLS)
+    assert {"npu_fusion_attention_grad", "npu_grouped_matmul", "npu_moe_token_unpermute"} <= set(CALLS)
+
+
+@pytest.mark.parametrize(("dropout", "targets"), [(0.0, "all-linear,experts"), (0.2, "all-linear")])
+def test_lora_on_every_projection(dropout, targets):
+    params, batch = lively(TWO_BLOCKS), F.pack(documents(20, 7))
+    adapter = models.lora.init(TWO_BLOCKS, 4, dropout=dropout, targets=targets)
+    adapter = F.tree.map(lambda leaf: leaf + 0.05 * torch.randn_like(leaf), adapter)
+
+    def loss(adapter, backend):
+        return models.loss(TWO_BLOCKS, models.lora.attach(params, adapter), batch, run=F.Run(backend, key=3))[0]
+
+    F.testing.assert_close(*(F.value_and_grad(loss)(adapter, backend) for backend in ("ascend", "reference")), 1e-4)
 
 
 def test_torch_func_grad_and_value_and_vmap_of_grad():
@@ -86,7 +100,7 @@ def test_prefill_decode_and_rollback(dtype, tolerance, caplog):
         assert len(caplog.records) == 1 and "paged_attention" in caplog.text
         caplog.clear()
     else:
-        assert CALLS["npu_fused_infer_attention_score"] == 7
+        assert CALLS["npu_fused_infer_attention_score"] == 5  # one for each pass, however many prompts
 
 
 def test_the_engine_generates_with_drafts():
@@ -99,3 +113,25 @@ def test_the_engine_generates_with_drafts():
     for prompt, result in zip(prompts, done, strict=True):
         logits = models.logits(config, params, F.pack([prompt + result.tokens]), run=REFERENCE)[0, -6:-1].float()
         assert (logits.amax(1) - logits[range(5), result.tokens]).max() < 0.1 * logits.std()
+
+
+def test_sampled_tokens_are_those_of_the_reference(caplog):
+    model = runtime.Checkpoint(TWO_BLOCKS, lively(TWO_BLOCKS))
+    prompts, options = [prompt.tolist() for prompt in documents(11, 3)], {"temperature": 0.9, "top_p": 0.9, "seed": 5}
+    ours, expected = (
+        [result.tokens for result in runtime.generate(model, prompts, 6, 1, stop_tokens=[], run=run, **options)]
+        for run in (F.Run(), REFERENCE)
+    )
+    assert ours == expected
+    assert len(caplog.records) == 1 and "paged_attention" in caplog.text  # which takes 16 bits only
+    caplog.clear()
+
+
+def test_doctor_passes_on_the_stand_ins(monkeypatch):
+    monkeypatch.setattr(layer_calls, "samples", partial(layer_calls.samples, lengths=(1, 66), head_dim=32))
+    monkeypatch.setattr(checks, "_milliseconds", lambda *_: 0.0)
+    monkeypatch.setattr(checks, "_LENGTHS", (9, 4))
+    monkeypatch.setattr(checks, "_NEW_TOKENS", 3)
+    statuses = {check.name: check for check in checks.run_checks("cpu", "ascend", "bfloat16")}
+    assert not [check for check in statuses.values() if check.status in (checks.FAILED, checks.NOT_CHECKED)]
+    assert {statuses[name].status for name in ("paged_attention", "draw", "matmul", "decoding")} == {checks.PASSED}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from deltafold import functional as F
+from deltafold import models
 from deltafold.functional.backends.ascend import vendor
 from deltafold.functional.core.dispatch import Declined
 from deltafold.functional.ops.experts import Dispatch, routed_experts
@@ -30,33 +31,38 @@ def randn(*shapes, dtype):
 
 
 @both_types
-@pytest.mark.parametrize("offset", [0.0, 1.0])
-def test_rms_norm(dtype, offset):
-    assert_matches_reference(
-        partial(F.add_rms_norm, offset=offset), randn((2, 5, 48), (2, 5, 48), 48, dtype=dtype), dtype
-    )
-    assert CALLS == {"npu_rms_norm": 1, "npu_rms_norm_backward": 1}
-
-
-def test_a_small_zero_centred_weight_is_not_rounded_away():
-    x, weight = torch.randn(64, 48).bfloat16(), torch.full((48,), 0.003).bfloat16()
-    assert torch.equal(*(F.rms_norm(x, weight, offset=1.0, run=F.Run(name)) for name in ("ascend", "reference")))
-
-
-@both_types
-def test_swiglu(dtype):
-    assert_matches_reference(F.swiglu, randn((7, 48), 7, dtype=dtype), dtype)
+def test_swiglu_of_a_slice_with_a_strided_cotangent(dtype):
+    assert_matches_reference(lambda x, run: F.swiglu(x[:, 8:72], run=run).T, randn((7, 80), dtype=dtype), dtype)
     assert CALLS == {"npu_swiglu": 1, "npu_swiglu_backward": 1}
 
 
-@both_types
-@pytest.mark.parametrize("turned", [8, 32])
-def test_norm_and_rotation(dtype, turned):
-    cos, sin = F.rotary_angles(context_of([4, 5], [9]).positions, turned, 1e4)
-    assert_matches_reference(
-        partial(F.norm_rope, cos=cos, sin=sin, offset=1.0), randn((2, 9, 3, 32), 32, dtype=dtype), dtype
-    )
-    assert CALLS["npu_rotary_mul"] == CALLS["npu_rotary_mul_backward"] == 1
+@pytest.mark.parametrize("adapted", [False, True])
+def test_a_rank_without_tokens(adapted):
+    config = models.preset("tiny-moe")
+    params = models.init(config)
+    params = models.lora.attach(params, models.lora.init(config, targets="all-linear,experts")) if adapted else params
+    layer, x = params["layers"][0]["moe"], torch.zeros(0, config.hidden_size)
+
+    def total(layer, x, weights):
+        dispatch = Dispatch.of(torch.zeros(0, 2, dtype=torch.int64), config.experts)
+        shared = F.swiglu(F.linear(layer["shared"]["gate_up"], x), then=layer["shared"]["down"])
+        return (routed_experts(x, layer["experts"], weights, dispatch) + shared).sum()
+
+    value, grads = F.value_and_grad(total)(layer, x, torch.zeros(0, 2))
+    assert value == 0 and not any(grad.any() for grad in F.tree.leaves(grads)) and not CALLS
+
+
+def test_the_stand_ins_refuse_what_the_vendor_excludes():
+    for x, excluded in (torch.zeros(0, 32), "empty"), (torch.zeros(4, 64)[:, :32], "strided"):
+        with pytest.raises(AssertionError, match=excluded):
+            torch.ops.npu.npu_swiglu(x)
+
+
+def test_picks_are_sorted_and_counted_as_on_other_devices():
+    picks = torch.randint(5, (40, 3)) * 2
+    order = picks.flatten().argsort(stable=True)
+    expected = order, order.argsort().view(40, 3), picks.flatten().bincount(minlength=11)
+    torch.testing.assert_close(tuple(Dispatch.of(picks, 11)), expected)
 
 
 @both_types
@@ -93,27 +99,7 @@ def test_experts_of_which_some_get_no_token(dtype):
 
     assert_matches_reference(experts, randn((5, 24), (5, 2), (6, 32, 24), (6, 24, 16), dtype=dtype), dtype)
     assert CALLS["npu_grouped_matmul"] == 6
-    assert CALLS["npu_moe_token_permute_grad_v2"] == CALLS["npu_moe_token_unpermute_grad_v2"] == 1
-
-
-@pytest.mark.parametrize(
-    ("wrap", "dtype"),
-    [(lambda o: o, torch.float32), (F.master_weights, torch.bfloat16), (F.stochastic_rounding, torch.bfloat16)],
-    ids=["float32", "mixed", "lean"],
-)
-def test_adamw_with_clipping_and_a_skipped_step(wrap, dtype):
-    optimizer = wrap(F.chain(F.clip_by_global_norm(1.0), F.adamw(1e-2, weight_decay=0.1)))
-    start = dict(zip("ab", randn((9, 33), 33, dtype=dtype), strict=True))
-    grads = [F.tree.map(lambda p, s=scale: s * torch.randn_like(p), start) for scale in (1.0, torch.nan, 0.01, 3.0)]
-
-    def trained(backend):
-        params, state = start, optimizer.init(start)
-        for grad in grads:
-            params, state, _ = F.step(optimizer, params, grad, state, run=F.Run(backend))
-        return params, state
-
-    F.testing.assert_close(trained("ascend"), trained("reference"), 1e-5)
-    assert CALLS["npu_apply_adam_w"] == (0 if wrap is F.stochastic_rounding else 6)
+    assert CALLS["npu_moe_token_unpermute"] == 2
 
 
 def test_what_a_release_lacks_is_named():
@@ -126,7 +112,7 @@ def test_what_a_release_lacks_is_named():
 def test_a_missing_operator_falls_back_with_one_line(monkeypatch, caplog):
     monkeypatch.setattr(vendor, "_lack", lambda name, keywords: name)
     for _ in range(2):
-        assert_matches_reference(F.swiglu, randn((3, 8), dtype=torch.float32), torch.float32)
+        assert_matches_reference(F.swiglu, randn((3, 16), dtype=torch.float32), torch.float32)
     assert not CALLS and len(caplog.records) == 1 and "has no npu_swiglu" in caplog.text
     caplog.clear()
 

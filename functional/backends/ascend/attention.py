@@ -1,6 +1,7 @@
 """Attention on torch_npu's operators. They take lengths as Python integers, which the context holds from the start."""
 
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ...ops.cache_place import CachePlace
 from .vendor import looped, require_dtype, require_host_lengths, vendor
 
 MOST_SEGMENTS, MOST_TOKENS, MOST_HEADS, WIDEST_HEAD = 1024, 1 << 20, 256, 768
-PAGE, LARGEST_PAGE, WIDEST_PAGED_HEAD, LARGEST_GROUP = 128, 512, 512, 64
+PAGE, LARGEST_PAGE, WIDEST_PAGED_HEAD, LARGEST_GROUP = 128, 512, 256, 64
+MOST_CACHED = 2**31 - 1
 NO_MASK, CAUSAL_TO_BOTTOM_RIGHT, BAND = 0, 3, 4  # the operators' `sparse_mode`
 
 
@@ -66,29 +68,32 @@ def paged_attention(
     require_dtype(q, keys, values, among=(torch.bfloat16, torch.float16))
     (heads, dim), (page, kv_heads) = q.shape[2:], keys.shape[1:3]
     if window is not None:
-        raise Declined("npu_fused_infer_attention_score is not used with a sliding window")
-    if page > LARGEST_PAGE or (page % PAGE and place.longest > 1):
-        raise Declined(f"several tokens at once need pages of {PAGE}, 256, 384 or {LARGEST_PAGE}, not of {page}")
+        raise Declined("the vendor says that a sliding window has no effect on a single new token")
+    if page > LARGEST_PAGE or page % PAGE:
+        raise Declined(f"it takes pages of {PAGE}, 256, 384 or {LARGEST_PAGE}, not of {page}")
+    if keys.numel() > MOST_CACHED:
+        raise Declined(f"a layer's keys must have fewer than 2 ** 31 values, not {keys.numel():,}. Lower cache_tokens")
     if dim > WIDEST_PAGED_HEAD or dim % 16 or heads > MOST_HEADS or heads > LARGEST_GROUP * kv_heads:
         raise Declined(f"npu_fused_infer_attention_score cannot take {heads} heads of {dim} on {kv_heads} key heads")
 
-    def attend(q: Tensor, table: Tensor, starts: list[int]) -> Tensor:
-        # Rows of equal length, because the vendor does not list a head of 256 for the packed layout.
-        causal = {"atten_mask": _causal_mask(q.device), "sparse_mode": CAUSAL_TO_BOTTOM_RIGHT} if q.shape[1] > 1 else {}
-        out: Tensor = fused(
-            q.contiguous(), keys.flatten(2), values.flatten(2), input_layout="BSND", num_heads=heads,
-            num_key_value_heads=kv_heads, scale=dim**-0.5, block_table=table, block_size=page,
-            actual_seq_lengths=[q.shape[1]] * len(q), actual_seq_lengths_kv=[start + q.shape[1] for start in starts],
-            **causal,
-        )[0]  # fmt: skip
-        return out
+    table, ends, totals = place.once("lengths on the host", lambda: _lengths(place))
+    out: Tensor = fused(
+        q.flatten(0, 1).contiguous(), keys.flatten(2), values.flatten(2), input_layout="TND", num_heads=heads,
+        num_key_value_heads=kv_heads, scale=dim**-0.5, block_table=table, block_size=page, actual_seq_lengths=ends,
+        actual_seq_lengths_kv=totals, atten_mask=_causal_mask(q.device), sparse_mode=CAUSAL_TO_BOTTOM_RIGHT,
+    )[0]  # fmt: skip
+    return out.view(q.shape)
 
-    # Only the device knows how many drafts were accepted, so lengths are read back: once for all layers of a pass.
-    table, starts = place.once("pages and starts", lambda: (place.table[place.slots].int(), place.starts.tolist()))
-    if place.context is None:
-        return attend(q, table, starts)
-    prompts = enumerate(q.split(place.context.lengths, 1))
-    return torch.cat([attend(prompt, table[i : i + 1], starts[i : i + 1]) for i, prompt in prompts], 1)
+
+def _lengths(place: CachePlace) -> tuple[Tensor, list[int], list[int]]:
+    """Each sequence's pages, where its new tokens end in the batch, and its whole length.
+
+    Only the device knows how many drafts were accepted, so the host waits for the starts, once for all layers.
+    """
+    counts = [place.longest] * len(place.slots) if place.context is None else place.context.lengths
+    starts = place.starts.tolist() if place.continues else [0] * len(counts)
+    totals = [start + count for start, count in zip(starts, counts, strict=True)]
+    return place.table.index_select(0, place.slots).int(), list(accumulate(counts)), totals
 
 
 OPERATORS = {f.__name__: f for f in (attention, paged_attention)}

@@ -1,8 +1,9 @@
 """GatedDeltaNet on Ascend, from our Triton kernels: the vendor's operators for it have no derivative."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved
 from ...core.context import CHUNK, Context
@@ -14,6 +15,7 @@ from ..triton.layer_shapes import Config, DeltaHeads
 from .kernels import conv, gated_norm
 from .kernels import recurrent_step as recurrent
 from .kernels.addressing import WIDEST_HEAD, token_rows
+from .kernels.delta_gates import Gates
 from .kernels.delta_rule import DeltaRule, Kept
 from .vendor import require_dtype, require_host_lengths
 
@@ -33,13 +35,19 @@ def causal_conv(x: Tensor, weight: Tensor, context: Context, *, run: Run = Run()
 
 
 def _conv_forward(x: Tensor, weight: Tensor, context: Context) -> tuple[Tensor, Saved]:
-    return conv.forward(token_rows(x), weight, context).view(x.shape), (x, weight, context)
+    taps = conv.by_lag(weight)
+    return conv.forward(token_rows(x), taps, context).view(x.shape), (x, taps, context)
 
 
 def _conv_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
-    x, weight, context = saved
-    d_x = x.new_empty(x.shape)
-    return d_x, conv.backward(token_rows(x), weight, context, token_rows(d_y), token_rows(d_x))
+    x, taps, context = saved
+    d_x, shares = x.new_empty(x.shape), conv.tap_shares(taps, context) if needs[1] else None
+    conv.backward(token_rows(x), taps, context, token_rows(d_y), token_rows(d_x), shares)
+    return d_x, _weight_gradient(shares, taps)
+
+
+def _weight_gradient(shares: Tensor | None, taps: Tensor) -> Tensor | None:
+    return None if shares is None else taps.new_empty(taps.T.shape).copy_(shares.sum(0).T)
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float = 1e-6, *, run: Run = Run()) -> Tensor:
@@ -58,7 +66,7 @@ def _norm_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
     x, gate, weight, eps = saved
     d_gate = gate.new_empty(gate.shape)
     d_x, d_weight = gated_norm.backward(
-        token_rows(x), token_rows(gate), weight, eps, token_rows(d_y), token_rows(d_gate)
+        token_rows(x), token_rows(gate), weight, eps, token_rows(d_y), token_rows(d_gate), needs[2]
     )
     return d_x.view(x.shape), d_gate, d_weight
 
@@ -88,19 +96,18 @@ def _rule_forward(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, context: Context
 ) -> tuple[tuple[Tensor, Tensor], Saved]:
     rule = DeltaRule(DeltaHeads(k.shape[2], v.shape[2], k.shape[3], v.shape[3]), context)
-    out, final, kept = rule.forward(
-        token_rows(q), token_rows(k), token_rows(v), token_rows(g), token_rows(beta), initial
-    )
-    return (out.view(v.shape), final), (rule, q, k, v, initial, *kept)
+    gates = Gates(g.flatten(0, 1).contiguous(), beta.flatten(0, 1).contiguous())
+    out, final, kept = rule.forward(token_rows(q), token_rows(k), token_rows(v), gates, initial)
+    return (out.view(v.shape), final), (rule, q, k, v, gates.g, gates.beta, initial, *kept)
 
 
 def _rule_backward(saved: Saved, needs: Needs, d_out: Tensor | None, d_final: Tensor | None) -> Grads:
-    rule, q, k, v, initial, *kept = saved
+    rule, q, k, v, g, beta, initial, *kept = saved
     d_out = v.new_zeros(v.shape) if d_out is None else d_out.contiguous()
     d_final = None if d_final is None else d_final.contiguous()
-    *grads, d_initial = rule.backward(tuple(map(token_rows, (q, k, v))), Kept(*kept), initial, d_out, d_final)
-    shapes = q.shape, k.shape, v.shape, v.shape[:3], v.shape[:3]
-    return *(grad.view(shape) for grad, shape in zip(grads, shapes, strict=True)), d_initial
+    grads = rule.backward(tuple(map(token_rows, (q, k, v))), Gates(g, beta), Kept(*kept), initial, d_out, d_final)
+    (d_q, d_k), (d_beta, d_g) = grads.qk.chunk(2, 1), grads.gates.unflatten(0, v.shape[:2]).chunk(2, 2)
+    return d_q.view(q.shape), d_k.view(k.shape), grads.v.view(v.shape), d_g, d_beta, grads.initial
 
 
 def _require_servable(config: Config, params: Params, x: Tensor) -> None:
@@ -125,42 +132,43 @@ def mixer(
     It is one node, so that each kernel writes its columns of the joined projection's gradient where they belong.
     """
     context.check(projected)
-    b, a = gates.float().chunk(2, -1)
-    g = -params["a_log"].float().exp() * softplus(a + params["dt_bias"])
-    return Kernel(_net_forward, _net_backward)(
-        projected, g, b.sigmoid(), params["conv"], params["norm"], context, key_dim, eps
-    )
+    small = (params[name].contiguous() for name in ("conv", "norm", "a_log", "dt_bias"))
+    return Kernel(_net_forward, _net_backward)(projected, gates, *small, context, key_dim, eps)
 
 
-def _columns(projected: Tensor, taps: Tensor, heads: DeltaHeads) -> tuple[list[Tensor], Tensor, list[Tensor]]:
-    """Views of the rows of q, k and v, of z's, and of the taps for the first three."""
-    keys, values = heads.key_heads * heads.key_dim, heads.value_heads * heads.value_dim
-    *qkv, z = token_rows(projected).split([keys, keys, values, values], 1)
-    return qkv, z, list(taps.split([keys, keys, values]))
+def _runs(joined: Tensor, heads: DeltaHeads) -> tuple[Tensor, ...]:
+    """Views of the columns `[q k | v | z]`. The convolution's taps have no z."""
+    return joined.tensor_split((2 * heads.key_heads * heads.key_dim, heads.channels), -1)
 
 
-def _net_forward(
-    projected: Tensor, g: Tensor, beta: Tensor, taps: Tensor, norm: Tensor, context: Context, key_dim: int, eps: float
-) -> tuple[Tensor, Saved]:
-    rule = DeltaRule(DeltaHeads.of({"a_log": g[0, 0], "conv": taps, "norm": norm}, key_dim), context)
-    inputs, z, weights = _columns(projected, taps, rule.heads)
-    parts = zip(inputs, weights, (key_dim, key_dim, None), strict=True)
-    q, k, v = (conv.forward(x, weight, context, unit_head) for x, weight, unit_head in parts)
-    out, _, kept = rule.forward(q, k, v, token_rows(g), token_rows(beta), None)
+def _gates(gates: Tensor, a_log: Tensor, dt_bias: Tensor) -> Gates:
+    b, a = token_rows(gates).chunk(2, 1)
+    return Gates(a, b, a_log, dt_bias)
+
+
+def _net_forward(*args: Any) -> tuple[Tensor, Saved]:
+    projected, gates, weight, norm, a_log, dt_bias, context, key_dim, eps = args
+    heads, taps = DeltaHeads.of({"a_log": a_log, "conv": weight, "norm": norm}, key_dim), conv.by_lag(weight)
+    (*inputs, z), (qk_taps, v_taps, _) = _runs(token_rows(projected), heads), _runs(taps, heads)
+    qk, v = conv.forward(inputs[0], qk_taps, context, key_dim), conv.forward(inputs[1], v_taps, context)
+    rule, (q, k) = DeltaRule(heads, context), qk.chunk(2, 1)
+    out, _, kept = rule.forward(q, k, v, _gates(gates, a_log, dt_bias), None)
     y = gated_norm.forward(out, z, norm, eps).unflatten(0, projected.shape[:2])
-    return y, (rule, projected, taps, norm, eps, q, k, v, out, *kept)
+    return y, (rule, projected, gates, taps, norm, a_log, dt_bias, eps, q, k, v, out, *kept)
 
 
 def _net_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
-    rule, projected, taps, norm, eps, q, k, v, out, *kept = saved
-    d_projected, key_dim = projected.new_empty(projected.shape), rule.heads.key_dim
-    inputs, z, weights = _columns(projected, taps, rule.heads)
-    d_inputs, d_z, _ = _columns(d_projected, taps, rule.heads)
-    d_out, d_norm = gated_norm.backward(out, z, norm, eps, token_rows(d_y), d_z)
-    d_q, d_k, d_v, d_g, d_beta, _ = rule.backward((q, k, v), Kept(*kept), None, d_out, None)
-    parts = zip(inputs, weights, (d_q, d_k, d_v), d_inputs, (key_dim, key_dim, None), strict=True)
-    d_taps = torch.cat([conv.backward(x, w, rule.context, d_mixed, d_x, unit) for x, w, d_mixed, d_x, unit in parts])
-    return d_projected, d_g.unflatten(0, d_y.shape[:2]), d_beta.unflatten(0, d_y.shape[:2]), d_taps, d_norm
+    rule, projected, gates, taps, norm, a_log, dt_bias, eps, q, k, v, out, *kept = saved
+    heads, context, (_, _, trains_taps, trains_norm, *trains_decay) = rule.heads, rule.context, needs[:6]
+    d_projected, shares = projected.new_empty(projected.shape), conv.tap_shares(taps, context) if trains_taps else None
+    (*inputs, z), (*d_inputs, d_z) = (_runs(token_rows(x), heads) for x in (projected, d_projected))
+    d_out, d_norm = gated_norm.backward(out, z, norm, eps, token_rows(d_y), d_z, trains_norm)
+    grads = rule.backward((q, k, v), _gates(gates, a_log, dt_bias), Kept(*kept), None, d_out, None, any(trains_decay))
+    for run, (d_mixed, unit_head) in enumerate([(grads.qk, heads.key_dim), (grads.v, None)]):
+        d_taps = None if shares is None else _runs(shares, heads)[run]
+        conv.backward(inputs[run], _runs(taps, heads)[run], context, d_mixed, d_inputs[run], d_taps, unit_head)
+    d_decay = () if grads.decay_weights is None else grads.decay_weights.unbind()
+    return d_projected, grads.gates.view(gates.shape), _weight_gradient(shares, taps), d_norm, *d_decay
 
 
 def gated_delta_net_step(

@@ -1,5 +1,7 @@
 """Routed experts on torch_npu's operators."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from ...core.autodiff import Grads, Kernel, Needs, Saved
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops.experts import Dispatch
-from .vendor import looped, require_dtype, vendor
+from .vendor import require_dtype, vendor
 
 MOST_GROUPS, WIDEST_MATRIX = 1024, 65535
 MOST_ROWS, MOST_PICKS = (1 << 24) - 2, 512
@@ -15,25 +17,38 @@ BY_ROWS, BY_INNER_AXIS = 0, 2  # the operator's `group_type`
 
 
 def _require_routable(x: Tensor, dispatch: Dispatch) -> None:
+    vendor("npu_moe_token_unpermute")
     require_dtype(x)
-    if not 0 < dispatch.slots.numel() <= MOST_ROWS or dispatch.slots.shape[1] > MOST_PICKS:
+    if dispatch.slots.numel() > MOST_ROWS or dispatch.slots.shape[1] > MOST_PICKS:
         raise Declined(f"torch_npu cannot route {tuple(dispatch.slots.shape)} picks")
 
 
+def _copy_to_picks(x: Tensor, order: Tensor, slots: Tensor) -> Tensor:
+    # npu_moe_token_permute would sort the picks a second time, and dividing int64 is left to the slow AI CPU.
+    return x.index_select(0, order.int() // slots.shape[1])
+
+
+def _sum_picks(rows: Tensor, order: Tensor, slots: Tensor) -> Tensor:
+    # The rows are weighted already, but only the weights' shape tells the operator how many to add.
+    return torch.ops.npu.npu_moe_token_unpermute(rows.contiguous(), slots.flatten().int(), rows.new_ones(slots.shape))
+
+
+def _with_transpose(apply: Callable[..., Tensor], transpose: Callable[..., Tensor]) -> Kernel:
+    return Kernel(lambda x, *at: (apply(x, *at), at), lambda at, needs, d_y: (transpose(d_y, *at),))
+
+
 def permute(x: Tensor, dispatch: Dispatch, *, run: Run = Run()) -> Tensor:
-    sort_rows = vendor("npu_moe_token_permute")
     _require_routable(x, dispatch)
-    # Sorting by slot, not by expert, leaves the operator no ties to break differently from `dispatch`.
-    return looped(lambda x, slots: sort_rows(x, slots.int())[0], x, dispatch.slots)
+    if not len(x):  # under `sp`, a rank may have nothing but padding
+        return x.clone()
+    return _with_transpose(_copy_to_picks, _sum_picks)(x, dispatch.order, dispatch.slots)
 
 
 def combine(rows: Tensor, dispatch: Dispatch, *, run: Run = Run()) -> Tensor:
-    add_rows = vendor("npu_moe_token_unpermute")
     _require_routable(rows, dispatch)
-    # The rows are weighted already, but only the weights' shape tells the operator how many to add.
-    return looped(
-        lambda rows, slots: add_rows(rows, slots.flatten().int(), rows.new_ones(slots.shape)), rows, dispatch.slots
-    )
+    if not len(rows):
+        return rows.clone()
+    return _with_transpose(_sum_picks, _copy_to_picks)(rows, dispatch.order, dispatch.slots)
 
 
 def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = Run()) -> Tensor:
@@ -48,7 +63,7 @@ def grouped_matmul(rows: Tensor, weight: Tensor, counts: Tensor, *, run: Run = R
 
 def _multiply(left: Tensor, right: Tensor, counts: Tensor, grouping: int) -> Tensor:
     (product,) = torch.ops.npu.npu_grouped_matmul(
-        [left], [right], group_list=counts.long(), split_item=2, group_type=grouping, group_list_type=1
+        [left], [right], group_list=counts.long(), split_item=3, group_type=grouping, group_list_type=1
     )
     return product
 

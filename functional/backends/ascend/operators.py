@@ -5,9 +5,9 @@ from importlib import import_module
 from typing import Any
 
 from ...core.dispatch import say_once
-from . import attention, experts, pointwise
+from . import attention, experts, projection
 
-_TRITON_MODULES = (".delta_net", ".shared_kernels")
+_TRITON_MODULES = (".pointwise", ".delta_net", ".decoding", ".adamw", ".shared_kernels")
 
 
 def _triton_operators() -> dict[str, Callable[..., Any]]:
@@ -16,10 +16,10 @@ def _triton_operators() -> dict[str, Callable[..., Any]]:
         tables = [import_module(name, __package__).OPERATORS for name in _TRITON_MODULES]
     except ImportError as error:
         say_once(
-            f"triton-ascend is not usable ({error}), so the delta rule and the losses run on the slower reference."
+            f"triton-ascend is not usable ({error}), so all but attention and matmuls run on the slower reference."
         )
         return {}
     return {name: f for table in tables for name, f in table.items()}
 
 
-OPERATORS = attention.OPERATORS | experts.OPERATORS | pointwise.OPERATORS | _triton_operators()
+OPERATORS = attention.OPERATORS | experts.OPERATORS | projection.OPERATORS | _triton_operators()

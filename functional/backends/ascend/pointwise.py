@@ -1,39 +1,64 @@
-"""Norms, SwiGLU, rotary positions and AdamW on torch_npu's operators."""
+"""Norms, rotary positions and SwiGLU. They are our own kernels wherever torch_npu's would need casts round them."""
 
 from collections.abc import Callable
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...core.autodiff import Grads, Kernel, Needs, Saved
 from ...core.dispatch import Declined
 from ...core.run import Run
-from ...ops.adamw import AdamLeaf, AdamStep
-from ...ops.adamw import adamw_update as any_adamw_update
-from ...ops.norms import rms_norm as any_rms_norm
-from .vendor import looped, require_dtype, vendor
+from ..triton.tiling import by_token
+from .kernels import norm_rope as rope
+from .kernels import rms_norm as norm
+from .kernels import scaled_swiglu
+from .vendor import require_dtype, vendor
+
+
+def _contiguous(x: Tensor | None) -> Any:
+    return None if x is None else x.contiguous()
+
+
+def _norm_forward(x: Tensor, update: Any, weight: Tensor, eps: float, offset: float) -> tuple[Any, Saved]:
+    weight = weight.contiguous()
+    stream, y = norm.forward(x.contiguous(), _contiguous(update), weight, eps, offset)
+    stream = stream.view_as(stream)  # a result even without an update, so that its gradient is added in the same pass
+    return (stream, y), (stream, weight, eps, offset)
+
+
+def _norm_backward(saved: Saved, needs: Needs, d_stream: Tensor | None, d_y: Tensor | None) -> Grads:
+    if d_y is None:
+        return d_stream, d_stream, None
+    stream, weight, eps, offset = saved
+    d_x, d_weight = norm.backward(stream, weight, eps, offset, d_y.contiguous(), _contiguous(d_stream), needs[2])
+    return d_x, d_x, d_weight
+
+
+def add_rms_norm(
+    x: Tensor, update: Tensor | None, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, *, run: Run = Run()
+) -> tuple[Tensor, Tensor]:
+    if update is not None and (update.shape, update.dtype) != (x.shape, x.dtype):
+        return NotImplemented  # torch adds them, and the norm comes back here
+    require_dtype(x)
+    if x.shape[-1] > norm.WIDEST_ROW or weight.shape != x.shape[-1:]:
+        raise Declined(f"it takes rows of up to {norm.WIDEST_ROW} channels, and one weight a channel")
+    return Kernel(_norm_forward, _norm_backward)(x, update, weight, eps, offset)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float = 1e-6, offset: float = 0.0, *, run: Run = Run()) -> Tensor:
-    norm = vendor("npu_rms_norm")
-    require_dtype(x)
-    # The operator wants one type for both, and 1 + weight in bfloat16 would lose most of the weight's bits.
-    dtype = x.dtype if not offset and weight.dtype == x.dtype else torch.float32
-
-    def apply(x: Tensor, weight: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
-        y: Tensor = norm(rows, weight.to(dtype) + offset, eps)[0]
-        return y.to(x.dtype).view(x.shape)
-
-    return looped(apply, x, weight)
+    return add_rms_norm(x, None, weight, eps, offset, run=run)[1]
 
 
-def silu_gate(x: Tensor, row_scale: Tensor | None, *, run: Run = Run()) -> Tensor:
-    activation = vendor("npu_swiglu")
-    require_dtype(x)
-    y = looped(activation, x)
-    return y if row_scale is None else (y * row_scale[..., None]).to(x.dtype)
+def _rope_forward(x: Tensor, weight: Any, cos: Tensor, sin: Tensor, eps: float, offset: float) -> tuple[Tensor, Saved]:
+    angles = (by_token(table.expand(*x.shape[:-2], -1)).contiguous() for table in (cos, sin))
+    saved: Any = (by_token(x, 2), _contiguous(weight), *angles, eps, offset)
+    return rope.forward(*saved).view(x.shape), saved
+
+
+def _rope_backward(saved: Any, needs: Needs, d_y: Tensor) -> Grads:
+    d_x, d_weight = rope.backward(*saved, d_y=d_y.contiguous(), trains=needs[1])  # type: ignore[misc]
+    return d_x.view(d_y.shape), d_weight
 
 
 def norm_rope(
@@ -46,67 +71,44 @@ def norm_rope(
     *,
     run: Run = Run(),
 ) -> Tensor:
-    rotate, rotated = vendor("npu_rotary_mul"), 2 * cos.shape[-1]
     require_dtype(x)
-    if not 0 < rotated < 896 or x.shape[2] >= 1000:
-        raise Declined(f"npu_rotary_mul cannot rotate {rotated} channels of {x.shape[2]} heads")
-    wide = x.float() if weight is None else any_rms_norm(x.float(), weight, eps, offset, run=run)
-
-    def apply(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        # All tokens as one row, since the operator limits the rows but not their length.
-        cos, sin = (t.float().expand(*x.shape[:2], -1).repeat(1, 1, 2).view(1, -1, 1, rotated) for t in (cos, sin))
-        return rotate(x.flatten(0, 1)[None].contiguous(), cos, sin).view(x.shape)
-
-    front, rest = wide.split([rotated, x.shape[-1] - rotated], -1)
-    return torch.cat([looped(apply, front, cos, sin).to(x.dtype), rest.to(x.dtype)], -1)
+    if not 0 < 2 * cos.shape[-1] <= x.shape[-1] <= rope.WIDEST_ROTATED_HEAD:
+        raise Declined(f"it cannot rotate {2 * cos.shape[-1]} of a head's {x.shape[-1]} channels")
+    if (weight is not None and weight.shape != x.shape[-1:]) or cos.requires_grad or sin.requires_grad:
+        raise Declined("it needs one weight a channel, and angles that are not learned")
+    return Kernel(_rope_forward, _rope_backward)(x, weight, cos, sin, eps, offset)
 
 
-def adamw_update(
-    param: Tensor,
-    grad: Tensor,
-    mu: Tensor,
-    nu: Tensor,
-    master: Tensor | None,
-    step: "AdamStep | _OnHost",
-    decay: float,
-    salt: int,
-    *,
-    run: Run = Run(),
-) -> None:
-    update = vendor("npu_apply_adam_w")
-    weights = param if master is None else master
-    require_dtype(weights, mu, nu, among=(torch.float32,))  # it would round small updates of 16-bit leaves away
-    if not step.b1 or not step.b2:
-        raise Declined("npu_apply_adam_w cannot take a beta of 0")
-    scale, rate, first_correction, second_correction, live = (
-        step.values() if isinstance(step, _OnHost) else step.scalars.tolist()
-    )
-    if not live or not param.numel():
-        return
-    # The operator multiplies each power by its beta once more.
-    powers = (1 - first_correction) / step.b1, (1 - second_correction) / step.b2
-    scaled = grad.float() if scale == 1 else grad.float() * scale
-    update(*powers, rate, decay, step.b1, step.b2, step.eps, scaled, None, False, False, out=(weights, mu, nu))
-    if master is not None:
-        param.copy_(master)
+def _swiglu_forward(x: Tensor, row_scale: Tensor) -> tuple[Tensor, Saved]:
+    saved = x.contiguous(), row_scale.contiguous()
+    return scaled_swiglu.forward(*saved), saved
 
 
-class _OnHost(NamedTuple):
-    """An `AdamStep` whose scalars the host reads at most once."""
-
-    scalars: Tensor
-    key: Tensor
-    b1: float
-    b2: float
-    eps: float
-    values: Callable[[], list[float]]
+def _swiglu_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
+    x, row_scale = saved
+    return scaled_swiglu.backward(x, row_scale, d_y.contiguous())
 
 
-def adamw_update_all(scalars: Tensor, leaves: list[AdamLeaf], step: AdamStep, *, run: Run = Run()) -> None:
-    """The operator takes Python numbers. Reading them here makes the host wait once a step, not once a leaf."""
-    shared: Any = _OnHost(*step, cache(scalars.tolist))
-    for param, grad, mu, nu, master, decay, salt in leaves:
-        any_adamw_update(param, grad, mu, nu, master, shared, decay, salt, run=run)
+def _vendor_swiglu_forward(x: Tensor) -> tuple[Tensor, Saved]:
+    x = x.contiguous()  # the operator takes no strides, and its own derivative would hand it those of the cotangent
+    return torch.ops.npu.npu_swiglu(x), (x,)
 
 
-OPERATORS = {f.__name__: f for f in (rms_norm, silu_gate, norm_rope, adamw_update, adamw_update_all)}
+def _vendor_swiglu_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
+    return (torch.ops.npu.npu_swiglu_backward(d_y.contiguous(), *saved),)
+
+
+def silu_gate(x: Tensor, row_scale: Tensor | None, *, run: Run = Run()) -> Tensor:
+    require_dtype(x)
+    if x.shape[-1] % 2 or (row_scale is not None and row_scale.shape != x.shape[:-1]):
+        raise Declined("it needs rows of two equal halves, and one scale a row")
+    if row_scale is not None:
+        return Kernel(_swiglu_forward, _swiglu_backward)(x, row_scale)
+    vendor("npu_swiglu")
+    if x.shape[-1] * x.itemsize % 64:
+        raise Declined("npu_swiglu's derivative needs rows of a multiple of 64 bytes")
+    # The operator excludes an empty tensor, which on a mesh a rank may have. The reference then has nothing to do.
+    return Kernel(_vendor_swiglu_forward, _vendor_swiglu_backward)(x) if x.numel() else NotImplemented
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (rms_norm, add_rms_norm, norm_rope, silu_gate)}

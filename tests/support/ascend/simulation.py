@@ -17,7 +17,7 @@ def acting_as_npu(device_type, handle_launch):
 
     forget()
     try:
-        with mock.patch.dict(dispatch._NATIVE, {device_type: "ascend"}), intercepted(handle_launch):
+        with mock.patch.dict(dispatch.NATIVE_BACKENDS, {device_type: "ascend"}), intercepted(handle_launch):
             yield
     finally:
         forget()

@@ -20,14 +20,15 @@ CALLS = Counter()
 def borrow_derivative(operator):
     """The wheel attaches its formula to NPU tensors alone; a CPU tensor would get a zero gradient."""
     formula = torch.library.get_kernel(operator, "AutogradPrivateUse1")
-    LIBRARY.impl(operator, formula.call_boxed, "AutogradCPU", with_keyset=True)
+    for key in ("AutogradCPU", "AutogradMeta"):
+        LIBRARY.impl(operator, formula.call_boxed, key, with_keyset=True)
 
 
-def stand_in(*, reads, overload="default", derivative=False):
+def stand_in(*, reads, derivative=False):
     """Register `f(a)`, where `a` holds the schema's arguments by name. Those it never `reads` must be defaults."""
 
     def register(f):
-        operator = getattr(getattr(torch.ops.npu, f.__name__), overload)
+        operator = getattr(torch.ops.npu, f.__name__).default
         schema = operator._schema.arguments
 
         def kernel(*args, **keywords):
@@ -54,27 +55,14 @@ def one_float_type(*tensors, among=FLOATS):
     assert len({tensor.dtype for tensor in tensors}) == 1 and tensors[0].dtype in among
 
 
-def rms(x, eps):
-    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + eps)
+def dense_and_not_empty(*tensors):
+    assert all(x.numel() for x in tensors), "an empty tensor is excluded"
+    assert all(x.is_contiguous() for x in tensors), "a strided tensor is excluded"
 
 
-@stand_in(reads="input gamma epsilon", derivative=True)
-def npu_rms_norm(a):
-    one_float_type(a.input, a.gamma)
-    assert 2 <= a.input.ndim <= 8 and a.gamma.shape == a.input.shape[-1:]
-    inverse = rms(a.input, a.epsilon)
-    return (a.input * inverse * a.gamma).to(a.input.dtype), inverse
-
-
-@stand_in(reads="dy input gamma rstd")
-def npu_rms_norm_backward(a):
-    unit, d_unit = a.input * a.rstd, a.dy.float() * a.gamma
-    d_x = (d_unit - unit * (d_unit * unit).mean(-1, keepdim=True)) * a.rstd
-    return d_x.to(a.input.dtype), (a.dy * unit).flatten(0, -2).sum(0)
-
-
-@stand_in(reads="input dim", derivative=True)
+@stand_in(reads="input dim")
 def npu_swiglu(a):
+    dense_and_not_empty(a.input)
     one_float_type(a.input)
     assert a.input.shape[a.dim] % 2 == 0
     gate, up = a.input.float().chunk(2, a.dim)
@@ -83,86 +71,28 @@ def npu_swiglu(a):
 
 @stand_in(reads="grad_output input dim")
 def npu_swiglu_backward(a):
+    dense_and_not_empty(a.grad_output, a.input)
+    one_float_type(a.grad_output, a.input)
+    assert a.input.shape[a.dim] * a.input.itemsize % 64 == 0
     gate, up = a.input.float().chunk(2, a.dim)
     slope = gate.sigmoid() * (1 + gate * (1 - gate.sigmoid()))
     return torch.cat([a.grad_output * up * slope, a.grad_output * silu(gate)], a.dim).to(a.input.dtype)
 
 
-def quarter_turn(x):
-    first, second = x.chunk(2, -1)
-    return torch.cat([-second, first], -1)
-
-
-@stand_in(reads="input r1 r2", derivative=True)
-def npu_rotary_mul(a):
-    one_float_type(a.input, a.r1, a.r2)
-    rows, length, heads, dim = a.input.shape
-    assert rows < 1000 and heads < 1000 and dim < 896 and dim % 2 == 0
-    assert a.r1.shape == a.r2.shape and a.r1.shape in [(1, length, 1, dim), (rows, length, 1, dim)]
-    return a.input * a.r1 + quarter_turn(a.input) * a.r2
-
-
-@stand_in(reads="grad input r1 r2")
-def npu_rotary_mul_backward(a):
-    d_cos, d_sin = ((a.grad * x).sum_to_size(a.r1.shape) for x in (a.input, quarter_turn(a.input)))
-    return a.grad * a.r1 - quarter_turn(a.grad * a.r2), d_cos, d_sin
-
-
-@stand_in(reads="beta1_power beta2_power lr weight_decay beta1 beta2 epsilon grad out", overload="out")
-def npu_apply_adam_w(a):
-    param, mu, nu = a.out
-    one_float_type(param, mu, nu, a.grad)
-    assert param.shape == mu.shape == nu.shape == a.grad.shape
-    mu.mul_(a.beta1).add_((1 - a.beta1) * a.grad)
-    nu.mul_(a.beta2).add_((1 - a.beta2) * a.grad.square())
-    denominator = (nu / (1 - a.beta2_power * a.beta2)).sqrt() + a.epsilon
-    param.mul_(1 - a.lr * a.weight_decay).sub_(a.lr * mu / (1 - a.beta1_power * a.beta1) / denominator)
-    return param, mu, nu
-
-
-@stand_in(reads="tokens indices", derivative=True)
-def npu_moe_token_permute(a):
-    one_float_type(a.tokens)
-    assert a.tokens.ndim == a.indices.ndim == 2 and len(a.tokens) == len(a.indices) and a.indices.shape[1] <= 512
-    assert a.indices.dtype in (torch.int32, torch.int64) and 0 <= a.indices.min() <= a.indices.max() < (1 << 24) - 1
-    order = a.indices.flatten().argsort(stable=True)
-    return a.tokens[order // a.indices.shape[1]], order.argsort().int()
-
-
-@stand_in(reads="grad_permuted_tokens sorted_indices tokens_size_0 tokens_dtype num_topK")
-def npu_moe_token_permute_grad_v2(a):
-    return a.grad_permuted_tokens[a.sorted_indices].view(a.tokens_size_0, a.num_topK, -1).sum(1)
-
-
-@stand_in(reads="permuted_tokens sorted_indices probs", derivative=True)
-def _npu_moe_token_unpermute(a):
+@stand_in(reads="permuted_tokens sorted_indices probs")
+def npu_moe_token_unpermute(a):
     one_float_type(a.permuted_tokens, a.probs)
+    dense_and_not_empty(a.permuted_tokens, a.sorted_indices, a.probs)
     assert a.sorted_indices.dtype == torch.int32 and a.probs.shape[1] <= 512
     assert a.sorted_indices.sort().values.tolist() == list(range(len(a.permuted_tokens)))
-    picked = a.permuted_tokens[a.sorted_indices].unflatten(0, a.probs.shape)
-    return (picked * a.probs[..., None]).sum(1), a.permuted_tokens.clone()
-
-
-@stand_in(reads="permuted_tokens sorted_indices probs", derivative=True)
-def npu_moe_token_unpermute(a):
-    return torch.ops.npu._npu_moe_token_unpermute(a.permuted_tokens, a.sorted_indices, a.probs)[0]
-
-
-@stand_in(
-    reads="""grad_unpermuted_tokens sorted_indices permuted_tokens_size_0 permuted_tokens_dtype probs permuted_tokens
-    restore_shape"""
-)
-def npu_moe_token_unpermute_grad_v2(a):
-    d_out = a.grad_unpermuted_tokens[:, None]
-    picked = a.permuted_tokens[a.sorted_indices].unflatten(0, a.probs.shape)
-    return (d_out * a.probs[..., None]).flatten(0, 1)[a.sorted_indices.argsort()], (d_out * picked).sum(-1)
+    return (a.permuted_tokens[a.sorted_indices].unflatten(0, a.probs.shape) * a.probs[..., None]).sum(1)
 
 
 @stand_in(reads="x weight group_list split_item group_type group_list_type")
 def npu_grouped_matmul(a):
     (left,), (right,) = a.x, a.weight
     one_float_type(left, right)
-    assert a.split_item in (2, 3, 4) and a.group_list.dtype == torch.int64 and len(a.group_list) <= 1024
+    assert left.numel() and a.split_item == 3 and a.group_list.dtype == torch.int64 and len(a.group_list) <= 1024
     sizes = (a.group_list if a.group_list_type == 1 else a.group_list.diff(prepend=torch.tensor([0]))).tolist()
     if a.group_type == 0:  # by rows: the left side may not be a transposed view
         assert left.is_contiguous() and (right.is_contiguous() or right.mT.is_contiguous())
@@ -193,6 +123,7 @@ def probabilities(q, k, seen, scale):
 def packed_sequences(a):
     """For each sequence: its span, then q, k and v in float32 with the key heads repeated."""
     one_float_type(a.query, a.key, a.value)
+    dense_and_not_empty(a.query, a.key, a.value)
     tokens, heads, dim = a.query.shape
     assert a.input_layout == "TND" and a.head_num == heads <= 256 and dim <= 768 and heads % a.key.shape[1] == 0
     ends = a.actual_seq_qlen
@@ -237,17 +168,38 @@ def npu_fusion_attention_grad(a):
 )
 def npu_fused_infer_attention_score(a):
     one_float_type(a.query, a.key, a.value, among=(torch.bfloat16, torch.float16))
-    rows, length, heads, dim = a.query.shape
-    assert a.input_layout == "BSND" and a.num_heads == heads and heads // a.num_key_value_heads <= 64 and dim <= 512
+    dense_and_not_empty(a.query, a.key, a.value, a.block_table)
+    tokens, heads, dim = a.query.shape
+    assert a.input_layout == "TND" and a.num_heads == heads and heads // a.num_key_value_heads <= 64 and dim <= 256
     assert a.key.shape == a.value.shape and a.key.shape[1:] == (a.block_size, a.num_key_value_heads * dim)
-    assert a.block_size <= 512 and a.block_size % (128 if length > 1 else 16) == 0
-    assert a.block_table.dtype == torch.int32 and len(a.block_table) == len(a.actual_seq_lengths_kv) == rows
-    assert a.actual_seq_lengths == [length] * rows and all(x.is_contiguous() for x in (a.query, a.key, a.value))
-    out = torch.empty_like(a.query)
-    for row, keys in enumerate(a.actual_seq_lengths_kv):  # each sequence's own length, not cumulative
-        assert length <= keys <= a.block_table.shape[1] * a.block_size
-        k, v = (x[a.block_table[row]].flatten(0, 1)[:keys].unflatten(1, (-1, dim)) for x in (a.key, a.value))
+    assert a.block_size <= 512 and a.block_size % 128 == 0 and a.block_table.dtype == torch.int32
+    assert a.actual_seq_lengths[-1] == tokens, "the queries' lengths are cumulative ends"
+    out, spans = torch.empty_like(a.query), pairwise([0, *a.actual_seq_lengths])
+    for (start, end), pages, keys in zip(spans, a.block_table, a.actual_seq_lengths_kv, strict=True):
+        assert 0 < end - start <= keys <= len(pages) * a.block_size, "with pages, the keys' lengths are not cumulative"
+        k, v = (x[pages].flatten(0, 1)[:keys].unflatten(1, (-1, dim)) for x in (a.key, a.value))
         k, v = (x.float().repeat_interleave(heads // a.num_key_value_heads, 1) for x in (k, v))
-        p = probabilities(a.query[row].float(), k, visible(length, keys, a), a.scale)
-        out[row] = torch.einsum("hqk,khd->qhd", p, v)
+        p = probabilities(a.query[start:end].float(), k, visible(end - start, keys, a), a.scale)
+        out[start:end] = torch.einsum("hqk,khd->qhd", p, v)
     return out, torch.zeros(1)
+
+
+def _grouped_shape(x, weight, *, group_list, group_type, **_):
+    return [x[0].new_empty(*([len(group_list)] if group_type == 2 else []), len(x[0]), weight[0].shape[-1])]
+
+
+def _attention_shapes(q, *_, **__):
+    statistics = [q.new_empty(*q.shape[:2], 8, dtype=torch.float32) for _ in range(2)]
+    return q.new_empty(q.shape), *statistics, q.new_empty(0), 0, 0, 0
+
+
+# What each operator returns for meta tensors. The wheel's own answers are incomplete, and some need a device.
+RESULT_SHAPES = {
+    "npu_swiglu": lambda x, dim=-1: x.new_empty(*x.shape[:-1], x.shape[-1] // 2),
+    "npu_swiglu_backward": lambda d_y, x, dim=-1: x.new_empty(x.shape),
+    "npu_moe_token_unpermute": lambda rows, _, probs, *__: rows.new_empty(len(probs), rows.shape[1]),
+    "npu_grouped_matmul": _grouped_shape,
+    "npu_fusion_attention": _attention_shapes,
+    "npu_fusion_attention_grad": lambda q, k, v, *_, **__: (*(x.new_empty(x.shape) for x in (q, k, v)), None, None),
+    "npu_fused_infer_attention_score": lambda q, *_, **__: (q.new_empty(q.shape), q.new_empty(1)),
+}

@@ -48,9 +48,27 @@ def load_tile(corner, stride, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.con
 
 
 @triton.jit
+def load_floats(corner, stride, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    return load_tile(corner, stride, rows, columns, ROWS, COLUMNS).to(tl.float32)
+
+
+@triton.jit
 def store_tile(corner, stride, rows, columns, tile):
     i, j = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     tl.store(corner + i * stride + j, tile.to(corner.dtype.element_ty), mask=(i < rows) & (j < columns))
+
+
+@triton.jit
+def load_row(Row, width, BLOCK: tl.constexpr):
+    """[BLOCK] in float32, with zeros beyond `width`."""
+    index = tl.arange(0, BLOCK)
+    return tl.load(Row + index, mask=index < width, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_row(Row, width, values):
+    index = tl.arange(0, values.shape[0])
+    tl.store(Row + index, values.to(Row.dtype.element_ty), mask=index < width)
 
 
 @triton.jit

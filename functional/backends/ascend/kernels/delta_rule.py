@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ....core.context import CHUNK, Context
 from ...triton.layer_shapes import DeltaHeads
+from . import delta_gates
 from . import delta_rule_backward as backward
 from . import delta_rule_forward as forward
 from .addressing import launch_tasks, padded
+from .delta_gates import Gates
 
 # Columns of the state, and of dQ and dK, that one task holds. At 128 the reverse scan overflows the unified buffer.
 VALUE_TILE = KEY_TILE = 64
@@ -25,6 +26,14 @@ class Kept(NamedTuple):
     inverse: Tensor  # [slots, C, C]
 
 
+class RuleGrads(NamedTuple):
+    qk: Tensor  # [N, 2 Hk Dk]
+    v: Tensor
+    gates: Tensor  # [N, 2 Hv]: of `[beta | g]`
+    decay_weights: Tensor | None  # [2, Hv]: of `a_log` and `dt_bias`
+    initial: Tensor | None
+
+
 @dataclass(frozen=True)
 class DeltaRule:
     """The rule for one batch. States are [segments, Hv, Dk, Dv] in float32."""
@@ -33,14 +42,10 @@ class DeltaRule:
     context: Context
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None
+        self, q: Tensor, k: Tensor, v: Tensor, gates: Gates, initial: Tensor | None
     ) -> tuple[Tensor, Tensor, Kept]:
-        """The output [N, Hv * Dv] and the final states, for `g` and `beta` [N, Hv]."""
-        # Gates go head first: a strided load of single values is very slow on this device.
-        tokens = self._tokens()
-        g, beta = (pad(gate.float(), (0, 0, 0, 1))[tokens].mT.contiguous() for gate in (g, beta))
-        g = g.clamp(min=-104.0)  # exp is 0 below this in float32, and the running sum keeps its digits
-        kept = Kept(g.cumsum(-1), beta, self._scratch(k, CHUNK, CHUNK))
+        """The output [N, Hv * Dv] and the final states."""
+        kept = Kept(*delta_gates.forward(gates, self.context), self._scratch(k, CHUNK, CHUNK))
         self._by_slot(forward.delta_invert, k, *kept, k_stride=k.stride(0))
         _, u, states, final = self._scan(k, v, kept, initial)
         out = v.new_empty(v.shape)
@@ -50,12 +55,14 @@ class DeltaRule:
     def backward(
         self,
         inputs: tuple[Tensor, Tensor, Tensor],
+        gates: Gates,
         kept: Kept,
         initial: Tensor | None,
         d_out: Tensor,
         d_final: Tensor | None,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-        """The gradients of q, k, v, g, beta and the initial states, for contiguous cotangents."""
+        trains_decay: bool = False,
+    ) -> RuleGrads:
+        """The gradients, for contiguous cotangents."""
         (q, k, v), (decay, beta, inverse), strides = inputs, kept, _strides(*inputs)
         w, u, states, _ = self._scan(k, v, kept, initial)
         d_u, d_states = torch.empty_like(u), torch.empty_like(states)
@@ -65,7 +72,8 @@ class DeltaRule:
             backward.delta_reverse_scan, q, k, decay, w, d_out, d_u, d_states, d_final, d_initial, **strides
         )
 
-        d_q, d_k, d_v = (x.new_empty(x.shape) for x in inputs)
+        d_qk, d_v = q.new_empty(len(q), 2 * q.shape[1]), v.new_empty(v.shape)
+        (d_q, d_k), strides = d_qk.chunk(2, 1), {**strides, "d_stride": d_qk.stride(0)}
         x, m, n = torch.empty_like(u), torch.empty_like(inverse), torch.empty_like(inverse)
         tiles = -(-padded(self.heads.key_dim) // KEY_TILE)
         d_decay, d_later, d_beta = (
@@ -77,8 +85,8 @@ class DeltaRule:
         results = d_k, d_decay[1 + tiles :], d_later, d_beta[2:]
         self._by_slot(backward.delta_key_grads, q, k, decay, beta, states, d_states, u, x, m, n, *results, **strides)
 
-        d_g = d_decay.sum(0).flip(-1).cumsum(-1).flip(-1) + pad(d_later.sum(0)[..., :-1].cumsum(-1), (1, 0))
-        return d_q, d_k, d_v, self._by_token(d_g), self._by_token(d_beta.sum(0)), d_initial
+        d_gates = delta_gates.backward(gates, self.context, d_decay, d_later, d_beta, trains_decay)
+        return RuleGrads(d_qk, d_v, *d_gates, d_initial)
 
     def _scan(self, k: Tensor, v: Tensor, kept: Kept, initial: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """W, U, the state that enters each chunk, and the final states."""
@@ -95,17 +103,6 @@ class DeltaRule:
 
     def _scratch(self, like: Tensor, *shape: int) -> Tensor:
         return like.new_empty(self._slots, *shape)
-
-    def _tokens(self) -> Tensor:
-        """[chunks, C]: each chunk's tokens, and N where it has no more."""
-        bounds = self.context.chunk_bounds.long()
-        tokens = bounds[:-1, None] + torch.arange(CHUNK, device=bounds.device)
-        return torch.where(tokens < bounds[1:, None], tokens, self.context.boundaries[-1])
-
-    def _by_token(self, gate: Tensor) -> Tensor:
-        """[chunks, Hv, C] -> [N, Hv]."""
-        positions = self.context.positions.flatten().long() % CHUNK
-        return gate.mT.flatten(0, 1)[((positions == 0).cumsum(0) - 1) * CHUNK + positions]
 
     def _by_slot(self, kernel: Any, *tensors: Tensor, **strides: int) -> None:
         self._launch(kernel, self._slots, *tensors, self.context.chunk_bounds, slots=self._slots, **strides)

@@ -125,7 +125,7 @@ def delta_pair_grads(
 
 @any_heads
 def delta_query_grads(
-    Q, K, G, States, DOut, M, DQuery, DG, Chunks, q_stride, k_stride, slots, scale,
+    Q, K, G, States, DOut, M, DQuery, DG, Chunks, q_stride, k_stride, d_stride, slots, scale,
     heads, group, DK: tl.constexpr, DV: tl.constexpr,
     PK: tl.constexpr, PV: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
@@ -144,12 +144,12 @@ def delta_query_grads(
             store_gate(DG, tile * slots + slot, tl.sum(from_state * q, 1))
             k = load_tile(K + start * k_stride + column, k_stride, rows, columns, C, BK)
             d_q += from_state + tl.dot(load_whole(M + slot * C * C, C, C, C), k)
-        store_tile(DQuery + start * (heads // group * DK) + column, heads // group * DK, rows, columns, d_q)
+        store_tile(DQuery + start * d_stride + column, d_stride, rows, columns, d_q)
 
 
 @any_heads
 def delta_key_grads(
-    Q, K, G, Beta, States, DStates, U, X, M, N, DKey, DG, DLater, DBeta, Chunks, q_stride, k_stride, slots,
+    Q, K, G, Beta, States, DStates, U, X, M, N, DKey, DG, DLater, DBeta, Chunks, q_stride, k_stride, d_stride, slots,
     heads, group, DK: tl.constexpr,
     PK: tl.constexpr, PV: tl.constexpr, BK: tl.constexpr, C: tl.constexpr,
 ):  # fmt: skip
@@ -180,4 +180,4 @@ def delta_key_grads(
             n = load_whole(N + slot * C * C, C, C, C)
             pairs = tl.dot(tl.trans(load_whole(M + slot * C * C, C, C, C)), q)
             d_k += tl.dot(n + tl.trans(n), k, pairs)
-        store_tile(DKey + start * (heads // group * DK) + column, heads // group * DK, rows, columns, d_k)
+        store_tile(DKey + start * d_stride + column, d_stride, rows, columns, d_k)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...triton.launch import ceil_div
-from .addressing import PROGRAMS, launch_tasks, load_tile, padded, store_tile
+from .addressing import PROGRAMS, launch_tasks, load_floats, padded, store_tile
 
 ROWS = 32
 
@@ -18,11 +18,11 @@ def gated_norm_forward(
     X, Gate, Weight, Y, x_stride, gate_stride, tokens, heads, tasks, eps,
     D: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    weight = load_tile(Weight, D, 1, D, 1, BD).to(tl.float32)
+    weight = load_floats(Weight, D, 1, D, 1, BD)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         start, rows, column = tl.cast(task // heads, tl.int64) * BT, tokens - task // heads * BT, task % heads * D
-        x = load_tile(X + start * x_stride + column, x_stride, rows, D, BT, BD).to(tl.float32)
-        gate = load_tile(Gate + start * gate_stride + column, gate_stride, rows, D, BT, BD).to(tl.float32)
+        x = load_floats(X + start * x_stride + column, x_stride, rows, D, BT, BD)
+        gate = load_floats(Gate + start * gate_stride + column, gate_stride, rows, D, BT, BD)
         y = x * tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None] * weight * gate * tl.sigmoid(gate)
         store_tile(Y + start * heads * D + column, heads * D, rows, D, y)
 
@@ -32,13 +32,13 @@ def gated_norm_backward(
     X, Gate, Weight, DY, DX, DGate, DWeight, d_gate_stride, x_stride, gate_stride, tokens, heads, tasks, eps,
     D: tl.constexpr, BT: tl.constexpr, BD: tl.constexpr,
 ):  # fmt: skip
-    weight = load_tile(Weight, D, 1, D, 1, BD).to(tl.float32)
+    weight = load_floats(Weight, D, 1, D, 1, BD)
     d_weight = tl.zeros((1, BD), tl.float32)
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         start, rows, column = tl.cast(task // heads, tl.int64) * BT, tokens - task // heads * BT, task % heads * D
-        x = load_tile(X + start * x_stride + column, x_stride, rows, D, BT, BD).to(tl.float32)
-        gate = load_tile(Gate + start * gate_stride + column, gate_stride, rows, D, BT, BD).to(tl.float32)
-        d_y = load_tile(DY + start * heads * D + column, heads * D, rows, D, BT, BD).to(tl.float32)
+        x = load_floats(X + start * x_stride + column, x_stride, rows, D, BT, BD)
+        gate = load_floats(Gate + start * gate_stride + column, gate_stride, rows, D, BT, BD)
+        d_y = load_floats(DY + start * heads * D + column, heads * D, rows, D, BT, BD)
         inverse = tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]
         unit, sigmoid = x * inverse, tl.sigmoid(gate)
         d_gate = d_y * unit * weight * sigmoid * (1.0 + gate * (1.0 - sigmoid))
@@ -58,16 +58,21 @@ def forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return y
 
 
-def backward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, d_y: Tensor, d_gate: Tensor) -> tuple[Tensor, Tensor]:
-    """Fill `d_gate`, and return the gradients of `x` and `weight`."""
-    d_x, d_weight = x.new_empty(x.shape), x.new_zeros(PROGRAMS, len(weight), dtype=torch.float32)
-    _launch(gated_norm_backward, x, gate, weight, eps, d_y.contiguous(), d_x, d_gate, d_weight, d_gate.stride(0))
-    return d_x, d_weight.sum(0).to(weight.dtype)
+def backward(
+    x: Tensor, gate: Tensor, weight: Tensor, eps: float, d_y: Tensor, d_gate: Tensor, trains: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Fill `d_gate`, and return the gradient of `x`, and if the weight `trains`, its own."""
+    d_x, sums = x.new_empty(x.shape), x.new_empty(min(_tasks(x, weight), PROGRAMS), len(weight), dtype=torch.float32)
+    _launch(gated_norm_backward, x, gate, weight, eps, d_y.contiguous(), d_x, d_gate, sums, d_gate.stride(0))
+    return d_x, sums.sum(0).to(weight.dtype) if trains else None
+
+
+def _tasks(x: Tensor, weight: Tensor) -> int:
+    return ceil_div(len(x), ROWS) * (x.shape[1] // len(weight))
 
 
 def _launch(kernel: Any, x: Tensor, gate: Tensor, weight: Tensor, eps: float, *rest: Any) -> None:
-    heads = x.shape[1] // len(weight)
-    tasks = ceil_div(len(x), ROWS) * heads
+    heads, tasks = x.shape[1] // len(weight), _tasks(x, weight)
     launch_tasks(
         kernel, tasks, x, gate, weight.contiguous(), *rest, x.stride(0), gate.stride(0), len(x), heads, tasks,
         float(eps), D=len(weight), BT=ROWS, BD=padded(len(weight)),

@@ -9,22 +9,9 @@ from ....ops.cache_place import CachePlace
 from ....ops.linear import Params
 from ...triton.layer_shapes import DeltaHeads
 from ...triton.tiling import L2_EPS
-from .addressing import launch_tasks, load_tile, padded, store_tile
+from .addressing import launch_tasks, load_row, load_tile, padded, store_row, store_tile
 
 VALUE_TILE = 64
-
-
-@triton.jit
-def _load_row(Row, width, BLOCK: tl.constexpr):
-    """[BLOCK] in float32, with zeros beyond `width`."""
-    index = tl.arange(0, BLOCK)
-    return tl.load(Row + index, mask=index < width, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def _store_row(Row, width, values):
-    index = tl.arange(0, values.shape[0])
-    tl.store(Row + index, values.to(Row.dtype.element_ty), mask=index < width)
 
 
 @triton.jit(do_not_specialize=["tasks", "count"])
@@ -45,15 +32,15 @@ def step_convolve(
             for lag in range(WIDTH):
                 # An input is either new, or in the window, or before the sequence. A width of 0 reads nothing.
                 position, is_new = start + token - lag, token >= lag
-                new = _load_row(X + (first + token - lag) * x_stride + column, tl.where(is_new, width, 0), BLOCK)
+                new = load_row(X + (first + token - lag) * x_stride + column, tl.where(is_new, width, 0), BLOCK)
                 row, is_old = window + tl.maximum(position, 0) % window_rows, (token < lag) & (position >= 0)
-                old = _load_row(Window + row * CHANNELS + column, tl.where(is_old, width, 0), BLOCK)
-                y += (new + old) * _load_row(Taps + (WIDTH - 1 - lag) * CHANNELS + column, width, BLOCK)
+                old = load_row(Window + row * CHANNELS + column, tl.where(is_old, width, 0), BLOCK)
+                y += (new + old) * load_row(Taps + (WIDTH - 1 - lag) * CHANNELS + column, width, BLOCK)
             y *= tl.sigmoid(y)
             y *= tl.where(is_key, tl.rsqrt(tl.sum(y * y, 0) + L2_EPS), 1.0)
-            _store_row(Mixed + (first + token) * CHANNELS + column, width, y)
-            x = _load_row(X + (first + token) * x_stride + column, width, BLOCK)
-            _store_row(Window + (window + (start + token) % window_rows) * CHANNELS + column, width, x)
+            store_row(Mixed + (first + token) * CHANNELS + column, width, y)
+            x = load_row(X + (first + token) * x_stride + column, width, BLOCK)
+            store_row(Window + (window + (start + token) % window_rows) * CHANNELS + column, width, x)
 
 
 @triton.jit
@@ -80,25 +67,25 @@ def step_recur(
             state = load_tile(State + owner * DK * DV + column, DV, DK, DV - column, PK, BV)
             for entry in range(tl.load(Unapplied + slot).to(tl.int32)):
                 logged = owner * entries + entry
-                old_key = _load_row(LogKeys + logged * DK, DK, PK)
-                old_update = _load_row(LogUpdates + logged * DV + column, DV - column, BV)
+                old_key = load_row(LogKeys + logged * DK, DK, PK)
+                old_update = load_row(LogUpdates + logged * DV + column, DV - column, BV)
                 state = state * tl.load(LogDecays + logged) + old_key[:, None] * old_update[None, :]
             for token in range(count):
                 row = (first + token) * CHANNELS
-                q, k = _load_row(Mixed + row + query, DK, PK), _load_row(Mixed + row + HK * DK + query, DK, PK)
-                v = _load_row(Mixed + row + 2 * HK * DK + head * DV + column, DV - column, BV)
+                q, k = load_row(Mixed + row + query, DK, PK), load_row(Mixed + row + HK * DK + query, DK, PK)
+                v = load_row(Mixed + row + 2 * HK * DK + head * DV + column, DV - column, BV)
                 decay, beta = _gates(Gates + (first + token) * gates_stride, ALog, DtBias, head, HV)
                 update = (v - tl.sum(state * k[:, None], 0) * decay) * beta
                 state = state * decay + k[:, None] * update[None, :]
                 out = tl.sum(state * q[:, None], 0) * scale
-                _store_row(Out + ((first + token) * HV + head) * DV + column, DV - column, out)
+                store_row(Out + ((first + token) * HV + head) * DV + column, DV - column, out)
                 if token == 0:
                     store_tile(State + owner * DK * DV + column, DV, DK, DV - column, state)
                 else:
-                    _store_row(LogUpdates + (owner * entries + token - 1) * DV + column, DV - column, update)
+                    store_row(LogUpdates + (owner * entries + token - 1) * DV + column, DV - column, update)
         for token in range(1, count):
-            new_key = _load_row(Mixed + (first + token) * CHANNELS + HK * DK + query, DK, PK)
-            _store_row(LogKeys + (owner * entries + token - 1) * DK, DK, new_key)
+            new_key = load_row(Mixed + (first + token) * CHANNELS + HK * DK + query, DK, PK)
+            store_row(LogKeys + (owner * entries + token - 1) * DK, DK, new_key)
             new_decay, _ = _gates(Gates + (first + token) * gates_stride, ALog, DtBias, head, HV)
             tl.store(LogDecays + owner * entries + token - 1, new_decay)
 
