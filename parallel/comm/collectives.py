@@ -13,7 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd import Function
 
+from ...functional.core.dispatch import say_once
+from ...functional.core.native import on_ascend
+
 Pending = Callable[[], Tensor]
+_SIZES_THAT_HCCL_EXCLUDES = (3, 5, 6, 7)
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -42,6 +46,13 @@ class Group:
 
         return wait
 
+    def _warn_of_excluded_size(self, x: Tensor) -> None:
+        if self.size in _SIZES_THAT_HCCL_EXCLUDES and on_ascend(x) and not self.on_host:
+            say_once(
+                f"torch_npu lists all-gather and reduce-scatter among {self.size} ranks as unsupported. Try them with "
+                f"`deltafold doctor --check --nproc {self.size}`, or give fsdp, sp and tp 2, 4, 8 or more ranks."
+            )
+
     def all_reduce(self, x: Tensor) -> Pending:
         """Overwrite the contiguous `x` with its sum over the ranks."""
         return self._start(dist.all_reduce, x) if self.size > 1 else lambda: x
@@ -52,6 +63,7 @@ class Group:
 
     def all_gather(self, x: Tensor, out: Tensor | None = None) -> Pending:
         """Every rank's `x`, stacked: [size, ...]. `x` may be this rank's row of `out`."""
+        self._warn_of_excluded_size(x)
         stacked = x.new_empty(self.size, *x.shape) if out is None else out
         wait = self._start(_all_gather, stacked.view(-1), x.reshape(-1))
         return lambda: wait().view(stacked.shape)
@@ -61,6 +73,7 @@ class Group:
         if self.on_host:  # gloo would all-reduce the whole of x, which moves twice the bytes
             received = self.all_to_all(x)
             return lambda: _sum_rows(received())
+        self._warn_of_excluded_size(x)
         shape = x.shape[1:]
         wait = self._start(_reduce_scatter, x.new_empty(shape.numel()), x.reshape(-1))
         return lambda: wait().view(shape)

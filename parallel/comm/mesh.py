@@ -18,6 +18,7 @@ from ...functional import InputError, tree
 from ...functional.core.tree import Tree
 from .collectives import Group
 from .layout import Layout, Span
+from .network import set_network_defaults
 from .stalls import watching_for_stalls
 
 T = TypeVar("T")
@@ -130,6 +131,13 @@ class Mesh:
         dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
         return int(value)
 
+    def meet_on_host(self) -> None:
+        """Wait for all ranks, after work that may take each a different time.
+
+        HCCL connects a group at its first collective, and gives up on a rank that is still reading its files.
+        """
+        dist.barrier(self.host_group)
+
     def barrier(self) -> None:
         if self._on_host:
             dist.barrier()
@@ -202,6 +210,7 @@ def mesh(
         if device.type != "cpu":
             stack.callback(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
             torch.accelerator.set_device_index(device.index)
+        set_network_defaults(device.type, timeout)
         if owned:
             store, rank = _store(timeout)
             dist.init_process_group(

@@ -25,6 +25,14 @@ _PEAK_TFLOPS = {
     "A100": 312, "A800": 312, "L40S": 362, "RTX 4090": 165,
 }  # fmt: skip
 
+# What the vendor's own training scripts for Qwen3.5 set. torch_npu reads them as it starts the device.
+NPU_DEFAULTS = {
+    "TASK_QUEUE_ENABLE": "2",  # a second thread prepares and launches the operators
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation when lengths change
+    "MULTI_STREAM_MEMORY_REUSE": "2",  # memory that a collective has used is free sooner
+    "ACLNN_CACHE_LIMIT": "100000",  # remembered operator plans, one for each shape
+}
+
 
 def parse_device(name: str | torch.device) -> tuple[str, str | None]:
     """The kind and the number that `name` spells, whether or not this host has such a device."""
@@ -41,6 +49,9 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
         kind = next((kind for kind in ("npu", "cuda") if device_count(kind)), "cpu")
     if kind == "cpu":
         return torch.device("cpu")
+    if kind == "npu":
+        for variable, value in NPU_DEFAULTS.items():
+            os.environ.setdefault(variable, value)
     count = device_count(kind)
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if not count:

@@ -74,6 +74,9 @@ class Worker:
         """The largest of the ranks' numbers. It is asked every step, so it must not wait for the device."""
         return number
 
+    def meet(self) -> None:
+        """Wait on the host until every rank has read its files."""
+
     def on_writer(self, action: Callable[[], T]) -> T:
         """Run `action` on the rank that writes. Every rank gets its result, or its error."""
         return action()
@@ -115,6 +118,9 @@ class MeshWorker(Worker):
 
     def agree(self, number: int) -> int:
         return self.mesh.largest(number)
+
+    def meet(self) -> None:
+        self.mesh.meet_on_host()
 
     def on_writer(self, action: Callable[[], T]) -> T:
         return self.mesh.on_first(action)
