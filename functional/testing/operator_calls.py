@@ -119,14 +119,19 @@ def samples(
     }
 
 
-def values_and_grads(function: Callable[..., Tree], args: tuple[Any, ...], run: Run) -> dict[str, Tensor]:
-    """Every result, and every floating-point argument's gradient for fixed random cotangents."""
+def _tracked(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], dict[str, Tensor]]:
+    """The arguments with gradients switched on, and by path the tensors that have one."""
 
-    def tracked(leaf: Any) -> Any:
+    def track(leaf: Any) -> Any:
         return leaf.detach().requires_grad_() if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf
 
-    args, generator = tree.map(tracked, args), torch.Generator().manual_seed(1)
-    inputs = {path: leaf for path, leaf in tree.paths(args).items() if getattr(leaf, "requires_grad", False)}
+    args = tree.map(track, args)
+    return args, {path: leaf for path, leaf in tree.paths(args).items() if getattr(leaf, "requires_grad", False)}
+
+
+def values_and_grads(function: Callable[..., Tree], args: tuple[Any, ...], run: Run) -> dict[str, Tensor]:
+    """Every result, and every floating-point argument's gradient for fixed random cotangents."""
+    (args, inputs), generator = _tracked(args), torch.Generator().manual_seed(1)
     with torch.enable_grad():
         results = tree.leaves(function(*args, run=run))
     cotangents = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in results]
@@ -135,12 +140,26 @@ def values_and_grads(function: Callable[..., Tree], args: tuple[Any, ...], run: 
     return named | {f"gradient of argument {path}": grad for path, grad in zip(inputs, grads, strict=True)}
 
 
-def errors(sample: Sample, backend: str = "auto") -> dict[str, float]:
-    """The relative error of each result and gradient on `backend`, against the reference in float32."""
-    function, args = sample
+def errors(sample: Sample, backend: str = "auto", on_cpu: Sample | None = None) -> dict[str, float]:
+    """The relative error of each result and gradient on `backend`, against the reference in float32.
+
+    The reference runs on the sample's own device, or if that is not to be trusted, on the same sample `on_cpu`.
+    """
+    function, args = on_cpu or sample
     wide = tree.map(lambda leaf: widen(leaf) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf, args)
-    expected = values_and_grads(function, wide, Run("reference"))
-    return {
-        name: relative_error(got, expected[name])
-        for name, got in values_and_grads(function, args, Run(backend)).items()
-    }
+    expected, found = values_and_grads(function, wide, Run("reference")), values_and_grads(*sample, Run(backend))
+    return {name: _error(got.to(expected[name].device), expected[name]) for name, got in found.items()}
+
+
+def _error(got: Tensor, expected: Tensor) -> float:
+    """Whole numbers must be equal."""
+    return relative_error(got, expected) if got.is_floating_point() else float(not torch.equal(got, expected))
+
+
+def forward_and_backward(sample: Sample, run: Run) -> None:
+    """The sample's work alone, for timing it: the results serve as their own cotangents."""
+    function, args = sample
+    args, inputs = _tracked(args)
+    with torch.enable_grad():
+        results = tree.leaves(function(*args, run=run))
+    pull_back(results, [result.detach() for result in results], list(inputs.values()))

@@ -1,63 +1,88 @@
-"""What this machine has, which implementation serves each operator, and whether they give the right numbers."""
+"""What this machine has, which implementation serves each operator, and the report of whether they are right."""
 
 import logging
-import math
 import os
 import platform
+import shutil
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
-from functools import cache, partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ... import __version__, models
+from ... import __version__
 from ... import functional as F
 from ...functional.core import dispatch
-from ...functional.testing import operator_calls
-from ...models.testing import layer_calls
-from ..checkpoint import Checkpoint
-from ..checkpoint.dtypes import dtype_name
-from ..engine.completion import generate
-from ..settings import Settings
-from ..system.devices import choose_device, choose_dtype, device_count, device_module, device_name
-from ..training.train_step import Stepper
+from ..settings import checked_number
+from ..system import launch
+from ..system.devices import choose_device, device_count, device_module, device_name
+from .checks import FAILED, NO_KERNEL, NOT_CHECKED, PASSED, Check, run_checks
+from .collective_checks import check_collectives
 
 _PACKAGES = ("torch", "triton", "torch_npu", "triton-ascend", "numpy", "safetensors", "tokenizers", "huggingface_hub")
-_VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "ASCEND_RT_VISIBLE_DEVICES", "ASCEND_HOME_PATH"),
-    *("PYTORCH_NPU_ALLOC_CONF", "CPU_AFFINITY_CONF", "TRITON_INTERPRET", "OMP_NUM_THREADS"),
+_CANN_PACKAGES = ("pybind11", "attrs", "cffi", "cython", "decorator", "protobuf", "psutil", "scipy", "sympy")
+_NPU_PROGRAMS = ("npu-smi", "bishengir-compile", "bisheng", "g++", "clang++")
+_VARIABLE_PREFIXES = (
+    *("CUDA_VISIBLE_", "NCCL_", "PYTORCH_", "TRITON_", "GLOO_", "OMP_NUM_", "CPU_AFFINITY_"),
+    *("ASCEND_", "HCCL_", "ACLNN_", "TASK_QUEUE_", "MULTI_STREAM_"),
 )
-_STEPS, _NEW_TOKENS, _LENGTHS = 3, 8, (70, 5, 53)
-
-
-@dataclass
-class Check:
-    """`error` is the largest one found, in what `worst` names. A check that raised has `failure` instead."""
-
-    name: str
-    limit: float
-    passed: bool = False
-    error: float | None = None
-    worst: str | None = None
-    failure: str | None = None
-    notes: list[str] = field(default_factory=list)  # such as a back end declining, so that the reference ran
-    skipped: bool = False  # the back end did not serve the call, so the reference was compared with itself
 
 
 def diagnose(
-    device: str = "auto", backend: str = "auto", dtype: str = "bfloat16", check: bool = False
+    device: str = "auto", backend: str = "auto", dtype: str = "bfloat16", check: bool = False, *, nproc: int = 1
 ) -> dict[str, Any]:
-    """`deltafold doctor --json`: the `survey`, and with `check` also `checks`, `passed` and `skipped`."""
+    """What `deltafold doctor --json` prints.
+
+    Args:
+        device: The one to describe and check.
+        backend: The back end whose operators are checked.
+        dtype: What the checks compute in: bfloat16 or float32.
+        check: Whether to add `checks`, and their overall `status`: "passed", "failed" or "not checked".
+        nproc: The ranks to start for checking the collectives. Ranks that torchrun started are used as they are.
+    """
+    require_check_for_ranks(check, nproc, device)
     report = survey(device, backend)
     if not check:
         return report
-    results = [asdict(result) for result in run_checks(device, backend, dtype)]
-    passed, skipped = all(result["passed"] for result in results), sum(result["skipped"] for result in results)
-    return {**report, "dtype": dtype, "checks": results, "passed": passed, "skipped": skipped}
+    results = list(all_checks(device, backend, dtype, nproc))
+    status = overall_status(report, results)
+    checks = [
+        asdict(result)
+        | {"passed": result.status in (PASSED, NO_KERNEL), "skipped": result.status in (NOT_CHECKED, NO_KERNEL)}
+        for result in results
+    ]
+    summary = {"status": status, "passed": status == PASSED, "skipped": sum(check["skipped"] for check in checks)}
+    return {**report, "dtype": dtype, "checks": checks, **summary}
+
+
+def require_check_for_ranks(check: bool, nproc: int, device: str) -> None:
+    if nproc != 1 and not check:
+        raise F.InputError("--nproc starts ranks to check their collectives. Add --check.")
+    if nproc != 1:
+        launch.must_start(checked_number("--nproc", nproc, int, least=1), None, device)
+
+
+def all_checks(device: str, backend: str, dtype: str, nproc: int) -> Iterator[Check]:
+    yield from run_checks(device, backend, dtype)
+    if launch.rank_count(nproc) == 1:
+        return
+    try:
+        starts = launch.must_start(nproc, None, device)
+        yield from launch.spawn(nproc, check_collectives, device) if starts else check_collectives(device)
+    except Exception:
+        yield Check("the ranks' mesh", 0.0, failure=traceback.format_exc(-4).rstrip())
+
+
+def overall_status(report: dict[str, Any], results: Iterable[Check]) -> str:
+    """A note in the `report` says that a device or a part of its back end did not load, which is then not checked."""
+    statuses = {result.status for result in results}
+    if FAILED in statuses:
+        return FAILED
+    return NOT_CHECKED if NOT_CHECKED in statuses or report["notes"] else PASSED
 
 
 def survey(device_choice: str, backend: str) -> dict[str, Any]:
@@ -78,8 +103,11 @@ def survey(device_choice: str, backend: str) -> dict[str, Any]:
             "system": platform.platform(),
             **{name: _version(name) for name in _PACKAGES},
             "cuda": torch.version.cuda,
+            **(_npu_stack() if _version("torch_npu") else {}),
         },
-        "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        "environment": {
+            name: value for name, value in sorted(os.environ.items()) if name.startswith(_VARIABLE_PREFIXES)
+        },
         "devices": {**dict(devices), "cpu": device_name(torch.device("cpu"))},
         "device": str(device),
         "backend": served_by,
@@ -88,99 +116,14 @@ def survey(device_choice: str, backend: str) -> dict[str, Any]:
     }
 
 
-def run_checks(device_choice: str, backend: str, dtype_choice: str) -> Iterator[Check]:
-    """Each training operator against its reference, forward and backward; then steps of training and decoding."""
-    device = choose_device(device_choice)
-    dtype = choose_dtype(dtype_choice, device)
-    if dtype not in (torch.bfloat16, torch.float32):
-        raise F.InputError(
-            f"--dtype {dtype_choice} cannot be checked, because it cannot train. Use bfloat16 or float32."
-        )
-    limit, inputs = operator_calls.TOLERANCES[dtype], cache(partial(layer_calls.samples, device, dtype))
-    names = layer_calls.samples("meta", dtype)
-    common = {"steps": _STEPS, "lr": 1e-3, "warmup": 0, "schedule": "constant"}
-    runs = {
-        "training: experts, MTP": (_small("tiny-moe"), common),
-        "training: LoRA, remat, TV": (
-            _small("tiny"),
-            {**common, "lora_rank": 8, "remat": True, "mtp_depth": 2, "mtp_loss": "tv"},
-        ),
-    }
-    # Large weights give every layer a say. Each token takes all experts, so that no rounding can change a route.
-    decodes = {
-        "decoding": (_small("tiny", tied_head=False, init_std=0.1), 0),
-        "decoding: experts, drafts": (_small("tiny-moe", experts=2, init_std=0.1), 2),
-    }
-    with nullcontext() if device.type == "cpu" else device_module(device).device(device):
-        for name in names:
-            yield _checked(name, limit, lambda name=name: operator_calls.errors(inputs()[name], backend))  # type: ignore[misc]
-        for name, (config, options) in runs.items():  # errors add up over layers and steps
-            yield _checked(name, 5 * limit, partial(_training_errors, config, options, device, backend, dtype))
-        for name, (config, drafts) in decodes.items():
-            yield _checked(name, 10 * limit, partial(_decoding_errors, config, drafts, device, backend, dtype))
-
-
-def _checked(name: str, limit: float, measure: Callable[[], dict[str, float]]) -> Check:
-    with dispatch.recording() as calls:
-        try:
-            errors = measure()
-        except Exception:  # the report must go on, and say where this one broke
-            return Check(name, limit, failure=traceback.format_exc(-4).rstrip(), notes=list(calls.declined.values()))
-    notes = list(calls.declined.values())
-    if broken := [what for what, error in errors.items() if not math.isfinite(error)]:
-        return Check(name, limit, failure=f"{broken[0]} is not finite", notes=notes)
-    worst = max(errors, key=errors.__getitem__)
-    passed = errors[worst] <= limit
-    skipped = passed and (name in calls.declined or not calls.served)
-    return Check(name, limit, passed, errors[worst], worst, notes=notes, skipped=skipped)
-
-
-def _small(preset: str, **changes: Any) -> models.Config:
-    """One block of each kind, with the released models' head sizes, for which the kernels are tuned."""
-    sizes = {"delta_key_heads": 1, "delta_value_heads": 2, "delta_key_dim": 128, "delta_value_dim": 128}
-    config = models.preset(preset, heads=2, kv_heads=1, head_dim=256, rotary_dim=64, **sizes, **changes)
-    return replace(config, blocks=config.blocks[-2:])
-
-
-def _documents() -> list[list[int]]:
-    generator = torch.Generator().manual_seed(0)
-    return [torch.randint(256, (length,), generator=generator).tolist() for length in _LENGTHS]
-
-
-def _training_errors(
-    config: models.Config, options: dict[str, Any], device: torch.device, backend: str, dtype: torch.dtype
-) -> dict[str, float]:
-    """Losses, gradient norms and the fall of the loss, against the reference in float32 on the CPU."""
-    batch = F.pack(_documents(), 80)
-
-    def curve(**where: Any) -> dict[str, float]:
-        stepper = Stepper(config, Settings(**options, **where))
-        steps = [reading.wait() for reading in [stepper.step(batch) for _ in range(_STEPS)]]
-        figures = {f"{name} of step {step['step']}": step[name] for step in steps for name in ("loss", "grad_norm")}
-        return figures | {"the fall of the loss": steps[0]["loss"] - steps[-1]["loss"]}
-
-    expected = curve(device="cpu", backend="reference", dtype="float32")
-    found = curve(device=str(device), backend=backend, dtype=dtype_name(dtype))
-    return {name: abs(found[name] / value - 1) for name, value in expected.items()}
-
-
-def _decoding_errors(
-    config: models.Config, drafts: int, device: torch.device, backend: str, dtype: torch.dtype
-) -> dict[str, float]:
-    """How far each greedy token's logit lies below the best, in standard deviations of the reference's logits.
-
-    Tokens themselves may differ at a near tie.
-    """
-    params, prompts = models.init(config, dtype=dtype), _documents()
-    model = Checkpoint(config, F.tree.map(lambda leaf: leaf.to(device), params))
-    done = generate(model, prompts, _NEW_TOKENS, drafts, stop_tokens=(), run=F.Run(backend))
-    batch = F.pack([prompt + request.tokens for prompt, request in zip(prompts, done, strict=True)])
-    logits = models.logits(config, F.tree.map(torch.Tensor.float, params), batch, run=F.Run("reference"))
-    errors = {}
-    for prompt, request, rows in zip(prompts, done, F.unpack(batch, logits), strict=True):
-        for number, (token, row) in enumerate(zip(request.tokens, rows[len(prompt) - 1 : -1], strict=True), 1):
-            errors[f"token {number} after a prompt of {len(prompt)}"] = float((row.max() - row[token]) / row.std())
-    return errors
+def _npu_stack() -> dict[str, str | None]:
+    """What CANN and triton-ascend need besides. CANN's folder is named after its version."""
+    home = os.environ.get("ASCEND_HOME_PATH")
+    packages, programs = (
+        {name: _version(name) for name in _CANN_PACKAGES},
+        {name: shutil.which(name) for name in _NPU_PROGRAMS},
+    )
+    return {"CANN": home and str(Path(home).resolve()), **packages, **programs}
 
 
 def _devices(kind: str, notes: list[str]) -> list[tuple[str, str]]:

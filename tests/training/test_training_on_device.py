@@ -41,4 +41,4 @@ def test_a_step_never_waits_for_the_device(device, preset):
 def test_doctor_passes(device):
     report = runtime.diagnose(str(device), check=True)
     assert report["backend"] != "reference"
-    assert [check for check in report["checks"] if not check["passed"]] == []
+    assert [check for check in report["checks"] if check["status"] != "passed"] == []
