@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from urllib.parse import parse_qs, urlparse
 
 import pytest
-from modelscope_hub import set_default_config
 
 from deltafold import functional as F
 from deltafold import models, runtime
@@ -32,6 +31,8 @@ def revisions(tmp_path_factory):
 
 @pytest.fixture
 def hub(revisions, tmp_path, monkeypatch):
+    from modelscope_hub import set_default_config  # a host that runs only the device tests need not have it
+
     state = SimpleNamespace(fetched=[], refuses=False)
 
     class Handler(BaseHTTPRequestHandler):
