@@ -14,7 +14,8 @@ from ...triton.kernels.sums import sum_block, summing_tile
 from ...triton.launch import ceil_div, launch, power_of_two
 from ...triton.tiling import summing_spans, wide
 
-COLUMNS, HIGHEST_RANK = 256, 64
+COLUMNS = 256
+HIGHEST_RANK = 32  # at 64 the partial sums are a quarter of the cotangent, and two plain matmuls are faster
 ROWS, SUMMED_ROWS, PROGRAMS = 64, 16, 528
 STAGES = 3
 
