@@ -121,7 +121,7 @@ def train_each(runs):
 
 
 def test_muon_follows_one_process(settings):
-    """In float32. Muon magnifies small singular values and their rounding, which in bfloat16 hides a mesh's faults."""
+    """In float32, since in bfloat16 the rounding of one process already moves the last gradient norm by 3%."""
     alone = dataclasses.replace(settings(optimizer="muon"), dtype="float32")
     runs = [on_mesh(alone, "fsdp=2", out="fsdp", batch=2), on_mesh(alone, "tp=2", out="tp")]
     assert_follow_one_process(alone, *run_on(2, train_each, runs))
