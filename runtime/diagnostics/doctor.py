@@ -71,8 +71,8 @@ def all_checks(device: str, backend: str, dtype: str, nproc: int) -> Iterator[Ch
     if launch.rank_count(nproc) == 1:
         return
     try:
-        starts = launch.must_start(nproc, None, device)
-        yield from launch.spawn(nproc, check_collectives, device) if starts else check_collectives(device)
+        started = launch.were_started()
+        yield from check_collectives(device) if started else launch.spawn(nproc, check_collectives, device)
     except Exception:
         yield Check("the ranks' mesh", 0.0, failure=traceback.format_exc(-4).rstrip())
 
