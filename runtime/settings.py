@@ -8,8 +8,9 @@ import os
 import reprlib
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
+from datetime import date
 from numbers import Integral, Real
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -285,6 +286,11 @@ def _checked(option: Field[Any], value: Any) -> Any:
     """`value` in the one form that is stored and compared: paths as strings, and numbers in their option's type."""
     rule = RULES[option.name]
     said = f"{flag(option.name)} {value!r}"
+    if option.name in ("model", "optimizer", "objective", "data") and _is_python_object(value):
+        _refuse(
+            f"`Settings.{option.name}` takes only names. Pass this {type(value).__name__} as an argument of its own: "
+            f"runtime.train(settings, {option.name}=...)"
+        )
     if rule.kind is list:
         several = isinstance(value, Sequence) and not isinstance(value, str)
         return tuple(user_path(path, flag(option.name)) for path in (value if several else [value]))
@@ -310,6 +316,13 @@ def _checked(option: Field[Any], value: Any) -> Any:
     if rule.choices and value not in rule.choices:
         _refuse(f"{said} is unknown. Choose one of: {', '.join(rule.choices)}.")
     return value
+
+
+def _is_python_object(value: Any) -> bool:
+    """Whether `value` is a model, a function or records, which only a script can give."""
+    if isinstance(value, list | tuple) and value:
+        return callable(value[0]) or isinstance(value[0], Mapping)
+    return not isinstance(value, str | bytes | os.PathLike | int | float | list | tuple | dict | date | None)
 
 
 def user_path(path: PathName, name: str = "the path") -> str:

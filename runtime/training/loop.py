@@ -65,6 +65,7 @@ class Loop:
         self.origin = origin(portable_name(str(self.settings.model)), stepper.source, heads, self.worker.mesh)
         self.saved = 0
         self.asked_to_stop = False
+        self.callback_error: Exception | None = None
         self.initial_eval_loss: float | None = None
         self.best: dict[str, Any] | None = None
         self.last: dict[str, Any] = {}
@@ -98,6 +99,8 @@ class Loop:
         if stop:
             how = "the same call and resume=True" if self.given.defines_run else resume_command(self.out, self.settings)
             log.info("stopped after step %d. Continue with: %s", self.saved, how)
+        if self.callback_error:
+            raise self.callback_error
         if stop > _BY_SIGNAL:
             exit_for(stop - _BY_SIGNAL)
         return Result(self.out, folder, metrics, self.settings, self.out / BEST if self.best else None)
@@ -173,10 +176,15 @@ class Loop:
         if self.worker.writes:
             self.folder.log(metrics)
             show(metrics)
-        if self.given.on_step is not None:
-            model = [self.stepper.model()] if self.given.shows_model else []
-            if self.given.on_step(dict(metrics), *model) is True:
-                self.asked_to_stop = True
+        if self.given.on_step is None or self.callback_error:
+            return
+        model = [self.stepper.model()] if self.given.shows_model else []
+        try:
+            self.asked_to_stop |= self.given.on_step(dict(metrics), *model) is True
+        except Exception as error:
+            if model and self.worker.ranks > 1:  # the other ranks may be waiting for this one inside the callback
+                raise
+            self.asked_to_stop, self.callback_error = True, error  # it is raised once the run is saved
 
     def _state(self) -> dict[str, Any]:
         """The step is the schedule's position, the data's position and dropout's key, all in one."""

@@ -214,6 +214,9 @@ def _with_metrics(loss: Callable[..., Any]) -> LossFunction:
     def checked(params: Tree, batch: Any, *, run: F.Run) -> Loss:
         result = loss(params, batch, run=run)
         value, metrics = result if isinstance(result, tuple) else (result, {})
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise F.InputError(f"`loss` must return a scalar tensor, or that and a dict of tensors, not {found}")
         if not isinstance(metrics, dict) or not all(isinstance(metric, Tensor) for metric in metrics.values()):
             raise F.InputError("a loss must return a scalar tensor, or that and a dict of tensors to log")
         return value, metrics

@@ -166,6 +166,33 @@ def test_a_wrong_argument_is_refused_in_pythons_words(scripted, dense, records, 
     assert "--" not in str(refusal.value) and os.listdir() == []
 
 
+@pytest.mark.parametrize(
+    "given",
+    [{"model": models.preset("tiny")}, {"optimizer": F.adamw}, {"optimizer": F.sgd(0.1)}, {"data": [{"text": "a"}]}],
+)
+def test_an_object_among_the_settings_is_sent_to_its_argument(given):
+    with pytest.raises(F.InputError, match=rf"runtime\.train\(settings, {next(iter(given))}=\.\.\.\)"):
+        runtime.Settings(**given)
+
+
+def test_a_loss_that_is_no_scalar_is_refused(settings):
+    with pytest.raises(F.InputError, match=r"`loss` must return a scalar .* shape \(2,\)"):
+        runtime.train(settings(), loss=lambda config, params, batch, **_: params["norm"][:2])
+
+
+def test_a_callback_that_raises_loses_no_step(settings):
+    def fail_at_2(metrics):
+        if metrics["step"] == 2:
+            raise KeyError("mine")
+
+    run = settings(steps=4, save_every=0)
+    with pytest.raises(KeyError, match="mine"):
+        runtime.train(run, on_step=fail_at_2)
+    assert os.listdir(Path(run.out, "checkpoints")) == ["step-2"]
+    resumed, unbroken = runtime.train(dataclasses.replace(run, resume=True)), runtime.train(settings(steps=4))
+    assert_identical(leaves(resumed.folder), leaves(unbroken.folder))
+
+
 def test_a_layer_that_is_not_registered_is_refused_before_the_run(scripted, dense, records):
     config = dataclasses.replace(runtime.load(dense).config, blocks=((dataclasses.replace(models.MLP, name="mine"),),))
     with pytest.raises(F.InputError, match=r"not registered: 'mine'.* models\.register") as refusal:
