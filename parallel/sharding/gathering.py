@@ -99,10 +99,12 @@ class _Packet:
     def unpack(self, by_rank: Tensor) -> None:
         if len(self.sources) > 1:
             self.storage.resize_(self.bytes)
+            sizes, targets = self.sizes, self.targets
             # A GPU splits bytes in one fused kernel. An NPU makes a strided copy of each leaf, which words speed up.
-            word = torch.int32 if on_ascend(by_rank) and not any(size % 4 for size in self.sizes) else BYTE
-            sizes, targets = [size // word.itemsize for size in self.sizes], [x.view(word) for x in self.targets]
-            torch.split_with_sizes_copy(by_rank.view(word), sizes, 1, out=targets)
+            if on_ascend(by_rank) and not any(size % 4 for size in sizes):
+                by_rank, sizes = by_rank.view(torch.int32), [size // 4 for size in sizes]
+                targets = [target.view(torch.int32) for target in targets]
+            torch.split_with_sizes_copy(by_rank, sizes, 1, out=targets)
 
 
 class Gathered:
