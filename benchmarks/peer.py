@@ -40,7 +40,7 @@ from torch.nn.functional import softplus
 from torch.nn.utils.rnn import pad_sequence
 from workloads import (
     DEFAULT_LENGTH,
-    DEFAULT_STEPS,
+    DEFAULT_LORA_RANKS,
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
     WORKLOADS,
@@ -205,7 +205,9 @@ def main() -> int:
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
     args = parser.parse_args()
     parts = {name: partial(workload, name, args.warm) for name in WORKLOADS}
-    parts |= {f"default-{name}": partial(default_step, name, rank, args.warm) for name, rank in DEFAULT_STEPS.items()}
+    parts |= {
+        f"default-{name}": partial(default_step, name, rank, args.warm) for name, rank in DEFAULT_LORA_RANKS.items()
+    }
     parts |= {f"mixer-{count}": partial(mixer, count, True) for count in MIXER_DOCUMENTS}
     parts |= {f"grouped-{count}": partial(mixer, count, False) for count in MIXER_DOCUMENTS}
     if args.chats:

@@ -17,7 +17,7 @@ from decoding import random_model
 from torch.profiler import ProfilerActivity, profile
 from workloads import (
     DEFAULT_LENGTH,
-    DEFAULT_STEPS,
+    DEFAULT_LORA_RANKS,
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
     WARM_STEPS,
@@ -42,11 +42,15 @@ from deltafold.runtime.training.train_step import Stepper
 PROFILED_STEPS = 6
 
 
+def settings_with(**changes: Any) -> runtime.Settings:
+    """What the peer can do too: lean precision, and no multi-token prediction."""
+    return runtime.Settings(**{"steps": 1000, "lr": 1e-5, "precision": "lean", "mtp_depth": 0, **changes})
+
+
 def stepper_for(workload: str, **changes: Any) -> Stepper:
     gc.collect()
     chosen = WORKLOADS[workload]
-    options = {"steps": 1000, "lr": 1e-5, "precision": "lean", "mtp_depth": 0, "lora_rank": chosen.lora_rank, **changes}
-    return Stepper(chosen.config, runtime.Settings(batch=chosen.rows, **options))
+    return Stepper(chosen.config, settings_with(**{"batch": chosen.rows, "lora_rank": chosen.lora_rank, **changes}))
 
 
 def kernel_times(stepper: Stepper, batches: list[F.Batch], listed: int) -> float:
@@ -106,7 +110,7 @@ def default_step(preset: str, lora_rank: int, chats: Path | None) -> None:
     if chats:
         loads[" chats"] = chat_batches(chats, 1, DEFAULT_LENGTH, steps=40)
     for jit in True, False:
-        settings = runtime.Settings(steps=1000, lr=1e-5, precision="lean", mtp_depth=0, lora_rank=lora_rank, jit=jit)
+        settings = settings_with(lora_rank=lora_rank, jit=jit)
         stepper = Stepper(random_model(preset, False, torch.device("cuda")), settings)
         gc.collect()
         torch.cuda.empty_cache()
@@ -132,7 +136,7 @@ def options(name: str, *variants: dict[str, Any]) -> None:
 def wider_models() -> None:
     loads = {"qwen3.5-2b": (0, random_documents(2, 8192, 2500)), "qwen3.5-9b": (16, random_batches(2))}
     for preset, (rank, batches) in loads.items():
-        settings = runtime.Settings(steps=1000, lr=1e-5, precision="lean", mtp_depth=0, lora_rank=rank, batch=2)
+        settings = settings_with(lora_rank=rank, batch=2)
         stepper = Stepper(models.preset(preset), settings)
         for batch in batches:  # cuDNN plans for each new length
             stepper.step(batch).wait()
@@ -212,7 +216,7 @@ def main() -> int:
         "mixed": lambda: [options(name, {"precision": "mixed"}) for name in ("moe-4-layers", "lora-4b")],
         "remat": recomputed_lora,
         "dropout": partial(options, "lora-4b", {"lora_rank": 64, "lora_dropout": 0.05}),
-        "default": lambda: [default_step(*model, args.chats) for model in DEFAULT_STEPS.items()],
+        "default": lambda: [default_step(*model, args.chats) for model in DEFAULT_LORA_RANKS.items()],
         "wider": wider_models,
         "attention": packed_attention,
     }

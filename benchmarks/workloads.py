@@ -18,7 +18,8 @@ from deltafold import functional as F
 from deltafold import models, runtime
 
 LENGTH = 4096
-DEFAULT_LENGTH, DEFAULT_STEPS = 2048, {"qwen3.5-0.8b": 0, "qwen3.5-4b": 16}  # each model's LoRA rank
+DEFAULT_LENGTH = 2048
+DEFAULT_LORA_RANKS = {"qwen3.5-0.8b": 0, "qwen3.5-4b": 16}  # the models whose default step is timed
 MIXER_TOKENS, MIXER_DOCUMENTS = 16384, (1, 4, 32)
 WARM_STEPS, TIMED_STEPS = 3, 8
 

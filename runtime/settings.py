@@ -319,7 +319,7 @@ def _checked(option: Field[Any], value: Any) -> Any:
 
 
 def _is_python_object(value: Any) -> bool:
-    """Whether `value` is a model, a function or records, which only a script can give."""
+    """Whether `value` is a model, a function or records, rather than a scalar or a date that YAML may have read."""
     if isinstance(value, list | tuple) and value:
         return callable(value[0]) or isinstance(value[0], Mapping)
     return not isinstance(value, str | bytes | os.PathLike | int | float | list | tuple | dict | date | None)

@@ -6,5 +6,5 @@ NATIVE_BACKENDS = {"cuda": "triton", "npu": "ascend", "cpu": "cpu"}
 
 
 def on_ascend(x: Tensor) -> bool:
-    """For the few lines of plain torch that an NPU needs spelled in another way, whichever back end runs."""
+    """Whether `x` is on an NPU, where a few lines of plain torch need other operators on any back end."""
     return NATIVE_BACKENDS.get(x.device.type) == "ascend"

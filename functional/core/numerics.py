@@ -36,7 +36,7 @@ def fold(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little") >> 1
 
 
-def _high_bits(x: Tensor, shift: int) -> Tensor:
+def _shift_right(x: Tensor, shift: int) -> Tensor:
     """The logical right shift of an int32."""
     # An NPU has `>>` only as a legacy graph operator. With the low bits cleared, the division is exact even in float32.
     shifted = (x & -(1 << shift)) // (1 << shift) if on_ascend(x) else x >> shift
@@ -45,9 +45,9 @@ def _high_bits(x: Tensor, shift: int) -> Tensor:
 
 def scramble(counter: Tensor) -> Tensor:
     """Random bits as a function of an int32 counter, the same on every device."""
-    x = (counter ^ _high_bits(counter, 16)) * MIX_FIRST
-    x = (x ^ _high_bits(x, 15)) * MIX_SECOND
-    return x ^ _high_bits(x, 16)
+    x = (counter ^ _shift_right(counter, 16)) * MIX_FIRST
+    x = (x ^ _shift_right(x, 15)) * MIX_SECOND
+    return x ^ _shift_right(x, 16)
 
 
 def round_stochastically(x: Tensor, key: Tensor) -> Tensor:

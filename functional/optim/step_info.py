@@ -47,14 +47,17 @@ def _norms(leaves: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
     # torch_npu would first copy the whole list to `dtype`, and with a legacy graph operator. So small leaves are
     # joined, to save launches, and large ones are cut.
     room = most = NPU_NORM_BYTES // (dtype.itemsize + leaves[0].itemsize)
-    runs: list[list[Tensor]] = [[]]
+    buckets: list[list[Tensor]] = [[]]
     for piece in (piece for leaf in leaves for piece in leaf.view(-1).split(most)):
         if len(piece) > room:
-            runs.append([])
+            buckets.append([])
             room = most
-        runs[-1].append(piece)
+        buckets[-1].append(piece)
         room -= len(piece)
-    return [torch.linalg.vector_norm(run[0] if len(run) == 1 else torch.cat(run), dtype=dtype) for run in runs]
+    return [
+        torch.linalg.vector_norm(bucket[0] if len(bucket) == 1 else torch.cat(bucket), dtype=dtype)
+        for bucket in buckets
+    ]
 
 
 class StepInfo:

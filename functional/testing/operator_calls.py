@@ -152,7 +152,7 @@ def errors(sample: Sample, backend: str = "auto", on_cpu: Sample | None = None) 
 
 
 def _error(got: Tensor, expected: Tensor) -> float:
-    """Whole numbers must be equal."""
+    """The relative error of floats. For integers it is 0 if all are equal, and otherwise 1."""
     return relative_error(got, expected) if got.is_floating_point() else float(not torch.equal(got, expected))
 
 

@@ -131,7 +131,7 @@ class Mesh:
         dist.all_reduce(value, dist.ReduceOp.MAX, group=self.host_group)
         return int(value)
 
-    def meet_on_host(self) -> None:
+    def host_barrier(self) -> None:
         """Wait for all ranks, after work that may take each a different time.
 
         HCCL connects a group at its first collective, and gives up on a rank that is still reading its files.

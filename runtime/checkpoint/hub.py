@@ -34,15 +34,16 @@ def revision_of(repository: str, folder: Path, asked: str | None) -> str:
     return (asked or modelscope.DEFAULT_REVISION) if is_on_modelscope(repository) else folder.name
 
 
-def is_commit(revision: object) -> bool:
-    return isinstance(revision, str) and bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+def is_recorded_revision(repository: str, revision: object) -> bool:
+    """Whether `revision` has the form that `revision_of` gives for this repository."""
+    return isinstance(revision, str) and (is_on_modelscope(repository) or bool(re.fullmatch(r"[0-9a-f]{40}", revision)))
 
 
 def locate(name: str | os.PathLike[str], expected: str, revision: str | None = None) -> Path:
     """The folder that `name` means. That of a hub repository may lack the weights."""
-    if is_hub_id(name) and is_on_modelscope(str(name)):
-        return modelscope.download(str(name), revision, skip=[*_WEIGHTS, "*.onnx"])
     if is_hub_id(name):
+        if is_on_modelscope(str(name)):
+            return modelscope.download(str(name), revision, skip=[*_WEIGHTS, "*.onnx"])
         return _snapshot(str(name), revision)
     path = Path(os.path.abspath(user_path(name))) if name != "" else None
     if path and os.path.isdir(path):
@@ -106,7 +107,7 @@ def _cached_snapshot(repository: str, revision: str | None) -> Path | None:
 def _commit(repository: str, revision: str | None) -> str | None:
     """The commit that the repository's config comes from, which is the one that transformers loads.
 
-    A mirror may describe a newer commit than the one whose files it holds, so its description is not asked.
+    A mirror's model info may name a commit whose files it does not have, so that is not used.
     """
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError

@@ -125,8 +125,8 @@ def describe(
     folder = None if adapter is None else locate_adapter(adapter)
     settings = {} if folder is None else read_json(folder / ADAPTER_CONFIG)
     trained_on = settings.get("revision") if settings.get("base_model_name_or_path") == source else None
-    if revision is None and isinstance(trained_on, str) and hub.is_hub_id(source):
-        revision = trained_on if hub.is_commit(trained_on) or hub.is_on_modelscope(str(source)) else None
+    if revision is None and hub.is_hub_id(source) and hub.is_recorded_revision(str(source), trained_on):
+        revision = trained_on
     found = _describe_model(source, weights, revision)
     if revision not in (None, found.revision) and not hub.is_hub_id(source):
         raise F.InputError(f"the revision {revision!r} cannot apply to {source}: only a hub model has revisions")

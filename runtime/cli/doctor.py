@@ -43,7 +43,7 @@ def doctor(
         print(json.dumps(report, indent=2), flush=True)
         status = report.get("status")
     else:
-        reports.require_check_for_ranks(check, nproc, device)
+        reports.check_nproc(check, nproc, device)
         report, status = reports.survey(device, backend), None
         print(printable(_as_text(report)), flush=True)
         if check:

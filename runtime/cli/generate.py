@@ -248,7 +248,7 @@ def _load(
     )
     if plan is None:
         return ckpt, run
-    plan.mesh.meet_on_host()
+    plan.mesh.host_barrier()
     if plan.mesh.layout.tp * plan.mesh.layout.ep == 1:
         log.warning("every rank will repeat the same work. --mesh tp=N splits the model over N ranks.")
     params, run = plan.local(ckpt.params, run)

@@ -145,7 +145,7 @@ def _load(model: DecisionModel, worker: Worker) -> Tree:
     model_and_adapter = load(
         settings.model, dtype, worker.device, settings.adapter, worker.plan, settings.seed, revision=settings.revision
     )
-    worker.meet()
+    worker.host_barrier()
     return model_and_adapter.params
 
 

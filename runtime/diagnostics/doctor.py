@@ -44,7 +44,7 @@ def diagnose(
         check: Whether to add `checks`, and their overall `status`: "passed", "failed" or "not checked".
         nproc: The ranks to start for checking the collectives. Ranks that torchrun started are used as they are.
     """
-    require_check_for_ranks(check, nproc, device)
+    check_nproc(check, nproc, device)
     report = survey(device, backend)
     if not check:
         return report
@@ -59,11 +59,13 @@ def diagnose(
     return {**report, "dtype": dtype, "checks": checks, **summary}
 
 
-def require_check_for_ranks(check: bool, nproc: int, device: str) -> None:
-    if nproc != 1 and not check:
+def check_nproc(check: bool, nproc: int, device: str) -> None:
+    """Refuse a number of ranks that has nothing to check, or that this host cannot start."""
+    if nproc == 1:
+        return
+    if not check:
         raise F.InputError("--nproc starts ranks to check their collectives. Add --check.")
-    if nproc != 1:
-        launch.must_start(checked_number("--nproc", nproc, int, least=1), None, device)
+    launch.must_start(checked_number("--nproc", nproc, int, least=1), None, device)
 
 
 def all_checks(device: str, backend: str, dtype: str, nproc: int) -> Iterator[Check]:
@@ -117,12 +119,10 @@ def survey(device_choice: str, backend: str) -> dict[str, Any]:
 
 
 def _npu_stack() -> dict[str, str | None]:
-    """What CANN and triton-ascend need besides. CANN's folder is named after its version."""
+    """CANN's folder, whose name has its version, and the packages and programs that it and triton-ascend need."""
     home = os.environ.get("ASCEND_HOME_PATH")
-    packages, programs = (
-        {name: _version(name) for name in _CANN_PACKAGES},
-        {name: shutil.which(name) for name in _NPU_PROGRAMS},
-    )
+    packages = {name: _version(name) for name in _CANN_PACKAGES}
+    programs = {name: shutil.which(name) for name in _NPU_PROGRAMS}
     return {"CANN": home and str(Path(home).resolve()), **packages, **programs}
 
 

@@ -1,4 +1,4 @@
-"""Sample calls of what an NPU's documents leave in doubt, spelled as the library spells them."""
+"""Sample calls, in the library's own types and layouts, of operators whose support an NPU's documents leave unclear."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -38,7 +38,8 @@ def doubtful_calls(device: torch.device, dtype: torch.dtype) -> dict[str, Sample
         keys = position_keys(seeds, torch.arange(2, device=device).expand(len(seeds), 2), 3, run=run)
         return [keys, draw(weights.detach().float(), keys[..., 0], run=run)]
 
-    places, window = torch.randperm(64, generator=generator)[:40].to(device), F.pack([[0] * 150], device=device).context
+    places = torch.randperm(64, generator=generator)[:40].to(device)
+    context = F.pack([[0] * 150], device=device).context
     sizes = {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, "tied_head": False, "mtp_heads": 0}
     config = replace(models.preset("tiny", **sizes), blocks=((models.ATTENTION,),))
     return {
@@ -57,7 +58,7 @@ def doubtful_calls(device: torch.device, dtype: torch.dtype) -> dict[str, Sample
         ),
         "attention, sliding window": (
             partial(F.attention, window=40),
-            (*(random(1, 150, heads, 256) for heads in (4, 2, 2)), window),
+            (*(random(1, 150, heads, 256) for heads in (4, 2, 2)), context),
         ),
         "paged_attention": (
             partial(_paged_attention, config),

@@ -227,7 +227,7 @@ class Estimator:
             features += tp * (config.hidden_size + config.experts * 12 / self.width)
             if layout.ep > 1 or self.adapts_experts or self.on_npu:
                 features += config.experts_per_token * (tp * config.hidden_size + config.expert_size)
-        if self.on_npu:  # its kernels keep what CUDA's find again: each last projection's input, and the convolution
+        if self.on_npu:  # CUDA recomputes the last projection's input and the convolution, but Ascend keeps them
             features += sum(
                 w.shape[-1] for w in self.projections[layer] if w.axes[-1] in SPLIT_AXES and len(w.shape) == 2
             )

@@ -74,7 +74,7 @@ def _evaluate_on_rank(settings: Settings, given: Given, source: Source | None) -
             params = load(settings.model, dtype, *where, revision=settings.revision).params
         else:
             params = _given_params(given.model, source.config, settings, dtype, worker)
-        worker.meet()
+        worker.host_barrier()
         model = LiveModel(0, source, objective.settings, lambda: params, worker.plan)
         scores = mean_metrics(objective.held_out_loss, params, data, objective, worker, model)
     if not math.isfinite(scores["loss"]):

@@ -88,7 +88,7 @@ class Stepper:
             self._loss = self._held_out_loss = _users_loss(loss, config, resolved, worker)
 
         self.weights = weights = load_weights(source, resolved, worker, held, given.trainable)
-        worker.meet()
+        worker.host_barrier()
         self.objective.audit({path: param.shape for path, param in weights.spec.items()}, weights.frozen)
         self.optimizer, self.state = make_optimizer(resolved, given, rate, weights, worker)
         self.done = 0

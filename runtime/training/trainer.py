@@ -127,7 +127,7 @@ def _train_on_rank(settings: Settings, given: Given, config: models.Config | Non
             loop = Loop(stepper, record, given, folder, data, held_out)
             if done:
                 loop.restore(done)
-            worker.meet()
+            worker.host_barrier()
             _announce(stepper, record, data)
             return loop.run()
 

@@ -74,7 +74,7 @@ class Worker:
         """The largest of the ranks' numbers. It is asked every step, so it must not wait for the device."""
         return number
 
-    def meet(self) -> None:
+    def host_barrier(self) -> None:
         """Wait on the host until every rank has read its files."""
 
     def on_writer(self, action: Callable[[], T]) -> T:
@@ -119,8 +119,8 @@ class MeshWorker(Worker):
     def agree(self, number: int) -> int:
         return self.mesh.largest(number)
 
-    def meet(self) -> None:
-        self.mesh.meet_on_host()
+    def host_barrier(self) -> None:
+        self.mesh.host_barrier()
 
     def on_writer(self, action: Callable[[], T]) -> T:
         return self.mesh.on_first(action)

@@ -63,6 +63,6 @@ def test_ranks_meet_on_the_host_between_loading_and_their_first_collective(tmp_p
             owner, name, lambda *args, **keywords: (events.append(name), real(*args, **keywords))[1]
         )
 
-    with noting(train_step, "load_weights"), noting(Mesh, "meet_on_host"), noting(Group, "_start"):
+    with noting(train_step, "load_weights"), noting(Mesh, "host_barrier"), noting(Group, "_start"):
         runtime.train(runtime.Settings(steps=1, seq_len=16, batch=1, out=tmp_path / "run", device="cpu"))
-    assert events[:2] == ["load_weights", "meet_on_host"] and "_start" in events
+    assert events[:2] == ["load_weights", "host_barrier"] and "_start" in events

@@ -136,7 +136,7 @@ def mixer(
     return Kernel(_net_forward, _net_backward)(projected, gates, *small, context, key_dim, eps)
 
 
-def _runs(joined: Tensor, heads: DeltaHeads) -> tuple[Tensor, ...]:
+def _split_columns(joined: Tensor, heads: DeltaHeads) -> tuple[Tensor, ...]:
     """Views of the columns `[q k | v | z]`. The convolution's taps have no z."""
     return joined.tensor_split((2 * heads.key_heads * heads.key_dim, heads.channels), -1)
 
@@ -149,7 +149,7 @@ def _gates(gates: Tensor, a_log: Tensor, dt_bias: Tensor) -> Gates:
 def _net_forward(*args: Any) -> tuple[Tensor, Saved]:
     projected, gates, weight, norm, a_log, dt_bias, context, key_dim, eps = args
     heads, taps = DeltaHeads.of({"a_log": a_log, "conv": weight, "norm": norm}, key_dim), conv.by_lag(weight)
-    (*inputs, z), (qk_taps, v_taps, _) = _runs(token_rows(projected), heads), _runs(taps, heads)
+    (*inputs, z), (qk_taps, v_taps, _) = _split_columns(token_rows(projected), heads), _split_columns(taps, heads)
     qk, v = conv.forward(inputs[0], qk_taps, context, key_dim), conv.forward(inputs[1], v_taps, context)
     rule, (q, k) = DeltaRule(heads, context), qk.chunk(2, 1)
     out, _, kept = rule.forward(q, k, v, _gates(gates, a_log, dt_bias), None)
@@ -161,12 +161,14 @@ def _net_backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
     rule, projected, gates, taps, norm, a_log, dt_bias, eps, q, k, v, out, *kept = saved
     heads, context, (_, _, trains_taps, trains_norm, *trains_decay) = rule.heads, rule.context, needs[:6]
     d_projected, shares = projected.new_empty(projected.shape), conv.tap_shares(taps, context) if trains_taps else None
-    (*inputs, z), (*d_inputs, d_z) = (_runs(token_rows(x), heads) for x in (projected, d_projected))
+    (*inputs, z), (*d_inputs, d_z) = (_split_columns(token_rows(x), heads) for x in (projected, d_projected))
     d_out, d_norm = gated_norm.backward(out, z, norm, eps, token_rows(d_y), d_z, trains_norm)
     grads = rule.backward((q, k, v), _gates(gates, a_log, dt_bias), Kept(*kept), None, d_out, None, any(trains_decay))
-    for run, (d_mixed, unit_head) in enumerate([(grads.qk, heads.key_dim), (grads.v, None)]):
-        d_taps = None if shares is None else _runs(shares, heads)[run]
-        conv.backward(inputs[run], _runs(taps, heads)[run], context, d_mixed, d_inputs[run], d_taps, unit_head)
+    for part, (d_mixed, unit_head) in enumerate([(grads.qk, heads.key_dim), (grads.v, None)]):
+        d_taps = None if shares is None else _split_columns(shares, heads)[part]
+        conv.backward(
+            inputs[part], _split_columns(taps, heads)[part], context, d_mixed, d_inputs[part], d_taps, unit_head
+        )
     d_decay = () if grads.decay_weights is None else grads.decay_weights.unbind()
     return d_projected, grads.gates.view(gates.shape), _weight_gradient(shares, taps), d_norm, *d_decay
 

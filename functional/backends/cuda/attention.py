@@ -27,7 +27,7 @@ from .projection import Replaying
 # cuDNN is faster than flash attention, but cannot pack documents, and plans anew for each shape. So it gets whole rows,
 # and long documents one by one, padded to one of a few lengths.
 DENSE_MULTIPLE = 1024
-LONG_DOCUMENT, PADDED_MULTIPLE, LENGTHS_AN_OCTAVE = 2048, 512, 16
+LONG_DOCUMENT, PADDED_MULTIPLE, LENGTHS_PER_DOUBLING = 2048, 512, 16
 
 
 def _dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
@@ -38,7 +38,7 @@ def _dense(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
 
 
 def padded_length(length: int) -> int:
-    multiple = max(PADDED_MULTIPLE, (1 << length.bit_length() - 1) // LENGTHS_AN_OCTAVE)
+    multiple = max(PADDED_MULTIPLE, (1 << length.bit_length() - 1) // LENGTHS_PER_DOUBLING)
     return length + -length % multiple
 
 

@@ -119,11 +119,11 @@ def generation(config, adapter=False, drafts=0, dtype=torch.bfloat16, **request)
     return record
 
 
-def token(config, **request):
+def token(config):
     """One round of the engine for one request, from its slot's number to its token on the host."""
     with recording() as record:
         engine = runtime.Engine(checkpoint(config))
-        engine.submit([0] * 100, 9, stop_tokens=(), **request)
+        engine.submit([0] * 100, 9, stop_tokens=())
         engine.step()
         engine.step()
         record.restart_counts()

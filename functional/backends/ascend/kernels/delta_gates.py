@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core.context import CHUNK, Context
+from ...triton.launch import ceil_div
 from .addressing import launch_tasks, load_floats, locate, padded, store_tile
 from .delta_rule_forward import row_minus_column
 
@@ -19,7 +20,10 @@ WIDEST_TILE = 32  # of heads
 
 
 class Gates(NamedTuple):
-    """The log decay and the write strength, [N, Hv] with one stride; or with `a_log`, the layer's `a` and `b`."""
+    """The log decay and the write strength, each [N, Hv], with the same row stride.
+
+    If `a_log` and `dt_bias` are given, `g` and `beta` are the layer's `a` and `b`, and the kernels activate them.
+    """
 
     g: Tensor
     beta: Tensor
@@ -56,10 +60,10 @@ def gates_forward(
 
 
 @triton.jit
-def _sum_planes(At, size, rows, PLANES: tl.constexpr, C: tl.constexpr, BH: tl.constexpr):
+def _add_partials(At, size, rows, COUNT: tl.constexpr, C: tl.constexpr, BH: tl.constexpr):
     total = load_floats(At, C, rows, C, BH, C)
-    for plane in tl.static_range(1, PLANES):
-        total += load_floats(At + plane * size, C, rows, C, BH, C)
+    for index in tl.static_range(1, COUNT):
+        total += load_floats(At + index * size, C, rows, C, BH, C)
     return total
 
 
@@ -73,9 +77,9 @@ def gates_backward(
         chunk, head = task // tiles, task % tiles * BH
         start, rows = locate(Chunks, chunk)
         at, columns, gap = (tl.cast(chunk, tl.int64) * heads + head) * C, heads - head, row_minus_column(C)
-        from_sums = tl.dot(_sum_planes(DDecay + at, size, columns, DECAYS, C, BH), tl.where(gap >= 0.0, 1.0, 0.0))
-        from_earlier = tl.dot(_sum_planes(DLater + at, size, columns, LATERS, C, BH), tl.where(gap < 0.0, 1.0, 0.0))
-        d_a, d_b = tl.trans(from_sums + from_earlier), tl.trans(_sum_planes(DBeta + at, size, columns, BETAS, C, BH))
+        from_sums = tl.dot(_add_partials(DDecay + at, size, columns, DECAYS, C, BH), tl.where(gap >= 0.0, 1.0, 0.0))
+        from_earlier = tl.dot(_add_partials(DLater + at, size, columns, LATERS, C, BH), tl.where(gap < 0.0, 1.0, 0.0))
+        d_a, d_b = tl.trans(from_sums + from_earlier), tl.trans(_add_partials(DBeta + at, size, columns, BETAS, C, BH))
         if ALog is not None:
             a = load_floats(A + start * stride + head, stride, rows, columns, C, BH)
             b = load_floats(B + start * stride + head, stride, rows, columns, C, BH)
@@ -100,7 +104,7 @@ def forward(gates: Gates, context: Context) -> tuple[Tensor, Tensor]:
 def backward(
     gates: Gates, context: Context, d_decay: Tensor, d_later: Tensor, d_beta: Tensor, trains: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The gradient [N, 2 Hv] of `[beta | g]`, from the planes [n, chunks, Hv, C] that the rule's kernels wrote.
+    """The gradient [N, 2 Hv] of `[beta | g]`, from the partial sums [n, chunks, Hv, C] that the rule's kernels wrote.
 
     If `a_log` or `dt_bias` `trains`, the second result has their gradients, as float32 [2, Hv].
     """
@@ -114,12 +118,12 @@ def backward(
     return d_gates, None if sums is None else sums.sum(0)
 
 
-def _launch(kernel: Any, gates: Gates, context: Context, *rest: Tensor | None, **planes: int) -> None:
+def _launch(kernel: Any, gates: Gates, context: Context, *rest: Tensor | None, **counts: int) -> None:
     heads = gates.g.shape[1]
     width = min(padded(heads), WIDEST_TILE)
-    tiles = -(-heads // width)
+    tiles = ceil_div(heads, width)
     tasks = tiles * (len(context.chunk_bounds) - 1)
     launch_tasks(
         kernel, tasks, *gates, *rest, context.chunk_bounds, gates.g.stride(0), heads, tiles, tasks,
-        C=CHUNK, BH=width, **planes,
+        C=CHUNK, BH=width, **counts,
     )  # fmt: skip
