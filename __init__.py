@@ -3,4 +3,4 @@
 Use it as `from deltafold import functional as F, models, parallel, runtime`.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

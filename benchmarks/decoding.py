@@ -22,11 +22,15 @@ from deltafold.runtime.system.devices import choose_device, device_name
 
 LENGTHS = (63, 127, 1023)
 ROUNDS = 32
+PROFILED_ROUNDS = 8  # in one of which the recurrent states are written
 
 
 def random_model(preset: str, fp8: bool, device: torch.device) -> runtime.Checkpoint:
+    return random_weights(models.preset(preset), fp8, device)
+
+
+def random_weights(config: models.Config, fp8: bool, device: torch.device) -> runtime.Checkpoint:
     """Drawn on the device, because `models.init` draws on the CPU."""
-    config = models.preset(preset)
     quantized = [path for path in projections(models.spec(config)) if fp8 and models.fp8.quantizable(path)]
 
     def leaf(path: str, param: F.Param) -> torch.Tensor:
@@ -57,7 +61,7 @@ def start(engine: runtime.Engine, lengths: list[int], **options: float) -> tuple
 
 
 def measure(engine: runtime.Engine, lengths: list[int], profile: bool = False, **options: float) -> tuple[float, float]:
-    """Seconds to the first token, and the median round's. A first pass compiles and captures."""
+    """Seconds to the first token, and the mean round's. A first pass compiles and captures."""
     for rounds in 1, ROUNDS:
         requests, first = start(engine, lengths, **options)
         seconds = []
@@ -70,21 +74,25 @@ def measure(engine: runtime.Engine, lengths: list[int], profile: bool = False, *
             show_kernels(engine)
         for request in requests:
             engine.cancel(request)
-    return first, statistics.median(seconds)
+    return first, statistics.mean(seconds)
 
 
 def show_kernels(engine: runtime.Engine) -> None:
     """Kernels overlap, so each is charged the time from the end of the one before to its own end."""
+    torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        engine.step()
+        for _ in range(PROFILED_ROUNDS):
+            engine.step()
+        torch.cuda.synchronize()
     spans = sorted((e.time_range.end, e.name) for e in profiler.events() if e.device_type.name == "CUDA")
     calls, times = Counter(), Counter()
     for (before, _), (end, name) in zip(spans, spans[1:], strict=False):  # noqa: RUF007
         calls[name[:70]] += 1
         times[name[:70]] += end - before
-    print(f"    one round: {len(spans)} kernels, {times.total():.0f} us")
-    for name, total in times.most_common(10):
-        print(f"    {total:7.0f} us {calls[name]:4} x {total / calls[name]:6.1f}  {name}")
+    print(f"    a round: {len(spans) // PROFILED_ROUNDS} kernels, {times.total() / PROFILED_ROUNDS:.0f} us")
+    for name, total in times.most_common(16):
+        count = calls[name] // PROFILED_ROUNDS
+        print(f"    {total / PROFILED_ROUNDS:7.0f} us {count:4} x {total / calls[name]:6.1f}  {name}")
 
 
 def table(name: str, ckpt: runtime.Checkpoint, profile: bool, batches: tuple[int, ...] = (1, 32)) -> None:
@@ -95,7 +103,7 @@ def table(name: str, ckpt: runtime.Checkpoint, profile: bool, batches: tuple[int
             loads["1023"] = [1023] * batch
         plain = {}
         for drafts in 0, 2:
-            with runtime.Engine(ckpt, drafts=drafts, max_batch=batch) as engine:
+            with runtime.Engine(ckpt, drafts=drafts, max_batch=batch, prefix_cache=False) as engine:
                 for label, lengths in loads.items():
                     first, seconds = measure(engine, lengths, profile and label == "1023")
                     plain.setdefault(label, seconds)

@@ -13,6 +13,7 @@ import os
 import sys
 import time
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -36,15 +37,19 @@ from fla.modules import FusedRMSNormGated
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from liger_kernel.transformers import monkey_patch
-from torch.nn.functional import softplus
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import linear, scaled_dot_product_attention, softplus
 from torch.nn.utils.rnn import pad_sequence
 from workloads import (
     DEFAULT_LENGTH,
     DEFAULT_LORA_RANKS,
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
+    TIMED_STEPS,
+    WARM_STEPS,
     WORKLOADS,
     chat_batches,
+    image_batches,
     mixer_inputs,
     random_batches,
     report,
@@ -55,6 +60,7 @@ from workloads import (
 
 from deltafold import functional as F
 from deltafold import models
+from deltafold.functional.batches.media import places_of
 
 LOSS_CHUNK_SETTING = 16  # Liger's default of 1 makes chunks far too small for this vocabulary
 WARM_VOCABULARY = 4096  # so that all parts can warm up side by side
@@ -75,7 +81,18 @@ def packed_attention(module: Any, q: Any, k: Any, v: Any, mask: Any, **more: Any
     ], None
 
 
-def build(config: models.Config, lora_rank: int, warm: bool) -> Any:
+def to_float8(layers: Any) -> None:
+    """torchao's fastest recipe, one scale for each tensor. It needs torch.compile to fuse its casts."""
+    from torchao.float8 import convert_to_float8_training
+
+    convert_to_float8_training(layers, module_filter_fn=lambda module, _: min(module.weight.shape) >= 1024)
+    torch._dynamo.config.recompile_limit = 64  # all shapes share one function
+    for module in layers.modules():
+        if type(module).__name__ == "Float8Linear":
+            module.compile(dynamic=False)
+
+
+def build(config: models.Config, lora_rank: int, warm: bool, float8: bool = False) -> Any:
     family = "Qwen3_5Moe" if config.experts else "Qwen3_5"
     module = sys.modules[getattr(transformers, f"{family}ForCausalLM").__module__]
     getattr(monkey_patch, f"apply_liger_kernel_to_qwen3_5{'_moe' * bool(config.experts)}")(rope=False, swiglu=True)
@@ -96,6 +113,8 @@ def build(config: models.Config, lora_rank: int, warm: bool) -> Any:
     )  # fmt: skip
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(settings, dtype=torch.bfloat16).train()
+    if float8:
+        to_float8(model.model.layers)
     if lora_rank:
         adapter = peft.LoraConfig(r=lora_rank, target_modules="all-linear")
         return peft.get_peft_model(model, adapter, autocast_adapter_dtype=False)
@@ -153,10 +172,11 @@ def on_device(batches: list[F.Batch], warm: bool) -> list[F.Batch]:
     return [batch.with_labels(batch.tokens) for batch in batches]
 
 
-def workload(name: str, warm: bool) -> None:
+def workload(name: str, warm: bool, float8: bool = False) -> None:
     chosen = WORKLOADS[name]
-    model, batches = build(chosen.config, chosen.lora_rank, warm), on_device(random_batches(chosen.rows), warm)
-    time_steps(name, model, [whole_rows(batch) for batch in batches], [batch.tokens.numel() for batch in batches])
+    model, batches = build(chosen.config, chosen.lora_rank, warm, float8), on_device(random_batches(chosen.rows), warm)
+    steps, tokens = [whole_rows(batch) for batch in batches], [batch.tokens.numel() for batch in batches]
+    time_steps(name + " torchao" * float8, model, steps, tokens)
 
 
 def default_step(preset: str, lora_rank: int, warm: bool) -> None:
@@ -173,6 +193,63 @@ def chats(file: Path, pack: bool, warm: bool) -> None:
     steps = [packed(batch) if pack else padded(batch) for batch in batches]
     tokens = [len(batch.context.real) if pack else sum(fitting(batch)) for batch in batches]
     time_steps(f"lora-4b chats {'packed' if pack else 'padded'}", model, steps, tokens, passes=2)
+
+
+def image_attention(module: Any, q: Any, k: Any, v: Any, **more: Any) -> tuple[torch.Tensor, None]:
+    """Images of one size in one call of torch's fastest kernel. transformers would loop, and wait in every layer."""
+    by_image = (x[0].unflatten(1, (len(more["cu_seq_lens_q"]) - 1, -1)).transpose(0, 1) for x in (q, k, v))
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        return scaled_dot_product_attention(*by_image).transpose(1, 2), None
+
+
+class WithTower(torch.nn.Module):
+    """A text model behind transformers' frozen vision tower. Positions come with the batch, as from a collator."""
+
+    def __init__(self, text: Any, config: models.Config, device: str = "cuda") -> None:
+        super().__init__()
+        sizes = config.encoders["vision"]
+        settings = transformers.Qwen3_5VisionConfig(
+            depth=sizes.layers, hidden_size=sizes.hidden_size, num_heads=sizes.heads, intermediate_size=sizes.mlp_size,
+            out_hidden_size=config.hidden_size,
+        )  # fmt: skip
+        with torch.device(device):
+            self.tower = transformers.AutoModel.from_config(settings, dtype=torch.bfloat16).requires_grad_(False)
+        transformers.AttentionInterface.register("flash_images", image_attention)
+        self.tower.config._attn_implementation = "flash_images"
+        conv = self.tower.patch_embed.proj  # as a matmul, since Conv3d is slow in bfloat16
+        self.tower.patch_embed.forward = lambda patches: linear(patches, conv.weight.flatten(1), conv.bias)
+        self.text = text
+
+    def forward(self, input_ids: Any, pixel_values: Any, image_grid_thw: Any, places: Any, **more: Any) -> Any:
+        with torch.no_grad():
+            x = self.text.get_input_embeddings()(input_ids)
+            x[0].index_copy_(0, places, self.tower(pixel_values, grid_thw=image_grid_thw).pooler_output)
+        return self.text(inputs_embeds=x, **more)
+
+
+def with_images(batch: F.Batch, text: F.Batch) -> Inputs:
+    """`text`, which is `batch` on the device, with the patches that transformers' processor makes of its images."""
+    size = {"shortest_edge": 1 << 16, "longest_edge": 1 << 24}
+    processor = transformers.Qwen2VLImageProcessorPil(
+        size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
+    images = processor(images=[item.values[0].numpy() for item in batch.media], return_tensors="pt")
+    media = {"pixel_values": images.pixel_values.bfloat16(), "image_grid_thw": images.image_grid_thw}
+    media |= {"places": places_of(batch.media), "position_ids": batch.context.rotary_positions.long().view(3, 1, -1)}
+    return packed(text) | {name: tensor.to(text.tokens.device) for name, tensor in media.items()}
+
+
+def images(warm: bool) -> None:
+    """Packed, like the chats. The images are decoded and on the GPU before the clock starts."""
+    config, chosen = models.preset("qwen3.5-4b", encoders=True), WORKLOADS["lora-4b"]
+    with image_batches(config, chosen.rows) as stream:
+        batches = list(islice(stream, WARM_STEPS + TIMED_STEPS))
+    model = build(chosen.config, chosen.lora_rank, warm)
+    transformers.AttentionInterface.register("packed", packed_attention)
+    model.config._attn_implementation = "packed"
+    steps = [with_images(*pair) for pair in zip(batches, on_device(batches, warm), strict=True)]
+    tokens = [len(batch.context.real) for batch in batches]
+    time_steps("lora-4b image chats", WithTower(model, config), steps, tokens, passes=2)
 
 
 def between_projections(inputs: Inputs, norm: Any, bounds: torch.Tensor, repeat: bool) -> torch.Tensor:
@@ -199,7 +276,7 @@ def mixer(documents: int, repeat: bool) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help="a workload, default-PRESET, padded, packed, mixer-N or grouped-N; all if none"
+        "parts", nargs="*", help="a workload, images, torchao, default-PRESET, padded, packed, mixer-N or grouped-N"
     )
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--warm", action="store_true", help="only fill the compile caches")
@@ -210,6 +287,8 @@ def main() -> int:
     }
     parts |= {f"mixer-{count}": partial(mixer, count, True) for count in MIXER_DOCUMENTS}
     parts |= {f"grouped-{count}": partial(mixer, count, False) for count in MIXER_DOCUMENTS}
+    parts["images"] = partial(images, args.warm)
+    parts["torchao"] = partial(workload, "lora-4b", args.warm, float8=True)
     if args.chats:
         parts |= {name: partial(chats, args.chats, name == "packed", args.warm) for name in ("padded", "packed")}
     with contextlib.redirect_stdout(io.StringIO() if args.warm else sys.stdout):

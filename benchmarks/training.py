@@ -8,22 +8,26 @@ import gc
 import statistics
 import sys
 import time
+from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from decoding import random_model
+from decoding import random_model, random_weights
 from torch.profiler import ProfilerActivity, profile
 from workloads import (
     DEFAULT_LENGTH,
     DEFAULT_LORA_RANKS,
     MIXER_DOCUMENTS,
     MIXER_TOKENS,
+    TIMED_STEPS,
     WARM_STEPS,
     WORKLOADS,
     busy_and_idle,
     chat_batches,
+    image_batches,
     mixer_inputs,
     random_batches,
     random_documents,
@@ -53,11 +57,20 @@ def stepper_for(workload: str, **changes: Any) -> Stepper:
     return Stepper(chosen.config, settings_with(**{"batch": chosen.rows, "lora_rank": chosen.lora_rank, **changes}))
 
 
-def kernel_times(stepper: Stepper, batches: list[F.Batch], listed: int) -> float:
+def as_in_training(stepper: Stepper, batches: Iterable[F.Batch], count: int) -> list[dict[str, Any]]:
+    """The readings of some steps. Each is waited for once the next one is queued, as `deltafold train` does."""
+    queued: list[Any] = []
+    for batch in islice(batches, count):
+        queued.append(stepper.step(batch))
+        if queued[:-1]:
+            queued[-2].wait()
+    return [reading.wait() for reading in queued]
+
+
+def kernel_times(stepper: Stepper, batches: Iterable[F.Batch], listed: int) -> float:
     """The share of a step in which the GPU runs nothing. Lists the longest kernels on standard error."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        readings = [stepper.step(batch) for batch in batches[:PROFILED_STEPS]]
-        readings[-1].wait()
+        as_in_training(stepper, batches, PROFILED_STEPS)
     busy, idle = busy_and_idle(profiler, skipped=1 / PROFILED_STEPS)  # the first step starts with an empty queue
     for kernel in sorted(profiler.key_averages(), key=lambda event: -event.device_time_total)[:listed]:
         ms, count = kernel.device_time_total / 1e3 / PROFILED_STEPS, kernel.count // PROFILED_STEPS
@@ -68,17 +81,17 @@ def kernel_times(stepper: Stepper, batches: list[F.Batch], listed: int) -> float
 def time_steps(name: str, stepper: Stepper, batches: list[F.Batch], listed: int | None = None) -> None:
     began = time.perf_counter()
     stepper.pause()
+    torch.cuda.reset_peak_memory_stats()  # before any graph is captured, since its replays allocate nothing
     readings = [stepper.step(batches[0]).wait()]
     first = time.perf_counter() - began
     readings += [stepper.step(batch).wait() for batch in batches[1 : WARM_STEPS - 1]]
-    torch.cuda.reset_peak_memory_stats()
     torch.cuda.set_sync_debug_mode("error")  # a step that makes the host wait fails the benchmark
     try:
         queued = [stepper.step(batch) for batch in batches[WARM_STEPS - 1 :]]
     finally:
         torch.cuda.set_sync_debug_mode("default")
     readings += [reading.wait() for reading in queued]
-    more = {"first_step_s": first, "loss": readings[-1]["loss"]}
+    more = {"first_step_s": first, "loss": readings[-1]["loss"], "reserved_gib": torch.cuda.memory_reserved() / 2**30}
     if listed is not None:
         more["idle_percent"] = 100 * kernel_times(stepper, batches, listed)
     report_steps(name, [r["seconds"] for r in readings], [r["tokens"] for r in readings], **more)
@@ -102,6 +115,18 @@ def workload(name: str, listed: int, chats: Path | None) -> None:
         time_steps("lora-4b chats", stepper, chat_batches(chats, rows), listed)
     if name == "lora-4b":
         report("lora-4b host", ms=1e3 * host_time(stepper))
+
+
+def images(listed: int) -> None:
+    """The 4B's LoRA step behind its frozen vision tower, while the next steps' files are read and decoded."""
+    config, chosen = models.preset("qwen3.5-4b", encoders=True), WORKLOADS["lora-4b"]
+    stepper = Stepper(config, settings_with(batch=chosen.rows, lora_rank=chosen.lora_rank))
+    with image_batches(config, chosen.rows) as batches:
+        readings = as_in_training(stepper, batches, WARM_STEPS)
+        torch.cuda.reset_peak_memory_stats()
+        readings += as_in_training(stepper, batches, 2 * TIMED_STEPS)
+        more = {"idle_percent": 100 * kernel_times(stepper, batches, listed), "loss": readings[-1]["loss"]}
+    report_steps("lora-4b image chats", [r["seconds"] for r in readings], [r["tokens"] for r in readings], **more)
 
 
 def default_step(preset: str, lora_rank: int, chats: Path | None) -> None:
@@ -142,6 +167,23 @@ def wider_models() -> None:
             stepper.step(batch).wait()
         time_steps(preset, stepper, batches)
         del stepper
+
+
+def fp8_matmuls(listed: int) -> None:
+    """The workloads and the wider models, without and with FP8 matmuls."""
+    loads = {name: (each.config, each.lora_rank, random_batches(each.rows)) for name, each in WORKLOADS.items()}
+    loads["lora-9b"] = models.preset("qwen3.5-9b"), 16, random_batches(2)
+    loads["train-2b"] = models.preset("qwen3.5-2b"), 0, random_documents(2, 8192, 2500)
+    for name, (config, rank, batches) in loads.items():
+        for matmul in None, "float8":
+            settings = settings_with(lora_rank=rank, batch=batches[0].context.rows, matmul=matmul)
+            stepper = Stepper(random_weights(config, False, torch.device("cuda")), settings)
+            for batch in batches if name == "train-2b" else ():  # cuDNN plans for each new length
+                stepper.step(batch).wait()
+            time_steps(f"{name} matmul={matmul}", stepper, batches, listed if matmul and listed else None)
+            del stepper
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 def recomputed_lora() -> None:
@@ -203,13 +245,14 @@ def padded_experts() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = "a workload, mixer, experts, options, mixed, remat, dropout, default, wider or attention; all if none"
+    names = "a workload, images, mixer, experts, options, mixed, remat, dropout, default, wider, fp8, attention"
     parser.add_argument("parts", nargs="*", help=names)
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--profile", action="store_true", help="list each workload's longest kernels")
     args = parser.parse_args()
     mtp = ({"mtp_depth": 1}, {"mtp_depth": 1, "mtp_loss": "tv"})
     parts = {name: partial(workload, name, 45 * args.profile, args.chats) for name in WORKLOADS} | {
+        "images": partial(images, 45 * args.profile),
         "mixer": mixer,
         "experts": padded_experts,
         "options": partial(options, "train-0.8b", {"precision": "mixed"}, {"remat": True}, *mtp),
@@ -218,6 +261,7 @@ def main() -> int:
         "dropout": partial(options, "lora-4b", {"lora_rank": 64, "lora_dropout": 0.05}),
         "default": lambda: [default_step(*model, args.chats) for model in DEFAULT_LORA_RANKS.items()],
         "wider": wider_models,
+        "fp8": partial(fp8_matmuls, 45 * args.profile),
         "attention": packed_attention,
     }
     return run_each(parts, args.parts or parts)  # type: ignore[arg-type]

@@ -5,7 +5,8 @@ import json
 import statistics
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from deltafold.runtime.media import Processor
 
 LENGTH = 4096
 DEFAULT_LENGTH = 2048
 DEFAULT_LORA_RANKS = {"qwen3.5-0.8b": 0, "qwen3.5-4b": 16}  # the models whose default step is timed
 MIXER_TOKENS, MIXER_DOCUMENTS = 16384, (1, 4, 32)
 WARM_STEPS, TIMED_STEPS = 3, 8
+IMAGE_SIDE, IMAGE_CHATS = 1024, 72
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,33 @@ def chat_batches(chats: Path, rows: int, length: int = LENGTH, steps: int = WARM
         file.write_text("\n".join(lines))
         batches = runtime.batches([file], None, rows=rows, length=length, seed=0)
         return [batch for batch, _ in zip(batches, range(steps), strict=False)]
+
+
+@contextmanager
+def image_batches(config: models.Config, rows: int) -> Iterator[Iterator[F.Batch]]:
+    """Endless steps of chats with one JPEG file each, through the trainer's own reading, decoding and prefetching."""
+    from PIL import Image
+
+    generator = np.random.default_rng(0)
+
+    def text(least: int, most: int) -> str:
+        return bytes(generator.integers(97, 123, generator.integers(least, most), np.uint8)).decode()
+
+    with tempfile.TemporaryDirectory() as folder:
+        records = []
+        for number in range(IMAGE_CHATS):
+            # Noise at a quarter of the size compresses about as well as a detailed photograph.
+            coarse = Image.fromarray(generator.integers(256, size=(IMAGE_SIDE // 4,) * 2 + (3,), dtype=np.uint8))
+            coarse.resize((IMAGE_SIDE, IMAGE_SIDE)).save(Path(folder, f"{number}.jpg"), quality=85)
+            turns = {"user": "<image>" + text(30, 60), "assistant": text(180, 250)}
+            messages = [{"role": role, "content": content} for role, content in turns.items()]
+            records.append(json.dumps({"messages": messages, "images": [f"{number}.jpg"]}))
+        file = Path(folder, "chats.jsonl")
+        file.write_text("\n".join(records))
+        tokenizer, processor = runtime.Tokenizer.byte_level(media=True), Processor(config.encoders)
+        batches = runtime.batches([file], tokenizer, rows=rows, length=LENGTH, epochs=None, processor=processor)
+        with closing(batches):  # type: ignore[type-var]
+            yield batches
 
 
 def report(name: str, **figures: Any) -> None:

@@ -4,6 +4,7 @@ import sys
 
 from . import testing
 from .batches.batch import Batch, normalize, split
+from .batches.media import Media
 from .batches.packing import pack, pack_rows, unpack
 from .batches.padding import pad_batches
 from .core import tree
@@ -23,7 +24,7 @@ from .ops.linear import embed, linear
 from .ops.losses import linear_cross_entropy, linear_logprobs
 from .ops.norms import add_rms_norm, gated_rms_norm, l2_norm, rms_norm
 from .ops.paged_attention import cached_attention
-from .ops.rope import norm_rope, rotary_angles
+from .ops.rope import RopeScaling, norm_rope, rotary_angles
 from .ops.swiglu import swiglu
 from .optim.adamw import adamw
 from .optim.buffers import apply_updates
@@ -44,9 +45,11 @@ __all__ = [
     "Context",
     "InputError",
     "Kernel",
+    "Media",
     "Optimizer",
     "Param",
     "Part",
+    "RopeScaling",
     "Run",
     "Update",
     "accumulate",

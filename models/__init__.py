@@ -8,6 +8,8 @@ from .inference.cache import decode, init_cache, prefill, rollback
 from .layers import ATTENTION, DELTA_NET, MLP, MOE
 from .losses.candidates import candidate_logits, candidate_loss
 from .losses.language_model import LossOptions, loss, token_logprobs
+from .losses.policy import distillation_loss, group_advantages, policy_loss
+from .losses.preference import preference_loss
 from .mtp import add_mtp
 from .transformer import embed, hidden, hidden_states, init, logits, spec
 
@@ -25,8 +27,10 @@ __all__ = [
     "candidate_logits",
     "candidate_loss",
     "decode",
+    "distillation_loss",
     "embed",
     "fp8",
+    "group_advantages",
     "hidden",
     "hidden_states",
     "init",
@@ -34,6 +38,8 @@ __all__ = [
     "logits",
     "lora",
     "loss",
+    "policy_loss",
+    "preference_loss",
     "prefill",
     "preset",
     "register",

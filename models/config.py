@@ -1,15 +1,16 @@
 """What a model is: its sizes, and the layers of each block."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..functional import InputError
+from ..functional import InputError, RopeScaling
 from ..functional.core.tree import Tree, leaves, static
+from .encoder_configs import ENCODERS, Encoder, TimeSeries, Vision
 
 
 @static
@@ -22,6 +23,12 @@ class CacheSizes:
     page_size: int
     drafts: int
     dtype: torch.dtype
+    keeps_routes: bool = False  # whether layers of experts keep each token's choice of them
+
+    @property
+    def log_entries(self) -> int:
+        """The tokens that a recurrent layer logs before it writes its state, which costs as much as reading it."""
+        return max(8, self.drafts + 1)
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ Setting = bool | int | float | str | None
 # What the layers of a model must agree on.
 _MODEL_WIDE = (
     *("vocab_size", "hidden_size", "blocks", "mtp_blocks", "tied_head", "max_positions", "norm_eps", "norm_offset"),
-    *("bidirectional_prompt", "experts", "experts_per_token", "balance_weight"),
+    *("bidirectional_prompt", "experts", "experts_per_token", "balance_weight", "rope_scaling", *ENCODERS),
 )
 
 
@@ -150,7 +157,7 @@ Block = tuple[Layer, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A decoder. Sizes that none of its layers reads may stay 0."""
+    """A decoder, and any encoders of media before it. Sizes that none of its layers reads may stay 0."""
 
     vocab_size: int
     hidden_size: int
@@ -186,12 +193,21 @@ class Config:
     mtp_blocks: tuple[Block, ...] = ()  # one for each multi-token prediction head that has weights of its own
     normalize_top_k: bool = True  # a token's routing weights sum to 1
     attention_window: int = 0  # a token sees this many, itself included; 0 is all
+    rope_scaling: RopeScaling | None = None
+
+    vision: Vision | None = None
+    time_series: TimeSeries | None = None
 
     def __post_init__(self) -> None:
         for size in fields(self):
             value = getattr(self, size.name)
             if size.type is int and (not isinstance(value, int) or isinstance(value, bool) or value < 0):
                 raise InputError(f"{size.name} must be a whole number, not {value!r}")
+        for name, kind in {"rope_scaling": RopeScaling, **ENCODERS}.items():
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise InputError(f"{name} must be a {kind.__name__} or None, not {value!r}")
+        if outside := [token for token in self.placeholder_tokens if token >= self.vocab_size]:
+            raise InputError(f"the placeholder token {outside[0]} is outside the vocabulary of {self.vocab_size}")
         for many, few in ("heads", "kv_heads"), ("delta_value_heads", "delta_key_heads"):
             count, group = getattr(self, many), getattr(self, few)
             if count and (not group or count % group):
@@ -211,6 +227,20 @@ class Config:
                 raise InputError(f"the layer names {names} are ambiguous: give different layers different names")
         views = {layer.settings: self._with(dict(layer.settings)) for layer in self._layers if layer.settings}
         object.__setattr__(self, "_views", views)
+
+    @property
+    def encoders(self) -> dict[str, Encoder]:
+        """The encoders that this model has, by their keys in its parameters."""
+        return {name: getattr(self, name) for name in ENCODERS if getattr(self, name) is not None}
+
+    def with_encoders(self, encoders: Mapping[str, Any]) -> "Config":
+        """The same decoder with these encoders, by their keys, and no others."""
+        return replace(self, vision=encoders.get("vision"), time_series=encoders.get("time_series"))
+
+    @property
+    def placeholder_tokens(self) -> tuple[int, ...]:
+        """The ids that stand for media in a prompt, and so must never be sampled."""
+        return tuple(token for encoder in self.encoders.values() for token in encoder.placeholder_tokens)
 
     @property
     def _layers(self) -> set[Layer]:

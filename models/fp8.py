@@ -1,13 +1,15 @@
 """Block FP8 as a transformation of the parameter tree."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 
-from ..functional.ops import fp8
+from ..functional.core.params import Param
+from ..functional.ops import fp8, fp8_matmul
 from ..functional.ops.weight_formats import FP8, Params, dense_weight, format_of, with_weight
 from . import stored_names, transformer
 from .config import Config
+from .encoder_configs import is_encoder_path
 from .projections import map_projections, projections
 
 __all__ = ["expand", "quantize"]
@@ -19,7 +21,37 @@ _UNQUANTIZED = {"embed", "head", "gates", "router", "shared_gate", "join"}
 
 def quantizable(path: str) -> bool:
     """Whether the projection at `path` may be held in FP8."""
-    return path.rpartition(".")[2] not in _UNQUANTIZED
+    return path.rpartition(".")[2] not in _UNQUANTIZED and not is_encoder_path(path)
+
+
+def worth_quantizing(path: str, weight: Param) -> bool:
+    """Whether loading or saving as FP8 quantises this weight. One without parts may not be read by `F.linear`."""
+    return quantizable(path) and len(weight.shape) > 1 and bool(weight.parts)
+
+
+def multiplied_in_fp8(path: str, shape: Sequence[int]) -> bool:
+    """Whether `Run(matmul="float8")` concerns this projection, and it may be held in FP8."""
+    return quantizable(path) and len(shape) == 2 and fp8_matmul.gains(*shape)
+
+
+def gains_from_matmuls(config: Config) -> bool:
+    """Whether `Run(matmul="float8")` concerns any of the model's projections."""
+    # Every projection is asked, so that the log names each shape that stays in 16 bits.
+    chosen = [multiplied_in_fp8(path, weight.shape) for path, weight in _abstract_weights(config).items()]
+    return any(chosen)
+
+
+def chosen_on_loading(config: Config, for_matmul: bool = False) -> set[str]:
+    """The paths of the projections that loading quantises, of a model that is stored in 16 or 32 bits."""
+    return {
+        path
+        for path, weight in _abstract_weights(config).items()
+        if worth_quantizing(path, weight) and (not for_matmul or multiplied_in_fp8(path, weight.shape))
+    }
+
+
+def _abstract_weights(config: Config) -> dict[str, Param]:
+    return {path: projection["weight"] for path, projection in projections(transformer.spec(config)).items()}
 
 
 def spec(config: Config, quantized: Collection[str]) -> Params:
@@ -31,19 +63,33 @@ def spec(config: Config, quantized: Collection[str]) -> Params:
     return map_projections(with_scale, transformer.spec(config))
 
 
-def quantize(config: Config, params: Params) -> Params:
-    """The parameters with their large projections in FP8: a frozen base for LoRA or decoding."""
-    abstract = projections(transformer.spec(config))
+def quantize(config: Config, params: Params, *, for_matmul: bool = False) -> Params:
+    """The parameters with their large projections in FP8: a frozen base for LoRA or decoding.
+
+    `for_matmul` takes only those that `Run(matmul="float8")` multiplies in FP8, with scales that lose nothing there.
+    """
+    if for_matmul:
+        return quantize_as_loading_does(config, params, for_matmul)
+    return _quantized(config, params, set(filter(quantizable, projections(params))), exact_scales=False)
+
+
+def quantize_as_loading_does(config: Config, params: Params, for_matmul: bool = False) -> Params:
+    """Like `quantize`, but it never touches a weight without parts, which its layer may read directly."""
+    return _quantized(config, params, chosen_on_loading(config, for_matmul), exact_scales=for_matmul)
+
+
+def _quantized(config: Config, params: Params, paths: Collection[str], exact_scales: bool) -> Params:
+    abstract = _abstract_weights(config)
 
     def one(path: str, projection: Params) -> Params:
-        if format_of(projection).quantized or projection["weight"].ndim < 2 or not quantizable(path):
+        if path not in paths or format_of(projection).quantized or projection["weight"].ndim < 2:
             return projection
         # Each stored tensor has blocks of its own, so that an export needs no second rounding.
         weight = projection["weight"]
-        stored = stored_names.pieces(f"{path}.weight", abstract[path]["weight"])
-        parts = [FP8.encode(weight[piece.slices]) for piece in stored]
-        codes = torch.cat([part["weight"].view(torch.uint8) for part in parts], -2).view(DTYPE)
-        return with_weight(projection, {"weight": codes, "scale": torch.cat([part["scale"] for part in parts], -2)})
+        stored = stored_names.pieces(f"{path}.weight", abstract[path])
+        codes, scales = zip(*(fp8.quantize(weight[piece.slices], exact_scales) for piece in stored), strict=True)
+        joined = torch.cat([part.view(torch.uint8) for part in codes], -2).view(DTYPE)
+        return with_weight(projection, {"weight": joined, "scale": torch.cat(scales, -2)})
 
     return map_projections(one, params)
 

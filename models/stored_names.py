@@ -3,6 +3,7 @@
 Names are spelled as in a text-only export (`model.layers.0...`); `canonical` brings the other spellings to that one.
 """
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from ..functional.ops.weight_formats import FP8
 TEXT_PREFIX = "model."
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+ENCODER_PREFIXES = {"vision": "model.visual.", "time_series": "model.time_series."}
 
 _TOP = {"embed.weight": EMBEDDING, "norm": "model.norm.weight", "head.weight": HEAD}
 _MTP = {
@@ -99,6 +101,9 @@ def pieces(path: str, param: F.Param, fused: bool = True, naming: Naming = Namin
         naming: The family's names.
     """
     whole = tuple(map(range, param.shape))
+    encoder, _, inner = path.partition(".")
+    if encoder in ENCODER_PREFIXES:
+        return [Piece(ENCODER_PREFIXES[encoder] + inner, _with_kernel(inner, param.shape), whole, param.parts)]
     prefix, inner = _locate(path)
     if not prefix:
         return [Piece(inner, param.shape, whole, param.parts)]
@@ -123,6 +128,16 @@ def pieces(path: str, param: F.Param, fused: bool = True, naming: Naming = Namin
     return found
 
 
+def _with_kernel(path: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The stored shape of an encoder's leaf. A convolution's weight is a matrix in the parameters."""
+    if path == "patch_embed.proj.weight":
+        side = math.isqrt(shape[1] // 6)
+        return shape[0], 3, 2, side, side
+    if path == "encoder_embed.conv.weight":
+        return shape[0], 1, shape[1]
+    return (shape[0], shape[1] // 3, 3) if path in ("encoder.conv1.weight", "encoder.conv2.weight") else shape
+
+
 def _locate(path: str) -> tuple[str, str]:
     """The stored prefix of a leaf's block, and its path inside that block. Outside a block: "", and its full name."""
     if found := re.fullmatch(r"layers\.(\d+)\.(.+)", path):
@@ -138,6 +153,7 @@ def canonical(name: str) -> str:
     """A stored name, as a text-only export spells it."""
     name = re.sub(r"^(model\.language_model\.|language_model\.model\.)", TEXT_PREFIX, name)
     name = re.sub(r"^language_model\.(?=lm_head\.|mtp\.)", "", name)
+    name = re.sub(r"^(?=visual\.|time_series\.)", TEXT_PREFIX, name)
     name = re.sub(r"^mtp\.normal\.", "mtp.", name)
     return re.sub(rf"^mtp\.layers\.0\.(?=({_MTP_OUTSIDE_BLOCK})(_scale_inv)?$)", "mtp.", name)
 
@@ -146,7 +162,7 @@ def canonical(name: str) -> str:
 def spellings(name: str) -> tuple[str, str]:
     """A module's name in a text-only model, and in a multimodal one."""
     name = canonical(name)
-    return name, re.sub(r"^model\.(?=layers\.|embed_tokens)", "model.language_model.", name)
+    return name, re.sub(r"^model\.(?=layers\.|embed_tokens|norm\.)", "model.language_model.", name)
 
 
 def shared_with_first_head(name: str) -> str:
@@ -161,6 +177,11 @@ def scale_name(name: str) -> str:
 
 def in_backbone(name: str) -> bool:
     return name.startswith(("model.layers.", "model.embed_tokens.", "model.norm.", "lm_head."))
+
+
+def encoder_of(name: str) -> str | None:
+    """The encoder that a stored tensor or module belongs to, if any."""
+    return next((encoder for encoder, prefix in ENCODER_PREFIXES.items() if name.startswith(prefix)), None)
 
 
 def in_mtp(name: str) -> bool:

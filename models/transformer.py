@@ -13,8 +13,10 @@ from ..functional.core.autodiff import refuse_whole_graph
 from ..functional.core.tree import Tree
 from ..functional.ops.linear import Params
 from ..functional.optim.protocol import broadcasts
+from . import encoders
 from .auxiliary import Statistics, statistics_of
 from .config import Block, Config, Layer
+from .layers.moe import ROUTES, with_routes
 from .layers.specs import norm_weight, projection
 
 # The residual stream, the layers' statistics so far, and the earlier streams that were asked for.
@@ -57,6 +59,7 @@ def spec(config: Config) -> Params:
         "norm": norm,
         **({} if config.tied_head else {"head": embedding}),
         **({"mtp": mtp} if mtp else {}),
+        **encoders.spec(config),
     }
 
 
@@ -93,9 +96,26 @@ def embed_tokens(embedding: Params, tokens: Tensor, given: Tensor | None, run: F
     return F.embed(embedding, run.exchange.own_tokens(tokens))
 
 
+def embed_media(config: Config, params: Params, batch: F.Batch, given: Tensor | None, run: F.Run) -> Tensor | None:
+    """What `embed_tokens` is `given` for a batch: all its vectors [B, T, D] with the media's merged in.
+
+    Vectors that the caller gave are taken as they are, and a model without encoders needs none.
+    """
+    if given is not None or not (config.encoders or batch.media):
+        return given
+    x = F.embed(run.exchange.fetch(params["embed"]), batch.tokens)
+    if encoders.VECTORS in batch.per_token:
+        return torch.where(
+            batch.per_token[encoders.IS_MEDIA][..., None], batch.per_token[encoders.VECTORS].to(x.dtype), x
+        )
+    return encoders.merge(config, params, x, batch.media, run)
+
+
 def embed(config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run()) -> Tensor:
-    """The tokens' vectors [B, T, D]. Change them, and pass them to any model function as `embeddings=`."""
+    """The vectors [B, T, D] of tokens and media. Change them, and pass them to a model function as `embeddings=`."""
     run = run.at(batch.context)
+    if (merged := embed_media(config, params, batch, None, run)) is not None:
+        return merged
     x = embed_tokens(run.exchange.fetch(params["embed"]), batch.tokens, None, run)
     return run.exchange.all_tokens(x, batch.context)
 
@@ -165,9 +185,16 @@ def run_block(
 
 
 def _numbered_block(
-    config: Config, after: Sequence[int], run: F.Run, numbered: tuple[int, Params], carry: _Carry, context: F.Context
+    config: Config,
+    after: Sequence[int],
+    run: F.Run,
+    numbered: tuple[int, Params],
+    carry: _Carry,
+    shared: tuple[F.Context, Tensor | None],
 ) -> _Carry:
-    (number, params), (x, statistics, kept) = numbered, carry
+    (number, params), (x, statistics, kept), (context, routes) = numbered, carry, shared
+    if routes is not None:
+        params = with_routes(config, number, params, routes)
     kept = {**kept, number: x} if number in after else kept
     x, reported = run_block(config, config.blocks[number], params, x, context, run)
     return x, [*statistics, *reported], kept
@@ -194,10 +221,11 @@ def backbone(
     after = [len(blocks)] if after is None else after
     last = max(after)
 
+    embeddings = embed_media(config, params, batch, embeddings, run)
     embedding = run.exchange.fetch(params["embed"]) if embeddings is None else {}
     x = embed_tokens(embedding, batch.tokens, embeddings, run)
-    step = partial(_numbered_block, config, after, run)
-    x, statistics, kept = F.scan(step, (x, [], {}), list(enumerate(params["layers"][:last])), context, run=run)
+    step, shared = partial(_numbered_block, config, after, run), (context, batch.per_token.get(ROUTES))
+    x, statistics, kept = F.scan(step, (x, [], {}), list(enumerate(params["layers"][:last])), shared, run=run)
     return [x if count == last else kept[count] for count in after], statistics
 
 
@@ -249,4 +277,4 @@ def logits(
         embeddings: Vectors [B, T, D] to start from, in place of those of the batch's tokens.
     """
     state = hidden(config, params, batch, run=run, embeddings=embeddings)
-    return F.linear(run.exchange.fetch(head(config, params)), state, run=run)
+    return F.linear(run.exchange.fetch(head(config, params)), state, run=run.precise())

@@ -17,7 +17,16 @@ from .comm.collectives import Group
 from .comm.layout import Span
 from .comm.mesh import Mesh
 from .sharding.gathering import Gathered, Sharded, unit_of
-from .sharding.placement import Index, Placement, check, copies, followed_weight, place_all, place_beside
+from .sharding.placement import (
+    Index,
+    Placement,
+    check,
+    copies,
+    followed_weight,
+    place_all,
+    place_beside,
+    without_side_leaves,
+)
 from .sharding.replicas import check_copies
 from .tensor.exchange import MeshExchange
 from .tensor.vocabulary import split_table, whole_table
@@ -57,8 +66,8 @@ class Plan:
         if not new:
             return
         known |= new
-        every = {path: param for path, param in known.items() if followed_weight(path) not in known}
-        check(layout, every)
+        every = without_side_leaves(known)
+        check(layout, known)
         places = place_all(every, layout, self.mesh.rank)
         for path in (path for path in new if path in every):
             place = self.placements[path] = places[path]
@@ -243,7 +252,7 @@ class Plan:
             place = self._known(path, shard.shape, whole=False)
             if trainable:
                 self.marked(path, shard, place)
-            return Sharded(path, unit_of(path), shard, place, trainable)
+            return Sharded(path, unit_of(path, place.param), shard, place, trainable)
 
         return tree.map_with_path(leaf, params)
 

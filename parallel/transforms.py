@@ -65,7 +65,7 @@ def value_and_grad(
         the micro-batches from `split`. The value and `aux` come back summed over micro-batches and data ranks, and the
         gradients as shards of their sum.
     """
-    schedule.check(plan.placements)
+    schedule.check({path: place.param for path, place in plan.placements.items()})
 
     def with_grad(
         params: Tree, batches: Sequence[Any], *args: Any, frozen: Tree = None, run: Run = Run(), **kwargs: Any
@@ -115,7 +115,7 @@ def apply(f: Callable[..., Any], plan: Plan, schedule: Schedule = Schedule()) ->
     The result takes this rank's batch and returns its own value; `mesh.sum` and `mesh.collect` join those of the data
     ranks. All ranks must call it equally often, if need be on a batch of padding.
     """
-    schedule.check(plan.placements)
+    schedule.check({path: place.param for path, place in plan.placements.items()})
 
     def applied(params: Tree, *args: Any, run: Run = Run(), **kwargs: Any) -> Any:
         _refuse_shards(plan, [*args, *kwargs.values()])

@@ -74,7 +74,7 @@ def per_example(f: Callable[..., Tree], chunk: int | None = None) -> Callable[..
     """Make `f(params, batch, ...)` give a result for each document of the batch, stacked in their order.
 
     Each is what `f` gives for that document alone. Documents of one length share a context, and so run together,
-    at most `chunk` at a time. For gradients, pass `F.value_and_grad(loss)`.
+    at most `chunk` at a time; one with media runs by itself. For gradients, pass `F.value_and_grad(loss)`.
     """
 
     def over_documents(params: Tree, batch: Batch, *args: Any, **kwargs: Any) -> Tree:
@@ -85,30 +85,29 @@ def per_example(f: Callable[..., Tree], chunk: int | None = None) -> Callable[..
             columns["rope"] = rope.movedim(0, -1) if rope.ndim == 3 else rope
         documents = unpack(batch, columns)
         per_document = {ID: batch.document_ids, **batch.per_document}
-        by_length = defaultdict(list)
+        media, by_shape = unpack(batch, batch.media), defaultdict(list)
         for number, document in enumerate(documents):
             document["per_document"] = {name: values[number] for name, values in per_document.items()}
-            by_length[len(document["tokens"])].append(number)
+            by_shape[len(document["tokens"]), number if media[number] else None].append(number)
 
-        def alike(length: int, numbers: list[int]) -> Tree:
-            blank = pack([[0] * length], device=batch.tokens.device)
+        def alike(numbers: list[int]) -> Tree:
+            blank = pack([[0] * len(documents[numbers[0]]["tokens"])], device=batch.tokens.device)
 
             def one(document: Tree) -> Tree:
                 row = tree.map(lambda values: values[None], document)
                 if (rope := row.get("rope")) is not None and rope.ndim == 3:
                     rope = rope.movedim(-1, 0)
                 context = dataclasses.replace(blank.context, bidirectional=batch.context.bidirectional, rope=rope)
-                alone = Batch(
-                    row["tokens"], blank.targets, context, per_token=row["per_token"], per_document=row["per_document"]
-                )
+                side_data = {name: row[name] for name in ("per_token", "per_document")}
+                alone = Batch(row["tokens"], blank.targets, context, **side_data, media=media[numbers[0]])
                 return f(params, alone.with_labels(row["labels"]), *args, **kwargs)
 
             return ensemble(one, 1, chunk)(stack([documents[number] for number in numbers]))
 
-        results = [alike(*group) for group in by_length.items()]
+        results = [alike(numbers) for numbers in by_shape.values()]
         if len(results) == 1:
             return results[0]
-        order = torch.tensor([number for numbers in by_length.values() for number in numbers]).argsort()
+        order = torch.tensor([number for numbers in by_shape.values() for number in numbers]).argsort()
         return tree.map_with_path(lambda path, *groups: _joined(path, groups)[order], *results)
 
     return over_documents

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from .decisions.evaluation import calibrate, compare, decide
     from .diagnostics.doctor import diagnose
     from .engine import Engine, generate
+    from .objectives.grpo import GRPO
     from .objectives.protocol import Objective
     from .settings import Settings
     from .system.launch import spawn
@@ -27,6 +28,7 @@ _HOMES = {
     "load_state": "checkpoint.state",
     "Settings": "settings",
     "Objective": "objectives.protocol",
+    "GRPO": "objectives.grpo",
     "train": "training.trainer",
     "evaluate": "training.evaluation",
     "decide": "decisions.evaluation",
@@ -40,7 +42,7 @@ _HOMES = {
     "generate": "engine",
 }
 __all__ = [
-    "Checkpoint", "Engine", "Objective", "Settings", "Tokenizer", "batches", "calibrate", "compare", "decide",
+    "GRPO", "Checkpoint", "Engine", "Objective", "Settings", "Tokenizer", "batches", "calibrate", "compare", "decide",
     "diagnose", "evaluate", "generate", "load", "load_state", "save", "save_adapter", "save_state", "spawn", "train",
 ]  # fmt: skip
 

@@ -22,11 +22,15 @@ Number = TypeVar("Number", int, float)
 MAX_NPROC = 256
 _MAX_ROWS = 1 << 16
 USUAL_LENGTH = 2048  # of a row, unless the model has fewer positions
+VIDEO_PROMPTS = ("nested", "flat")
 
 # Short names for --objective, which takes any MODULE:NAME.
 OBJECTIVES = {
     "lm": "deltafold.runtime.objectives.language_model:LanguageModel",
     "decision": "deltafold.runtime.decisions.objective:Decision",
+    "dpo": "deltafold.runtime.objectives.dpo:DPO",
+    "grpo": "deltafold.runtime.objectives.grpo:GRPO",
+    "distill": "deltafold.runtime.objectives.distill:Distill",
 }
 
 
@@ -61,6 +65,8 @@ _STEPS = "Steps and optimizer"
 _LORA = "LoRA"
 _MTP = "Multi-token prediction"
 _EXPERTS = "Experts"
+_MEDIA = "Images, video and time series"
+_POST = "Preferences, RL and distillation"
 _SHARDING = "Sharding"
 _RESULTS = "Results"
 
@@ -73,7 +79,7 @@ class Settings:
     # Models, data and templates may be named differently on --resume, because their contents are compared instead.
     model: PathName = _option(
         "tiny", _MODEL, os.PathLike,
-        "A Hugging Face folder or hub id, a run's checkpoints/step-N, or a preset (random weights).", may_change=True)
+        "A Hugging Face folder or hub id, a run's checkpoint, or a preset with random weights.", may_change=True)
     adapter: PathName | None = _option(
         None, _MODEL, os.PathLike, "A PEFT LoRA folder, or a LoRA run's checkpoints/step-N.", may_change=True)
     dtype: str | None = _option(
@@ -82,7 +88,7 @@ class Settings:
     precision: str = _option(
         "mixed", _MODEL, str, "mixed keeps float32 master weights and moments; lean rounds bfloat16 stochastically.",
         choices=("mixed", "lean"))
-    remat: bool = _option(False, _MODEL, bool, "Recompute each layer in the backward, to save memory.", may_change=True)
+    remat: bool = _option(False, _MODEL, bool, "Recompute each layer, to save memory.", may_change=True)
     device: str = _option("auto", _MODEL, str, "auto, cpu, cuda or npu, or one by number: cuda:1.", may_change=True)
     backend: str = _option(
         "auto", _MODEL, str, "Whose operators run: auto, reference (plain torch), triton or ascend.",
@@ -98,7 +104,7 @@ class Settings:
     data: Paths | None = _option(
         None, _DATA, list, "A file, folder or pattern. Repeat it for several.", "a built-in sample", may_change=True)
     objective: str = _option(
-        "lm", _DATA, str, "What is learned: lm for text, decision for decision records, or your own MODULE:NAME.")
+        "lm", _DATA, str, "What is learned: lm for text, decision, dpo, grpo, distill, or your own MODULE:NAME.")
     columns: str | None = _option(
         None, _DATA, str, "Name columns that are not recognised, as in prompt=Frage,completion=Antwort.",
         may_change=True)
@@ -109,7 +115,7 @@ class Settings:
     eval_data: Paths | None = _option(
         None, _DATA, list, "Held-out data, scored before, during and after training.", may_change=True)
     eval_split: float | None = _option(
-        None, _DATA, float, "Hold out this share of --data instead, or from 1 up this many documents.", above=0)
+        None, _DATA, float, "Hold out this share of --data, or this many documents.", above=0)
 
     steps: int | None = _option(None, _STEPS, int, "Optimizer steps.", "one epoch", least=1, below=2**31)
     epochs: float | None = _option(
@@ -134,7 +140,8 @@ class Settings:
     clip: float = _option(1.0, _STEPS, float, "Largest gradient norm; 0 does not clip.", least=0)
     seed: int = _option(0, _STEPS, int, "Decides new weights, the order of the data, and dropout.", least=0)
 
-    lora_rank: int | None = _option(None, _LORA, int, "Train an adapter of this rank.", "0: full training", least=0)
+    lora_rank: int | None = _option(
+        None, _LORA, int, "Train an adapter of this rank.", "0, which trains the whole model", least=0)
     lora_alpha: float | None = _option(None, _LORA, float, "Updates scale by alpha / rank.", "twice the rank", above=0)
     lora_dropout: float | None = _option(None, _LORA, float, "Dropout on the adapter's inputs.", "0", least=0, below=1)
     lora_targets: str | Sequence[str] | None = _option(
@@ -171,7 +178,7 @@ class Settings:
         False, _SHARDING, bool, "Send gradients in float32, instead of in their weights' dtype.", may_change=True)
 
     out: PathName | None = _option(
-        None, _RESULTS, os.PathLike, "The run's folder.", "a fresh one under runs/", may_change=True)
+        None, _RESULTS, os.PathLike, "The run's folder.", "new, under runs/", may_change=True)
     resume: bool = _option(False, _RESULTS, bool, "Continue from the newest checkpoint in --out.", may_change=True)
     save_every: int | None = _option(
         None, _RESULTS, int, "Steps between checkpoints; 0 saves one only when stopped.", "500", least=0,
@@ -203,6 +210,60 @@ class Settings:
         may_change=True)
     jit: bool = _option(
         True, _MODEL, bool, "On a GPU, replay steps as CUDA graphs where Python would hold them up.", may_change=True)
+    matmul: str | None = _option(
+        None, _MODEL, str, "float8 runs the matmuls of large projections in FP8, and stores frozen ones in FP8.",
+        "the weights' dtype", choices=("float8",))
+    train_encoders: bool = _option(
+        False, _MEDIA, bool, "Train the encoders that the data needs too: whole, or with --lora-rank by LoRA.")
+    max_pixels: int | None = _option(
+        None, _MEDIA, int, "Scale each image or frame down to this area. 1,024 pixels are one token.",
+        "the model's own", least=1, below=2**31)
+    video_prompt: str | None = _option(
+        None, _MEDIA, str, "nested puts a start and an end token around all of a video's slices; flat leaves them out.",
+        "the model's own", choices=VIDEO_PROMPTS)
+    beta: float | None = _option(
+        None, _POST, float, "How closely the model is held to the reference.", "dpo 0.1; simpo 2; grpo 0", least=0)
+    preference_loss: str | None = _option(
+        None, _POST, str, "The loss of --objective dpo.", "dpo", choices=("dpo", "ipo", "simpo", "orpo"))
+    sft_weight: float | None = _option(
+        None, _POST, float, "The weight of the chosen answers' cross-entropy.", "0; orpo 1", least=0)
+    simpo_margin: float | None = _option(None, _POST, float, "The gap between rewards that simpo aims for.", "0.5")
+    reward: str | Sequence[str] | None = _option(
+        None, _POST, list, "A reward function, as FILE.py:FUNCTION. Repeat it for several.", may_change=True)
+    reward_weights: Sequence[float] | None = _option(None, _POST, array, "Each reward's weight, as in 1,0.5.", "1")
+    group: int | None = _option(
+        None, _POST, int, "Answers sampled for each prompt.", "grpo 8; distill 1", least=1, most=4096)
+    max_new_tokens: int | None = _option(None, _POST, int, "The most tokens in a sampled answer.", "512", least=1)
+    temperature: float | None = _option(None, _POST, float, "Of sampling, and of the loss.", "1", least=0.01, most=100)
+    policy_loss: str | None = _option(
+        None, _POST, str, "The loss of --objective grpo.", "dapo", choices=("dapo", "grpo", "dr_grpo", "gspo", "cispo"))
+    scale_rewards: str | None = _option(
+        None, _POST, str, "Whose standard deviation divides the advantages.", "group; dr_grpo none",
+        choices=("group", "batch", "none"))
+    updates: int | None = _option(None, _POST, int, "Updates on each step's answers.", "1", least=1, most=1024)
+    clip_low: float | None = _option(
+        None, _POST, float, "Ratios are clipped this far below 1.", "0.2; gspo 3e-4", least=0, most=1)
+    clip_high: float | None = _option(
+        None, _POST, float, "Ratios are clipped this far above 1; by cispo, at this.", "0.2; gspo 4e-4; cispo 5",
+        least=0)
+    mask_truncated: bool = _option(False, _POST, bool, "Leave answers that reach the limit out of the loss.")
+    max_correction: float | None = _option(
+        None, _POST, float, "The largest weight that corrects a token for the sampler's rounding; 0 corrects none.",
+        "2", least=0)
+    teacher: PathName | None = _option(
+        None, _POST, os.PathLike, "The model that --objective distill learns from.", may_change=True)
+    teacher_adapter: PathName | None = _option(
+        None, _POST, os.PathLike, "A LoRA adapter to attach to the teacher.", may_change=True)
+    divergence: str | None = _option(
+        None, _POST, str, "reverse is KL(student, teacher), and forward is KL(teacher, student).", "reverse",
+        choices=("reverse", "forward"))
+    drafts: int | None = _option(
+        None, _POST, int, "Tokens that the MTP head guesses in each round of sampling.", "0", least=0, below=33)
+    max_batch: int | None = _option(
+        None, _POST, int, "The most answers that a rank samples at once.", "256", least=1, may_change=True)
+    sampler_cache: str | None = _option(
+        None, _POST, str, "Whether the sampler holds its memory while the model trains.", "auto: if there is room",
+        choices=("auto", "keep", "release"), may_change=True)
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -258,14 +319,15 @@ else:  # users get these settings back, and compare them with their own
 
 
 ALTERNATIVES = (("steps", "epochs"), ("eval_data", "eval_split"))  # two ways to say one thing
-_EXCLUSIVE = (*ALTERNATIVES, ("mtp_only", "lora_rank"), ("mtp_only", "adapter"))
+_EXCLUSIVE = (*ALTERNATIVES, *(("mtp_only", name) for name in ("lora_rank", "adapter", "train_encoders")))
 SCORING = (  # the options that evaluation shares
     *("model", "adapter", "dtype", "device", "backend", "nproc", "mesh", "data", "columns", "chat_template"),
-    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss", "imports", "revision"),
+    *("seq_len", "batch", "seed", "mtp_depth", "mtp_loss", "imports", "revision", "max_pixels", "video_prompt"),
 )
-DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_"))), "out")  # and decisions
+DECIDING = (*(name for name in SCORING if not name.startswith(("columns", "mtp_", "video_"))), "out")  # and decisions
 RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(Settings)}
 SHARDING = tuple(name for name, rule in RULES.items() if rule.section == _SHARDING)
+OF_POST_TRAINING = tuple(name for name, rule in RULES.items() if rule.section == _POST)
 OF_THE_LM_LOSS = (  # and of its data. Other objectives refuse them
     *("columns", "weighting", "data_weights"),
     *(name for name, rule in RULES.items() if rule.section in (_MTP, _EXPERTS)),

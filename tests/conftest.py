@@ -11,6 +11,13 @@ if ACCELERATOR is None and not any(distributions(name="triton_ascend")):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before Triton is imported, since its own functions read it too
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A machine that runs only the device tests need not have the oracles that other files import."""
+    if config.option.markexpr == "device" and collection_path.match("test_*.py"):
+        return "mark.device" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
 @pytest.fixture(scope="session")
 def device():
     """The GPU or NPU, for tests marked `device`."""

@@ -12,6 +12,7 @@ from ..core import tree
 from ..core.compat import is_wrapped
 from ..core.context import Context, require_unpadded, send
 from ..core.errors import InputError
+from .media import Media, numbered, places_of, within
 
 IGNORE = -100
 MAX_LOOKAHEAD = 32
@@ -33,13 +34,13 @@ class Targets:
     span_mass: Tensor  # [MAX_LOOKAHEAD + 1]: the step's weight on labels whose `run_lengths` are at least k
 
 
-@tree.record("tokens", "targets", "context", "per_token", "per_document")
+@tree.record("tokens", "targets", "context", "per_token", "per_document", "media")
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Packed token ids [B, T] with their labels, weights and context. Make one with `F.pack`.
 
     `per_token` and `per_document` hold side data by name, such as reference scores or rewards. It follows its tokens
-    and documents through every function that takes a batch.
+    and documents through every function that takes a batch, as do the `media` that some tokens stand for.
     """
 
     tokens: Tensor
@@ -47,10 +48,13 @@ class Batch:
     context: Context
     per_token: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # each [B, T, ...]
     per_document: dict[str, Tensor] = field(default_factory=dict, kw_only=True)  # each [documents, ...], as `unpack`
+    media: tuple[Media, ...] = field(default=(), kw_only=True)  # in the order of their tokens
 
     def __post_init__(self) -> None:
         self.context.check(self.tokens)
         self.context.check(self.targets.labels)
+        if not all(isinstance(item, Media) and item.places is not None for item in self.media):
+            raise InputError("a batch's media need their places among its tokens. Give them to F.pack.")
         documents = (len(self.context.documents),)
         for kind, leading in ("per_token", tuple(self.tokens.shape)), ("per_document", documents):
             for name, values in getattr(self, kind).items():
@@ -89,6 +93,8 @@ class Batch:
             raise InputError(f"labels must be integer token ids, not {labels.dtype}")
         real = torch.zeros(labels.numel(), dtype=torch.bool, device=labels.device)
         real = real.index_fill(0, self.context.real, True)
+        if self.media:  # a placeholder is never a target
+            real = real.index_fill(0, places_of(self.media), False)
         predictable = real.view(labels.shape) & (self.context.positions > 0)
         labels = torch.where(predictable, labels.long(), IGNORE)
         if is_wrapped(labels):  # its values are out of reach, so every row that could count is read
@@ -120,9 +126,12 @@ def normalize(batches: Sequence[Batch], by: str = "token") -> list[Batch]:
         raise InputError("normalize needs at least one batch")
     targets = _weigh([(batch.labels, batch.targets.index, batch.context) for batch in batches], by)
     starts = np.cumsum([0, *(batch.tokens.numel() for batch in batches)]).tolist()
+    media = numbered([batch.media for batch in batches])
     return [
-        dataclasses.replace(batch, targets=weighted, context=dataclasses.replace(batch.context, first_token=start))
-        for batch, weighted, start in zip(batches, targets, starts, strict=False)
+        dataclasses.replace(
+            batch, targets=weighted, context=dataclasses.replace(batch.context, first_token=start), media=items
+        )
+        for batch, weighted, start, items in zip(batches, targets, starts, media, strict=False)
     ]
 
 
@@ -218,6 +227,7 @@ def part(batch: Batch, number: int, parts: int) -> Batch:
         part_context,
         per_token={name: values[rows] for name, values in batch.per_token.items()},
         per_document={name: values[chosen] for name, values in {ID: batch.document_ids, **batch.per_document}.items()},
+        media=within(batch.media, [(start, start + size)])[0],
     )
 
 

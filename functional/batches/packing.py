@@ -14,10 +14,12 @@ from ..core.context import Context
 from ..core.errors import InputError
 from ..core.tree import Tree
 from .batch import GROUP, IGNORE, Batch, unlabelled
+from .media import Media, locate, numbered, rotary_positions, within
 from .row_assignment import first_fit
 
 Ids = Sequence[int] | np.ndarray | Tensor
 SideData = Mapping[str, Any]  # by name, one entry for each document
+MediaLists = Sequence[Sequence[Media]]  # each document's items
 
 
 def pack(
@@ -29,6 +31,7 @@ def pack(
     per_token: SideData | None = None,
     per_document: SideData | None = None,
     groups: Ids | None = None,
+    media: MediaLists | None = None,
 ) -> Batch:
     """Pack documents into rows. Each goes into the first row with room for it, and no document is split.
 
@@ -43,6 +46,8 @@ def pack(
         per_document: by name, an array [documents, ...], for `batch.per_document`.
         groups: an integer for each document. Those of one group share a row, so no split separates them. They become
             `batch.per_document["group"]`.
+        media: for each document, the `F.Media` that its placeholders stand for, in their order. A placeholder is never
+            a target, and the context gets rotary positions with three axes.
     """
     if not len(documents):
         raise InputError("pack needs at least one document")
@@ -61,7 +66,7 @@ def pack(
     rows: list[list[int]] = [[] for _ in range(max(row_of.values()) + 1)]
     for number, member in enumerate(members):
         rows[row_of[member]].append(number)
-    batch = _with_side_data(_assemble(arrays, labels, rows, length), per_token, by_document)
+    batch = _with_side_data(_assemble(arrays, labels, rows, length, media), per_token, by_document)
     return batch if device is None else batch.to(device)
 
 
@@ -73,6 +78,7 @@ def pack_rows(
     per_token: SideData | None = None,
     per_document: SideData | None = None,
     groups: Ids | None = None,
+    media: MediaLists | None = None,
 ) -> Batch:
     """Like `pack`, for documents that are already assigned to rows.
 
@@ -83,6 +89,7 @@ def pack_rows(
         per_token: as in `pack`: not nested, but with the first row's documents first.
         per_document: likewise.
         groups: likewise. A group may span rows, but `F.split` then refuses to cut between them.
+        media: likewise.
     """
     if not len(rows):
         raise InputError("pack_rows needs at least one row")
@@ -93,15 +100,19 @@ def pack_rows(
         arrays += [_as_ids(document, f"a document of row {place}") for document in row]
         if (used := sum(len(document) for document in row)) > length:
             raise InputError(f"row {place} has {used} tokens, more than length={length}")
-    batch = _assemble(arrays, None if labels is None else [ids for row in labels for ids in row], numbers, length)
+    flat_labels = None if labels is None else [ids for row in labels for ids in row]
+    batch = _assemble(arrays, flat_labels, numbers, length, media)
     return _with_side_data(batch, per_token, _document_data(per_document, groups, len(arrays)))
 
 
 def unpack(batch: Batch, values: Tree) -> list[Any]:
     """Cut `values` [B, T, ...] into one tensor for each document, in the order in which they were given.
 
-    A tree of such tensors, as `batch.per_token` is, gives one tree for each document.
+    A tree of such tensors, as `batch.per_token` is, gives one tree for each document. `batch.media` gives each
+    document's items.
     """
+    if values is batch.media:
+        return within(batch.media, batch.context.spans)
     leaves, structure = tree.flatten(values)
     for leaf in leaves:
         batch.context.check(leaf)
@@ -163,7 +174,13 @@ def _as_ids(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def _assemble(documents: list[np.ndarray], labels: Sequence[Ids] | None, rows: list[list[int]], length: int) -> Batch:
+def _assemble(
+    documents: list[np.ndarray],
+    labels: Sequence[Ids] | None,
+    rows: list[list[int]],
+    length: int,
+    media: MediaLists | None,
+) -> Batch:
     if labels is not None and len(labels) != len(documents):
         raise InputError(f"there are {len(documents)} documents but {len(labels)} lists of labels")
     tokens = np.zeros(len(rows) * length, dtype=np.int64)
@@ -187,4 +204,22 @@ def _assemble(documents: list[np.ndarray], labels: Sequence[Ids] | None, rows: l
             boundaries.append(row * length)
     context = Context.build(len(rows), length, boundaries, segments)
     batch = unlabelled(torch.from_numpy(tokens).view(len(rows), length), context)
+    if media is not None:
+        batch = _with_media(batch, documents, media)
     return batch.with_labels(torch.from_numpy(targets).view(len(rows), length))
+
+
+def _with_media(batch: Batch, documents: list[np.ndarray], media: MediaLists) -> Batch:
+    if not isinstance(media, list | tuple) or len(media) != len(documents):
+        raise InputError(f"`media` must hold a list of items for each of the {len(documents)} documents")
+    rope, placed = np.tile(batch.context.positions.flatten().numpy(), (3, 1)), {}
+    for number, (ids, items, (start, end)) in enumerate(zip(documents, media, batch.context.spans, strict=True)):
+        if indices := locate(ids, items, f"document {number}"):
+            rope[:, start:end], _ = rotary_positions(len(ids), items, indices)
+        for item, own in zip(items, indices, strict=True):
+            placed[start + own[0]] = dataclasses.replace(item.to("cpu"), places=torch.from_numpy(start + own))
+    if not placed:
+        return batch
+    context = dataclasses.replace(batch.context, rope=torch.from_numpy(rope).unflatten(1, batch.tokens.shape))
+    (items,) = numbered([[placed[first] for first in sorted(placed)]])
+    return dataclasses.replace(batch, context=context, media=items)

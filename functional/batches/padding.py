@@ -35,7 +35,7 @@ def pad_batches(batches: Sequence[Batch]) -> list[Batch]:
             dataclasses.replace(
                 batch,
                 targets=dataclasses.replace(batch.targets, index=index),
-                context=_padded_context(batch.context, documents, first_token),
+                context=padded_context(batch.context, documents, first_token),
                 per_document={name: pad_rows(values, documents) for name, values in batch.per_document.items()},
             )
         )
@@ -48,7 +48,7 @@ def pad_rows(x: Tensor, count: int, value: float = 0) -> Tensor:
     return torch.cat([x, x.new_full((count - len(x), *x.shape[1:]), value)])
 
 
-def _padded_context(context: Context, documents: int, first_token: int) -> Context:
+def padded_context(context: Context, documents: int, first_token: int) -> Context:
     require_unpadded(context, "F.pad_batches")
     tokens, device = context.rows * context.length, context.positions.device
     held, new = len(context.boundaries) - 1, documents - len(context.documents)

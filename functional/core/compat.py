@@ -83,6 +83,11 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 `a @ b`, with a scale for each matrix or for each row and column. It is public from torch 2.10 on."""
+    return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype)
+
+
 def argument_names(operator: Any) -> set[str]:
     """The arguments of an operator in `torch.ops`. They have no Python signature to inspect."""
     return {argument.name for argument in operator.default._schema.arguments}
@@ -129,3 +134,8 @@ def packed_attention(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: i
         window_size_left=left,
         window_size_right=right,
     )[0]
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often torch has changed it in place. Only raising the counter is public. Inference mode keeps none."""
+    return 0 if tensor.is_inference() else tensor._version

@@ -38,7 +38,8 @@ class Part(NamedTuple):
 class Param:
     """One leaf. `axes` names each dimension: `vocab`, `embed`, `heads`, `mlp`, `experts`, or `None`.
 
-    `dtype` pins a leaf that keeps its precision in a 16-bit model. `parts` divide the last dimension but one.
+    `dtype` pins a leaf that keeps its precision in a 16-bit model. `parts` divide the last dimension but one. An
+    `optional` leaf is one that some batches do not use, so a mesh gathers it for the whole step, not layer by layer.
     """
 
     shape: tuple[int, ...]
@@ -46,6 +47,7 @@ class Param:
     init: Initializer = normal(0.02)  # noqa: RUF009
     dtype: torch.dtype | None = None
     parts: tuple[Part, ...] = ()
+    optional: bool = False
 
     def __post_init__(self) -> None:
         if not self.shape or len(self.shape) != len(self.axes):

@@ -83,20 +83,29 @@ class Run:
     """Everything besides parameters and data that a model function needs.
 
     `backend` is `auto`, `reference`, `triton` or `ascend`. `remat` recomputes each layer in the backward. `key` turns
-    dropout on, and should differ from step to step. The other fields are filled in by models and by `parallel`.
+    dropout on, and should differ from step to step. With `matmul="float8"`, the products of large projections
+    run in FP8. The other fields are filled in by models and by `parallel`.
     """
 
     backend: str = "auto"
     remat: bool = False
     key: int | None = None
+    matmul: str | None = field(default=None, kw_only=True)
     first_token: int = field(default=0, kw_only=True)
     decoding: bool = field(default=False, kw_only=True)  # a hint to back ends: no gradients, and mostly few rows
+    adapters: Tensor | None = field(default=None, kw_only=True, compare=False, repr=False)  # each token's, in decoding
     exchange: Exchange = field(default=Exchange(), kw_only=True)
     scan: Callable[..., Any] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.backend not in BACKENDS:
             raise InputError(f"backend {self.backend!r} is unknown. Choose one of: {', '.join(BACKENDS)}.")
+        if self.matmul not in (None, "float8"):
+            raise InputError(f"matmul={self.matmul!r} is unknown. It is 'float8', or None for the parameters' dtype.")
+
+    def precise(self) -> "Run":
+        """This run for a projection that stays in the parameters' dtype, such as a router or the LM head."""
+        return self if self.matmul is None else dataclasses.replace(self, matmul=None)
 
     def at(self, context: Context) -> "Run":
         """This run for one batch. Dropout is tied to the tokens' places in the step, so every split gives the same."""

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..core.context import Context
-from .rope import rotary_angles
+from .rope import RopeScaling, rotary_angles
 
 T = TypeVar("T")
 
@@ -28,15 +29,19 @@ class CachePlace:
     rotary_positions: Tensor  # [B, T] or [3, B, T]
     rotation: tuple[int, float, torch.dtype]  # the model's rotary channels, their base, and its dtype
     table: Tensor  # [all slots, pages a sequence] int32 or int64: position p lies in page `table[slot, p // page size]`
-    unapplied: Tensor  # [all slots]: accepted tokens that are still in the recurrent layers' logs, not in their states
+    unapplied: Tensor  # [all slots]: the tokens of each one's last step, after its first, that were accepted
     context: Context | None = None
     continues: bool = True  # False if the host knows that every sequence starts here
+    rope_scaling: RopeScaling | None = None  # the model's
+    logged: Tensor | None = None  # [all slots]: tokens in the delta rule's logs. None in a prefill that finds all empty
     _shared: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def longest(self) -> int:
-        """The most new tokens of any one sequence."""
-        return self.positions.shape[1] if self.context is None else max(self.context.lengths)
+        """The most new tokens that any one sequence may have, as far as the host knows."""
+        if self.context is None or self.context.padding is not None:
+            return self.positions.shape[1]
+        return max(self.context.lengths)
 
     def once(self, key: Hashable, compute: Callable[[], T]) -> T:
         """`compute()`, which the layers of this pass share."""
@@ -44,15 +49,23 @@ class CachePlace:
             self._shared[key] = compute()
         return self._shared[key]
 
-    def rotary_angles(self, dim: int, theta: float) -> tuple[Tensor, Tensor]:
+    def cells(self, page_size: int) -> tuple[Tensor, Tensor]:
+        """The page [B, T] of each new token, and its place in that page."""
+
+        def cells() -> tuple[Tensor, Tensor]:
+            return self.table[self.token_slots, self.positions // page_size].long(), self.positions % page_size
+
+        return self.once(("cells", page_size), cells)
+
+    def rotary_angles(self, dim: int, theta: float, scaling: RopeScaling | None = None) -> tuple[Tensor, Tensor]:
         """`F.rotary_angles` of the new tokens."""
-        dtype = self.rotation[2]
-        return self.once(("angles", dim, theta), lambda: rotary_angles(self.rotary_positions, dim, theta, dtype=dtype))
+        angles = partial(rotary_angles, self.rotary_positions, dim, theta, dtype=self.rotation[2], scaling=scaling)
+        return self.once(("angles", dim, theta, scaling), angles)
 
     @property
     def cos(self) -> Tensor:
-        return self.rotary_angles(*self.rotation[:2])[0]
+        return self.rotary_angles(*self.rotation[:2], self.rope_scaling)[0]
 
     @property
     def sin(self) -> Tensor:
-        return self.rotary_angles(*self.rotation[:2])[1]
+        return self.rotary_angles(*self.rotation[:2], self.rope_scaling)[1]

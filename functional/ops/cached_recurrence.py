@@ -1,14 +1,15 @@
-"""The convolution and the delta rule over a cache, from which rejected drafts are taken back without copies.
+"""The convolution and the delta rule over a cache, which writes its states rarely and takes drafts back without copies.
 
-The cache, for steps of at most K + 1 tokens:
+The cache, for steps of at most K + 1 tokens and a log of L entries:
 
-    state        [slots, Hv, Dk, Dv]  float32, as it was after the first token of the last step
-    log_keys     [slots, Hv, K, Dk]   what each later token of that step would do to it:
-    log_updates  [slots, Hv, K, Dv]       state = decay * state + outer(key, update)
-    log_decays   [slots, Hv, K]
+    state        [slots, Hv, Dk, Dv]  float32, as it was before the tokens in the log
+    log_keys     [slots, Hv, L, Dk]   what each of those tokens does to it:
+    log_updates  [slots, Hv, L, Dv]       state = exp(decay) * state + outer(key, update)
+    log_decays   [slots, Hv, L]
     window       [slots, W + K, C]    the convolution's latest inputs; position p is in row p % (W + K)
 
-The next call first applies `CachePlace.unapplied` entries of the log. So to roll back is to lower two counters.
+A step adds its tokens to the `CachePlace.logged` entries. If they would not fit, it first moves those into the state.
+So to roll back is to lower some counters.
 """
 
 from itertools import pairwise
@@ -91,7 +92,7 @@ def cached_delta_rule(
     initial = None
     if place.continues:
         begun = (place.starts > 0)[:, None, None, None]
-        initial = torch.where(begun, current_state(cache, place.slots, place.unapplied), 0.0)
+        initial = torch.where(begun, current_state(cache, place.slots, place.logged), 0.0)
     out, final = gated_delta_rule(q, k, v, g, beta, place.context, initial, run=run)
     cache["state"].index_copy_(0, place.slots, final)
     return out
@@ -100,26 +101,34 @@ def cached_delta_rule(
 def _step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cache: Params, place: CachePlace) -> Tensor:
     """The recurrence for the next 1 to K + 1 tokens [n, T, ...] of n sequences."""
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
-    state = current_state(cache, place.slots, place.unapplied)
+    assert place.logged is not None
+    state, logged = current_state(cache, place.slots, place.logged), place.logged[place.slots]
+    first = entries_kept(logged, q.shape[1], cache["log_decays"].shape[2])
+    cache["state"][place.slots] = torch.where((first < logged)[:, None, None, None], state, cache["state"][place.slots])
     outputs = []
     for t, decay in enumerate(g.exp().unbind(1)):
         state = decay[..., None, None] * state
         update = beta[:, t, :, None] * (v[:, t] - (k[:, t, :, None] @ state)[:, :, 0])
         state = torch.addcmul(state, k[:, t, :, :, None], update[:, :, None])
         outputs.append((q[:, t, :, None] @ state)[:, :, 0] * q.shape[-1] ** -0.5)
-        if t == 0:
-            cache["state"][place.slots] = state
-        else:
-            for name, entry in ("log_keys", k[:, t]), ("log_updates", update), ("log_decays", decay):
-                cache[name][place.slots, :, t - 1] = entry.to(state.dtype)
+        for name, entry in ("log_keys", k[:, t]), ("log_updates", update), ("log_decays", g[:, t]):
+            cache[name][place.slots, :, first + t] = entry.to(state.dtype)
     return torch.stack(outputs, 1)
 
 
-def current_state(cache: Params, slots: Tensor, unapplied: Tensor) -> Tensor:
+def entries_kept(logged: Tensor, tokens: int, capacity: int) -> Tensor:
+    """How many of a log's entries stay in it, when a step of `tokens` comes."""
+    return logged * (logged <= capacity - tokens)
+
+
+def current_state(cache: Params, slots: Tensor, logged: Tensor | None) -> Tensor:
     """[n, Hv, Dk, Dv]: the states of `slots` after every token that they have accepted."""
-    state, counts = cache["state"][slots], unapplied[slots, None, None, None]
-    keys, updates, decays = (cache[name][slots] for name in ("log_keys", "log_updates", "log_decays"))
-    for entry in range(decays.shape[-1]):
-        later = decays[:, :, entry, None, None] * state + keys[:, :, entry, :, None] * updates[:, :, entry, None, :]
-        state = torch.where(entry < counts, later, state)
-    return state
+    state = cache["state"][slots]
+    if logged is None:
+        return state
+    entries = torch.arange(cache["log_decays"].shape[2], device=slots.device)
+    is_logged = (entries < logged[slots, None])[:, None, :, None]  # the other entries may hold anything
+    keys, updates = (torch.where(is_logged, cache[name][slots], 0.0) for name in ("log_keys", "log_updates"))
+    decays = torch.where(is_logged[..., 0], cache["log_decays"][slots], 0.0)
+    since = torch.where(entries[:, None] < entries, decays[..., None, :], 0.0).sum(-1, keepdim=True)
+    return torch.addcmul((keys * since.exp()).mT @ updates, state, decays.sum(-1).exp()[..., None, None])

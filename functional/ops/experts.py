@@ -58,7 +58,16 @@ def _mapped() -> bool:
 def route(logits: Tensor, count: int, normalize: bool = True, *, run: Run = Run()) -> Routes:
     """Each token's `count` best experts, weighted by the softmax of `logits` [n, E]: over those alone, or over all."""
     logits = widen(logits)
-    best, picks = logits.topk(count)
+    return _weighted(logits, *logits.topk(count), normalize)
+
+
+def route_to(logits: Tensor, picks: Tensor, normalize: bool = True) -> Routes:
+    """`route` for experts `picks` [n, k] that are chosen already. Their weights still come from `logits`."""
+    logits, picks = widen(logits), picks.long()
+    return _weighted(logits, logits.gather(-1, picks), picks, normalize)
+
+
+def _weighted(logits: Tensor, best: Tensor, picks: Tensor, normalize: bool) -> Routes:
     weights = best.softmax(-1) if normalize else (best - logits.logsumexp(-1, keepdim=True)).exp()
     return Routes(picks, weights, Dispatch.of(picks, logits.shape[1]))
 

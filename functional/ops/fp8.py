@@ -13,6 +13,7 @@ from ..core.run import Run
 DTYPE = torch.float8_e4m3fn
 BLOCK = 128
 LARGEST = 448.0
+LEAST_SCALE = 2.0**-100  # which a row of zeros gets
 
 
 @operator()
@@ -23,13 +24,22 @@ def dequantize(weight: Tensor, scale: Tensor, dtype: torch.dtype, *, run: Run = 
     return (values * scale.repeat_interleave(BLOCK, -1)[..., : weight.shape[-1]]).to(dtype)
 
 
-def quantize(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., out, in] to E4M3 values, and float32 scales [..., out, ceil(in / 128)] that are equal within a block."""
+def power_of_two_scale(peak: Tensor) -> Tensor:
+    """The least power of two that brings a float32 `peak` within the range of E4M3."""
+    bits = (peak / LARGEST).clamp(min=LEAST_SCALE).view(torch.int32)
+    return ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+
+
+def quantize(weight: Tensor, exact_scales: bool = False) -> tuple[Tensor, Tensor]:
+    """[..., out, in] to E4M3 values, and float32 scales [..., out, ceil(in / 128)] that are equal within a block.
+
+    `exact_scales` are powers of two, so that FP8 matmuls can give the values other scales without rounding them again.
+    """
     rows, columns = weight.shape[-2:]
     padded = torch.nn.functional.pad(weight.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
     blocks = padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))
     peak = blocks.abs().amax((-3, -1), keepdim=True)
-    scale = torch.where(peak > 0, peak / LARGEST, 1.0)
+    scale = power_of_two_scale(peak) if exact_scales else torch.where(peak > 0, peak / LARGEST, 1.0)
     values = (blocks / scale).clamp(-LARGEST, LARGEST).reshape(padded.shape)[..., :rows, :columns]
     by_row = scale.expand(*blocks.shape[:-1], 1).reshape(*padded.shape[:-1], -1)[..., :rows, :]
     return values.contiguous().to(DTYPE), by_row.contiguous()

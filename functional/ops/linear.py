@@ -5,6 +5,7 @@ Its parameters are a dict:
     weight    [out, in], with whatever else its format needs, such as FP8's `scale`; see `weight_formats.py`
     bias      [out], optional
     lora      low-rank updates, where an adapter is attached; see `lora.py`
+    stacked   in an engine, all its adapters' updates in one pair of matrices
     exchange  Around, put there by `parallel`
 """
 
@@ -21,6 +22,7 @@ from ..core.compat import transforming
 from ..core.dispatch import log, operator
 from ..core.errors import InputError
 from ..core.run import Run
+from . import fp8_matmul
 from .lora import LowRank, add_low_rank
 from .weight_formats import Params, dense_weight
 
@@ -46,12 +48,14 @@ class Around:
 
 
 _NOWHERE = Around()
-_KEYS = {"weight", "scale", "format", "bias", "lora", "exchange"}
+_KEYS = {"weight", "scale", "format", "bias", "lora", "stacked", "exchange"}
 
 
 def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     """`x @ weight.T`, with whatever else `params` holds: [..., in] -> [..., out]."""
-    if len(params) == 1 and not run.decoding:  # no back end beats torch here, and compilers can follow it
+    if len(params) == 1 and not (
+        run.decoding or run.matmul
+    ):  # no back end beats torch here, and compilers can follow it
         return torch.nn.functional.linear(x, params["weight"])
     if not params.keys() <= _KEYS:
         _warn_of_misspelt(tuple(params))
@@ -59,9 +63,20 @@ def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     if around.before is not None:
         x = around.before(x)
     y = matmul(x, params, run=run)
+    if "stacked" in params:
+        y = _add_stacked(y, x, params["stacked"], run)
     if around.after is not None:
         y = around.after(y)
     return y + params["bias"] if "bias" in params else y
+
+
+def _add_stacked(y: Tensor, x: Tensor, stacked: Params, run: Run) -> Tensor:
+    """Add `x @ a.T @ b.T` to `y` in place. A token uses only the ranks whose `owners` entry is its own adapter."""
+    thin = matmul(x, {"weight": stacked["a"]}, run=run.precise())
+    if run.adapters is not None:
+        by_token = thin.view(run.adapters.numel(), -1, thin.shape[-1])
+        thin = torch.where(run.adapters.view(-1, 1, 1) == stacked["owners"], by_token, 0.0)
+    return y.reshape(-1, y.shape[-1]).addmm_(thin.view(-1, thin.shape[-1]), stacked["b"].T).view(y.shape)
 
 
 @cache
@@ -75,7 +90,9 @@ def _warn_of_misspelt(keys: tuple[str, ...]) -> None:
 @operator()
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     """`x @ weight.T + sum(scale * dropout(x) @ a.T @ b.T)`, each update in its own output columns."""
-    return add_low_rank(torch.nn.functional.linear(x, dense_weight(params, x.dtype, run)), x, params, run)
+    weight = dense_weight(params, x.dtype, run)
+    product = fp8_matmul.product if run.matmul and fp8_matmul.gains(*weight.shape) else torch.nn.functional.linear
+    return add_low_rank(product(x, weight), x, params, run)
 
 
 def embed(params: Params, tokens: Tensor) -> Tensor:

@@ -53,3 +53,17 @@ def linear_overlap(x: Tensor, teacher: Tensor, head: Tensor, *, run: Run = Run()
         return torch.where(q < p, q, p).sum(-1)
 
     return _in_chunks(per_row, run, head, x, teacher.detach())
+
+
+def linear_divergence(
+    x: Tensor, head: Tensor, teacher: Tensor, teacher_head: Tensor, reverse: bool, *, run: Run = Run()
+) -> Tensor:
+    """`KL(p || q)` [n] for `q = softmax(x @ head.T)` and a constant p from the teacher's; `KL(q || p)` if `reverse`."""
+    teacher_head = teacher_head.detach()
+
+    def per_row(head: Tensor, x: Tensor, teacher: Tensor) -> Tensor:
+        log_q, log_p = _logits(x, head).log_softmax(-1), _logits(teacher, teacher_head).log_softmax(-1)
+        first, second = (log_q, log_p) if reverse else (log_p, log_q)
+        return (first.exp() * (first - second)).sum(-1)
+
+    return _in_chunks(per_row, run, head, x, teacher.detach())

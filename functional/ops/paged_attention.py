@@ -35,8 +35,7 @@ def cached_attention(
 @operator()
 def store_pages(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, place: CachePlace, *, run: Run = Run()) -> None:
     """Write the new tokens' `k` and `v` [B, T, Hkv, D] into their cells of the pages."""
-    size = keys.shape[1]
-    cells = place.table[place.token_slots, place.positions // size].long(), place.positions % size
+    cells = place.cells(keys.shape[1])
     keys[cells], values[cells] = k, v
 
 

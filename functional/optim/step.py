@@ -73,6 +73,8 @@ def step(
         commit = update._in_place(buffers, state, info)
         with torch.no_grad():
             state = commit()
+        if donate:  # a kernel's writes do not count by themselves, and an engine's cached prefixes depend on them
+            torch.autograd.graph.increment_version(list(by_path.values()))
 
     if info.plan and not donate:
         for path, leaf in tree.paths(params).items():

@@ -4,13 +4,14 @@ import inspect
 import re
 import reprlib
 from collections import Counter
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
 from ... import functional as F
 from .. import stored_names, transformer
 from ..config import Config, Layer
+from ..encoder_configs import ENCODERS
 from ..layers import ATTENTION, DELTA_NET, MLP, MOE
 from .family import MAX_LAYERS, Family, Json, choice, whole
 
@@ -68,7 +69,7 @@ def require_registered(config: Config) -> None:
 
 
 def config_to_json(config: Config) -> Json:
-    """Any config as JSON values. A layer is its name, or `{"name", "settings"}` if it has settings."""
+    """Any decoder as JSON values. A layer is its name, or `{"name", "settings"}` if it has settings."""
 
     def entry(layer: Layer) -> str | Json:
         return {"name": layer.name, "settings": dict(layer.settings)} if layer.settings else layer.name
@@ -78,7 +79,9 @@ def config_to_json(config: Config) -> Json:
         value = getattr(config, field.name)
         if field.name in _BLOCK_FIELDS:
             values[field.name] = [[entry(layer) for layer in block] for block in value]
-        else:
+        elif field.name == "rope_scaling":
+            values |= {field.name: asdict(value)} if value else {}
+        elif field.name not in ENCODERS:
             values[field.name] = field.type(value)  # type: ignore[operator]
     return values
 
@@ -87,7 +90,7 @@ def config_from_json(values: Any) -> Config:
     """The reverse of `config_to_json`, for layers that are registered. Fields that are left out take their defaults."""
     if not isinstance(values, dict):
         raise F.InputError(f"a model's config must be an object, not {reprlib.repr(values)}")
-    types = {field.name: field.type for field in fields(Config)}
+    types = {field.name: field.type for field in fields(Config) if field.name not in ENCODERS}
     if unknown := [name for name in values if name not in types]:
         raise F.InputError(f"this deltafold knows no model setting {reprlib.repr(unknown[0])}. Upgrade deltafold.")
     if missing := [name for name in ("vocab_size", "hidden_size", "blocks") if name not in values]:
@@ -107,6 +110,11 @@ def config_from_json(values: Any) -> Config:
 
 def _checked(values: Json, name: str, kind: Any) -> Any:
     value = values[name]
+    if name == "rope_scaling":
+        try:
+            return F.RopeScaling(**value)
+        except TypeError:
+            raise F.InputError(f"{name} must hold the fields of F.RopeScaling, not {reprlib.repr(value)}") from None
     if kind is int:
         return whole(values, name, least=0)
     if kind is bool:

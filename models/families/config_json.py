@@ -8,8 +8,9 @@ from typing import Any
 from ...functional import InputError
 from ...functional.ops.fp8 import BLOCK
 from ..config import Config
+from ..encoder_configs import Encoder
 from ..layers import ATTENTION, DELTA_NET, MLP, MOE
-from . import FAMILIES, composed
+from . import FAMILIES, composed, encoders_json
 from .family import Family, Json, choice
 
 # Switches that a multimodal model may set beside `text_config` as well as in it: each one's values for off and on.
@@ -38,17 +39,22 @@ def from_json(settings: Mapping[str, Any]) -> Config:
     return family.read(text)
 
 
+def encoder_from_json(settings: Mapping[str, Any], name: str) -> Encoder:
+    """The encoder of this name that a parsed `config.json` describes. Text-only work never reads its settings."""
+    return encoders_json.read(name, settings, _text_section(settings), from_json(settings))
+
+
 def to_json(config: Config, original: Mapping[str, Any] | None = None) -> Json:
     """The `config.json` of `config`. Given an `original` of the same architecture, only what differs is rewritten."""
     composed.require_registered(config)  # from here on, a layer's name tells which it is
     for family in FAMILIES:
         text = family.write(config)
-        candidates = [_new_settings(family, text)]
+        candidates = [_new_settings(family, text, config)]
         if original is not None and _identify(original)[1] == text["model_type"]:
             candidates.insert(0, _updated(original, family.write(from_json(original)), text))
         for settings in candidates:
             try:
-                _require_same(config, from_json(settings))
+                _require_same(config, settings)
             except InputError as error:
                 reason = error
             else:
@@ -56,26 +62,36 @@ def to_json(config: Config, original: Mapping[str, Any] | None = None) -> Json:
     raise InputError(f"no config.json describes this model: {reason}")
 
 
-def _new_settings(family: Family, text: Json) -> Json:
+def _new_settings(family: Family, text: Json, config: Config) -> Json:
     settings = {"architectures": [family.architectures[text["model_type"]]], **text}
     if settings.get("jev_prompt_attention") == "causal":  # the default, and a key that few readers know
         del settings["jev_prompt_attention"]
-    return settings
+    outer = next((name for name, inner in family.multimodal_types.items() if inner == text["model_type"]), None)
+    if config.vision and outer:
+        architecture = settings.pop("architectures")[0].replace("CausalLM", "ConditionalGeneration")
+        tied = {"tie_word_embeddings": config.tied_head}
+        settings = {"architectures": [architecture], "model_type": outer, **tied, "text_config": settings}
+    return settings | encoders_json.write(config)
 
 
 def _updated(original: Mapping[str, Any], before: Json, after: Json) -> Json:
     settings = copy.deepcopy(dict(original))
     changes = {key: value for key, value in after.items() if key not in before or value != before[key]}
+    if "rope_parameters" in changes:  # an older file's scaling would override the new one
+        _text_section(settings).pop("rope_scaling", None)
+        changes |= {key: after[key] for key in ("rope_scaling",) if key in after}
     _text_section(settings).update(changes)
     settings.update({key: changes[key] for key in _SWITCHES if key in changes})
     return settings
 
 
-def _require_same(config: Config, reread: Config) -> None:
+def _require_same(config: Config, settings: Json) -> None:
     layers = {layer for block in (*config.blocks, *config.mtp_blocks) for layer in block}
     unread = {name for layer, names in _READ_BY.items() if layer not in layers for name in names}
-    before, after = composed.config_to_json(config), composed.config_to_json(reread)
-    if lost := [name for name in before if name not in unread and before[name] != after[name]]:
+    before, after = composed.config_to_json(config), composed.config_to_json(from_json(settings))
+    lost = [name for name in before | after if name not in unread and before.get(name) != after.get(name)]
+    lost += [name for name, encoder in config.encoders.items() if encoder != encoder_from_json(settings, name)]
+    if lost:
         raise InputError(f"its {', '.join(lost)} would be lost")
 
 

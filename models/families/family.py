@@ -1,11 +1,12 @@
 """What a family declares, and the fields of `config.json` that Hugging Face's decoders have in common."""
 
+import math
 import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...functional import InputError
+from ...functional import InputError, RopeScaling
 from ...functional.batches.batch import MAX_LOOKAHEAD
 from ..config import Config
 from ..stored_names import Naming
@@ -54,12 +55,15 @@ EXPERT_KEYS = {
     "experts_per_token": "num_experts_per_tok",
     "expert_size": "moe_intermediate_size",
 }
+_TURN_KEYS = {"yarn": ("beta_slow", "beta_fast"), "llama3": ("low_freq_factor", "high_freq_factor")}
 
 MAX_SIZE = 1 << 24
 MAX_LAYERS = 1024
 _LIMITS = {
     "num_hidden_layers": MAX_LAYERS,
     "mtp_num_hidden_layers": MAX_LOOKAHEAD,
+    "depth": MAX_LAYERS,
+    "encoder_layers": MAX_LAYERS,
     "num_experts": 1 << 14,
     "max_position_embeddings": 1 << 31,
     "experts": 1 << 14,
@@ -89,7 +93,7 @@ def read_decoder(text: Json, keys: Mapping[str, str], defaults: Mapping[str, int
     for key, allowed in _SUPPORTED.items():
         choice(text, key, allowed)
     sizes = {size: whole(text, key, defaults.get(key)) for size, key in keys.items()}
-    rope = _rope_parameters(text)
+    rope = rope_parameters(text)
     rotary_share = number(rope, "partial_rotary_factor", rotary_share)
     if rotary_share > 1:
         raise InputError(f"partial_rotary_factor must be at most 1, not {rotary_share}")
@@ -98,6 +102,7 @@ def read_decoder(text: Json, keys: Mapping[str, str], defaults: Mapping[str, int
         "layers": whole(text, "num_hidden_layers"),
         "mtp_heads": whole(text, "mtp_num_hidden_layers", 0, least=0),
         "rope_theta": number(rope, "rope_theta", 10000.0),
+        "rope_scaling": _read_scaling(rope, sizes["max_positions"]),
         "rotary_dim": int(sizes["head_dim"] * rotary_share),
         "norm_eps": number(text, "rms_norm_eps", 1e-6),
         "init_std": number(text, "initializer_range", 0.02, allow_zero=True),
@@ -118,24 +123,62 @@ def write_decoder(config: Config, model_type: str, keys: Mapping[str, str], **fu
         "tie_word_embeddings": config.tied_head,
         "mtp_num_hidden_layers": len(config.mtp_blocks),
         "jev_prompt_attention": "bidirectional" if config.bidirectional_prompt else "causal",
-        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
+        "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta} | scaling_json(config),
         **further,
         "hidden_act": "silu",
     }
 
 
-def _rope_parameters(text: Json) -> Json:
+def rope_parameters(text: Json) -> Json:
     """The settings of RoPE. Older files keep them outside `rope_parameters`."""
-    merged = dict(text)
+    merged = {**text, "rope_type": "default"}
     for key in ("rope_parameters", "rope_scaling"):
         section = text.get(key) or {}
         if not isinstance(section, dict):
             raise InputError(f"{key} must be an object, not {reprlib.repr(section)}")
         rope_type = section.get("rope_type") or section.get("type") or "default"
-        if rope_type != "default":
-            raise InputError(f"the RoPE type {reprlib.repr(rope_type)} in {key} is not supported; only 'default' is")
-        merged |= section
+        if rope_type not in ("default", *_TURN_KEYS):
+            raise InputError(
+                f"the RoPE type {reprlib.repr(rope_type)} in {key} is not supported; 'default', 'yarn' and 'llama3' are"
+            )
+        merged |= {**section, "rope_type": merged["rope_type"] if rope_type == "default" else rope_type}
     return merged
+
+
+def _read_scaling(rope: Json, max_positions: int) -> RopeScaling | None:
+    if (kind := rope["rope_type"]) == "default":
+        return None
+    original = whole(rope, "original_max_position_embeddings", max_positions)
+    factor = number(rope, "factor", max_positions / original)
+    turns = [number(rope, key, 0, allow_zero=True) for key in _TURN_KEYS[kind]]
+    if kind != "yarn":
+        return RopeScaling(kind, factor, original, turns[0], turns[1])
+    gain, over, under = (
+        number(rope, key, 0, allow_zero=True) for key in ("attention_factor", "mscale", "mscale_all_dim")
+    )
+    if over and under and not gain:
+        gain = (1 + 0.1 * over * math.log(factor)) / (1 + 0.1 * under * math.log(max(factor, 1)))
+    return RopeScaling(kind, factor, original, turns[0], turns[1], gain, choice(rope, "truncate", (True, False)))
+
+
+def scaling_json(config: Config) -> Json:
+    """What a config's RoPE scaling adds to `rope_parameters`."""
+    if (scaling := config.rope_scaling) is None:
+        return {}
+    yarn = {"attention_factor": scaling.attention_factor, "truncate": scaling.truncate}
+    return {
+        "rope_type": scaling.kind,
+        "factor": scaling.factor,
+        "original_max_position_embeddings": scaling.original_positions,
+        **dict(zip(_TURN_KEYS[scaling.kind], (scaling.slow_turns, scaling.fast_turns), strict=True)),
+        **(yarn if scaling.kind == "yarn" else {}),
+    }
+
+
+def older_rope_keys(config: Config) -> Json:
+    """RoPE's settings where transformers 4 looks for them. Newer releases prefer this `rope_scaling` too."""
+    scaling = scaling_json(config)
+    return {"rope_theta": config.rope_theta, **({"rope_scaling": scaling} if scaling else {})}
 
 
 def layer_types(text: Json, layers: int, allowed: tuple[str, ...]) -> list[str] | None:

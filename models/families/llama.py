@@ -5,7 +5,7 @@ from typing import Any
 from ...functional import InputError
 from ..config import Config
 from ..layers import ATTENTION, MLP
-from .family import DECODER_KEYS, MLP_KEYS, Family, Json, read_decoder, whole, write_decoder
+from .family import DECODER_KEYS, MLP_KEYS, Family, Json, older_rope_keys, read_decoder, whole, write_decoder
 
 
 def llama(layers: int, head_dim: int, mtp_heads: int = 0, **sizes: Any) -> Config:
@@ -35,8 +35,7 @@ def _read(text: Json) -> Config:
 
 
 def _write(config: Config) -> Json:
-    # transformers 4 looks for `rope_theta` outside `rope_parameters`.
-    return write_decoder(config, "llama", DECODER_KEYS | MLP_KEYS, rope_theta=config.rope_theta)
+    return write_decoder(config, "llama", DECODER_KEYS | MLP_KEYS, **older_rope_keys(config))
 
 
 FAMILY = Family(architectures={"llama": "LlamaForCausalLM"}, read=_read, write=_write)

@@ -52,7 +52,7 @@ def _blocks_with_experts(text: Json, layers: int) -> list[bool]:
 
 
 def _write(config: Config) -> Json:
-    rope = {"rope_theta": config.rope_theta}  # transformers 4 looks for it outside `rope_parameters`
+    rope = family.older_rope_keys(config)
     if not config.experts:
         return family.write_decoder(config, "qwen3", _DENSE_KEYS, **rope)
     routing = {

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from ..config import Config
+from ..encoder_configs import Encoder, TimeSeries, Vision
 from ..layers import ATTENTION, DELTA_NET, MLP, MOE
 from . import family
 from .family import Family, Json
@@ -37,8 +38,20 @@ def _experts(count: int, per_token: int, size: int) -> Json:
     return {"experts": count, "experts_per_token": per_token, "expert_size": size, "shared_expert_size": size}
 
 
+# Presets have random weights and a byte-level tokenizer, so their media tokens are that tokenizer's.
+_vision = partial(Vision, start_token=265, end_token=266, image_token=267, video_token=268)
+_time_series = partial(TimeSeries, start_token=269, end_token=270, token=271)
+_TINY_ENCODERS: dict[str, Encoder] = {
+    "vision": _vision(layers=2, hidden_size=64, heads=4, mlp_size=128, table_side=8),
+    "time_series": _time_series(layers=2, hidden_size=64, heads=4, mlp_size=128, max_positions=256, output_size=64),
+}
+_SMALL_TOWER = _vision(layers=12, hidden_size=768, heads=12, mlp_size=3072)
+_MEDIUM_TOWER = _vision(layers=24, hidden_size=1024, heads=16, mlp_size=4096)
+_LARGE_TOWER = _vision(layers=27, hidden_size=1152, heads=16, mlp_size=4304)
+
 PRESETS: dict[str, Json] = {
     "tiny": {**_TINY, "mlp_size": 256, "tied_head": True},
+    "tiny-multimodal": {**_TINY, "mlp_size": 256, "tied_head": True, **_TINY_ENCODERS},
     "tiny-moe": {**_TINY, **_experts(8, 2, 64)},
     "qwen3.5-0.8b": _released(24, 1024, 8, 2, 16, mlp_size=3584, tied_head=True),
     "qwen3.5-2b": _released(24, 2048, 8, 2, 16, mlp_size=6144, tied_head=True),
@@ -49,6 +62,16 @@ PRESETS: dict[str, Json] = {
     "qwen3.5-122b-a10b": _released(48, 3072, 32, 2, 64, **_experts(256, 8, 1024)),
     "qwen3.5-397b-a17b": _released(60, 4096, 32, 2, 64, **_experts(512, 10, 1024)),
     "intern-s2-preview": _released(40, 2048, 16, 2, 32, **_experts(256, 8, 512), vocab_size=251392),
+}
+
+# The encoders that each preset has on request.
+PRESET_ENCODERS: dict[str, dict[str, Encoder]] = {
+    **{name: {"vision": _LARGE_TOWER} for name in PRESETS},
+    **dict.fromkeys(("tiny", "tiny-multimodal", "tiny-moe"), _TINY_ENCODERS),
+    "qwen3.5-0.8b": {"vision": _SMALL_TOWER},
+    "qwen3.5-2b": {"vision": _MEDIUM_TOWER},
+    "qwen3.5-4b": {"vision": _MEDIUM_TOWER},
+    "intern-s2-preview": {"vision": _LARGE_TOWER, "time_series": _time_series()},
 }
 
 

@@ -26,11 +26,15 @@ class History:
     initial: float
 
 
-def allocate(config: Config, layer: Layer, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
-    """A layer's empty cache."""
+def check_decodes(layer: Layer) -> None:
     if layer.step is None:
         raise F.InputError(f"the layer {layer.name!r} cannot decode. Give its models.Layer a `step` function.")
     check_functions(layer, "step", "cache")
+
+
+def allocate(config: Config, layer: Layer, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
+    """A layer's empty cache."""
+    check_decodes(layer)
     if layer.cache is None:
         return {}
     declared, like = layer.cache(config.for_layer(layer), params, sizes, run), params["input_norm"]
@@ -68,14 +72,23 @@ def allocate(config: Config, layer: Layer, params: Params, sizes: CacheSizes, ru
     return F.tree.map_with_path(empty, declared)
 
 
+def leaf_kinds(config: Config, layer: Layer, params: Params, sizes: CacheSizes, run: F.Run) -> list[type]:
+    """For each leaf that `allocate` gives: `Paged`, `State` or `Logged`, or `Tensor` where the layer made it itself."""
+    declared = layer.cache(config.for_layer(layer), params, sizes, run) if layer.cache else {}
+    return [type(leaf) for leaf in F.tree.leaves(declared)]
+
+
 def step_layer(
     config: Config, layer: Layer, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run
 ) -> Tensor:
     """A layer's output for the new tokens `x` [B, T, D], which it writes into its `cache`."""
 
-    def step(x: Tensor, cache: Params, place: CachePlace) -> Tensor:
+    def step(x: Tensor, cache: Params, place: CachePlace, tokens: slice | None = None) -> Tensor:
         assert layer.step is not None
-        result = layer.step(config.for_layer(layer), params, x, cache, place, run)
+        its_run = run
+        if tokens is not None and run.adapters is not None:
+            its_run = dataclasses.replace(run, adapters=run.adapters[:, tokens].contiguous())
+        result = layer.step(config.for_layer(layer), params, x, cache, place, its_run)
         return checked_output(layer, "step", result[0] if isinstance(result, tuple) else result, x)
 
     if isinstance(cache, dict) and any(isinstance(leaf, History) for leaf in cache.values()):
@@ -88,12 +101,12 @@ def _step_with_states(step: Callable[..., Tensor], layer: str, x: Tensor, cache:
     histories = {name: leaf for name, leaf in cache.items() if isinstance(leaf, History)}
     states = {name: _current(history, place) for name, history in histories.items()}
 
-    def advance(x: Tensor, states: Params, place: CachePlace, snapshot: int) -> tuple[Tensor, Params]:
-        given = cache | states
-        y = step(x, given, place)  # which may overwrite a state, or replace it in the dict
-        if y.shape != x.shape:
+    def advance(sequences: slice, tokens: slice, states: Params, snapshot: int) -> tuple[Tensor, Params]:
+        given, part, inputs = cache | states, _part(place, sequences, tokens), x[:, tokens]
+        y = step(inputs, given, part, tokens)  # which may overwrite a state, or replace it in the dict
+        if y.shape != inputs.shape:
             raise F.InputError(
-                f"the `step` of the layer {layer!r} must return every token's output, {tuple(x.shape)}, "
+                f"the `step` of the layer {layer!r} must return every token's output, {tuple(inputs.shape)}, "
                 f"not the shape {tuple(y.shape)}"
             )
         for name, history in histories.items():
@@ -103,19 +116,19 @@ def _step_with_states(step: Callable[..., Tensor], layer: str, x: Tensor, cache:
                     f"to {tuple(given[name].shape)}"
                 )
             states = states | {name: given[name].to(history.snapshots.dtype)}
-            history.snapshots[place.slots, snapshot] = states[name]
+            history.snapshots[part.slots, snapshot] = states[name]
         return y, states
 
     outputs = []
     if place.context is None:
         for t in range(x.shape[1]):
-            y, states = advance(x[:, t : t + 1], states, _part(place, slice(None), slice(t, t + 1)), t)
+            y, states = advance(slice(None), slice(t, t + 1), states, t)
             outputs.append(y)
     else:
         for row, (start, end) in enumerate(pairwise(place.context.boundaries)):
             sequence, tokens = slice(row, row + 1), slice(start, end)
             its_states = {name: state[sequence] for name, state in states.items()}
-            outputs.append(advance(x[:, tokens], its_states, _part(place, sequence, tokens), 0)[0])
+            outputs.append(advance(sequence, tokens, its_states, 0)[0])
     return torch.cat(outputs, 1)
 
 

@@ -12,7 +12,9 @@ from .specs import norm_weight, projection
 
 def attention(config: Config, params: Params, x: Tensor, context: F.Context, run: F.Run) -> Tensor:
     """[B, T, D] -> [B, T, D]."""
-    cos, sin = F.rotary_angles(context.rotary_positions, config.rotary_dim, config.rope_theta, dtype=x.dtype)
+    cos, sin = F.rotary_angles(
+        context.rotary_positions, config.rotary_dim, config.rope_theta, dtype=x.dtype, scaling=config.rope_scaling
+    )
     q, k, v, gate = project_heads(config, params, x, cos, sin, run)
     out = F.attention(q, k, v, context, window=config.attention_window or None, run=run)
     out = out if gate is None else out * gate.sigmoid()
@@ -34,7 +36,7 @@ def project_heads(
 
 def attention_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:
     """`attention` for tokens that follow those in `cache`."""
-    cos, sin = place.rotary_angles(config.rotary_dim, config.rope_theta)
+    cos, sin = place.rotary_angles(config.rotary_dim, config.rope_theta, config.rope_scaling)
     q, k, v, gate = project_heads(config, params, x, cos, sin, run)
     out = F.cached_attention(q, k, v, cache, place, window=config.attention_window or None, run=run)
     out = out if gate is None else out * gate.sigmoid()

@@ -74,13 +74,13 @@ def _cache(config: Config, params: Params, sizes: CacheSizes, run: F.Run) -> Par
     """What `F.cached_conv` and `F.cached_delta_rule` keep. `functional/ops/cached_recurrence.py` describes it."""
     heads, key_dim, value_dim = len(params["a_log"]), config.delta_key_dim, config.delta_value_dim
     channels, width = params["conv"].shape
-    entries, precise = max(sizes.drafts, 1), torch.promote_types(sizes.dtype, torch.float32)
+    entries, precise = sizes.log_entries, torch.promote_types(sizes.dtype, torch.float32)
     return {
         "state": Logged((heads, key_dim, value_dim), precise),
         "log_keys": Logged((heads, entries, key_dim), precise),
         "log_updates": Logged((heads, entries, value_dim), precise),
         "log_decays": Logged((heads, entries), precise),
-        "window": Logged((width + entries, channels)),
+        "window": Logged((width + max(sizes.drafts, 1), channels)),
     }
 
 

@@ -1,6 +1,7 @@
 """The mixture-of-experts layer: a router, routed experts, and optionally a gated shared expert."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -9,13 +10,17 @@ from torch import Tensor
 from ... import functional as F
 from ...functional.core.numerics import full_precision, widen
 from ...functional.ops.cache_place import CachePlace
-from ...functional.ops.experts import Routes, route, routed_experts
+from ...functional.ops.experts import Routes, route, route_to, routed_experts
 from ...functional.ops.linear import Params
 from ...functional.ops.lora import drops_out
 from ..auxiliary import Summary
-from ..config import Config, Layer
+from ..config import CacheSizes, Config, Layer, Paged
 from .mlp import MLP, mlp_spec
 from .specs import projection
+
+ROUTES = (
+    "routes"  # in `Batch.per_token`: [B, T, layers with experts, k], the experts to use in place of the routers' choice
+)
 
 
 class _RouterOptions(Protocol):
@@ -80,9 +85,14 @@ def _spec(config: Config) -> Params:
     }
 
 
-def _routed(config: Config, params: Params, tokens: Tensor, logits: Tensor, run: F.Run) -> tuple[Tensor, Routes]:
+def _routed(
+    config: Config, params: Params, tokens: Tensor, logits: Tensor, run: F.Run, picks: Tensor | None = None
+) -> tuple[Tensor, Routes]:
     """The weighted sum of each token's experts [n, D], given the router's `logits` [n, E]."""
-    routes = route(logits, config.experts_per_token, config.normalize_top_k, run=run)
+    if picks is None:
+        routes = route(logits, config.experts_per_token, config.normalize_top_k, run=run)
+    else:
+        routes = route_to(logits, picks, config.normalize_top_k)
     out = routed_experts(tokens, params["experts"], routes.weights, routes.dispatch, run=run)
     return run.exchange.sum_features(out), routes
 
@@ -99,8 +109,9 @@ def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.R
         return rows.new_zeros(flat.shape).index_copy(0, real, rows)
 
     tokens = flat.index_select(0, real) if padded else flat
-    logits = widen(F.linear(params["router"], tokens, run=run))
-    out, routes = _routed(config, params, tokens, logits, run)
+    logits = widen(F.linear(params["router"], tokens, run=run.precise()))
+    picks = run.exchange.own_tokens(params[ROUTES]).flatten(0, 1).index_select(0, real) if ROUTES in params else None
+    out, routes = _routed(config, params, tokens, logits, run, picks)
     if config.shared_expert_size:
         if padded and any(drops_out(part, run) for part in (params["shared_gate"], *params["shared"].values())):
             # Dropout's masks go by place, so the real tokens keep theirs, with zeros between them.
@@ -112,8 +123,14 @@ def _moe(config: Config, params: Params, x: Tensor, context: F.Context, run: F.R
 
 def _moe_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: F.Run) -> Tensor:
     tokens = x.flatten(0, 1)
-    out = _routed(config, params, tokens, F.linear(params["router"], tokens, run=run), run)[0].view_as(x)
-    return shared_expert(config, params, x, run) + out if config.shared_expert_size else out
+    out, routes = _routed(config, params, tokens, F.linear(params["router"], tokens, run=run.precise()), run)
+    if "picks" in cache:
+        cache["picks"][place.cells(cache["picks"].shape[1])] = routes.picks.int().view(*x.shape[:2], -1)
+    return shared_expert(config, params, x, run) + out.view_as(x) if config.shared_expert_size else out.view_as(x)
+
+
+def _cache(config: Config, params: Params, sizes: CacheSizes, run: F.Run) -> Params:
+    return {"picks": Paged((config.experts_per_token,), torch.int32)} if sizes.keeps_routes else {}
 
 
 def _statistics(logits: Tensor, picks: Tensor, real: Tensor, context: F.Context, run: F.Run) -> Routing:
@@ -129,4 +146,22 @@ def _statistics(logits: Tensor, picks: Tensor, real: Tensor, context: F.Context,
     return Routing(counts.detach(), probabilities, squares[:, 0])
 
 
-MOE = Layer("moe", _spec, _moe, _moe_step, per_token=True)
+def with_routes(config: Config, number: int, params: Params, routes: Tensor) -> Params:
+    """The parameters of block `number`, where each layer with experts has its own part of a batch's `routes`."""
+    routed = [(at, layer.name) for at, block in enumerate(config.blocks) for layer in block if layer.apply is _moe]
+    if routes.shape[2:] != (wanted := (len(routed), config.experts_per_token)) or routes.is_floating_point():
+        raise F.InputError(
+            f"per_token[{ROUTES!r}] must hold {wanted} integers for each token, the experts of each layer that has "
+            f"them, not {tuple(routes.shape[2:])} of {routes.dtype}"
+        )
+    return params | {
+        name: params[name] | {ROUTES: routes[:, :, place]} for place, (at, name) in enumerate(routed) if at == number
+    }
+
+
+def unrouted(batch: F.Batch) -> F.Batch:
+    """`batch` for another model, whose routers make their own choices."""
+    return replace(batch, per_token={name: values for name, values in batch.per_token.items() if name != ROUTES})
+
+
+MOE = Layer("moe", _spec, _moe, _moe_step, _cache, per_token=True)

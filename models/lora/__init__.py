@@ -9,6 +9,7 @@ only leaves are the A and B matrices, so it is the tree to differentiate and to 
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ def spec(
     """The abstract adapter: a tree of `F.Param`. Updates are scaled by `alpha / rank`; `alpha` defaults to 2 x rank.
 
     A target is a scope (`attention`, `language-linear`, `all-linear`, or `experts` for the routed ones), the end of a
-    stored module's name such as `q_proj`, a glob, or a regular expression over the whole name.
+    stored module's name such as `q_proj`, a glob, or a regular expression over the whole name. Encoders have the
+    scopes `vision`, `time-series` and `encoders`. Another target reaches them only if it spells `visual` or
+    `time_series`, or matches nothing else.
     """
     if type(rank) is not int or not 1 <= rank <= MAX_RANK:
         raise F.InputError(f"the LoRA rank must be a whole number from 1 to {MAX_RANK}, not {rank!r}")
@@ -136,9 +139,10 @@ def pair_spec(site: Site, rank: int, scale: float, dropout: float) -> Params:
         raise F.InputError("LoRA on routed experts has no dropout, here or in PEFT. Set the dropout to 0.")
     *stack, rows, inputs = site.piece.shape
     *stack_axes, row_axis, input_axis = site.weight.axes
+    factor = partial(F.Param, optional=site.weight.optional)
     return {
-        "a": F.Param((*stack, rank, inputs), (*stack_axes, None, input_axis), _kaiming_uniform),
-        "b": F.Param((*stack, rows, rank), (*stack_axes, row_axis, None), F.constant(0.0), parts=site.piece.parts),
+        "a": factor((*stack, rank, inputs), (*stack_axes, None, input_axis), _kaiming_uniform),
+        "b": factor((*stack, rows, rank), (*stack_axes, row_axis, None), F.constant(0.0), parts=site.piece.parts),
         "spec": LowRank(site.piece.box[-2].start, scale, dropout, fold(site.module), outputs=site.weight.shape[-2]),
     }
 

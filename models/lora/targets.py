@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from ... import functional as F
 from .. import stored_names, transformer
 from ..config import Config
+from ..encoder_configs import ENCODERS
 from ..projections import projections
 
 _MIXERS = ("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
@@ -18,6 +19,7 @@ _SCOPES = {
     "all-linear": lambda site: not site.routed,
     "experts": lambda site: site.routed,
 }
+_ENCODER_SCOPES = {"vision": ("vision",), "time-series": ("time_series",), "encoders": tuple(ENCODERS)}
 _REFUSED = {
     "embed": "merging it would also change a tied head",
     "head": "merging it would also change a tied embedding",
@@ -46,8 +48,14 @@ class Site:
         return len(self.weight.shape) == 3
 
     @property
+    def encoder(self) -> str | None:
+        return stored_names.encoder_of(self.module)
+
+    @property
     def refusal(self) -> str | None:
         reason = _REFUSED.get(self.path.rpartition(".")[2])
+        if self.encoder and not self.weight.parts:
+            reason = "an encoder's tables, convolutions and windows take none"
         return reason and f"LoRA on {self.module} is not supported: {reason}"
 
 
@@ -69,6 +77,12 @@ def select(config: Config, targets: str | Sequence[str]) -> list[Site]:
     every, chosen = sites(dataclasses.replace(config, tied_head=False)), set()  # so that the head has its own name
     for word in words:
         matched = [site for site in every if _matches(word, site)]
+        if not re.search("visual|time_series", word):  # so that `q_proj` means the same with and without encoders
+            matched = [site for site in matched if not site.encoder] or matched
+        if not matched and word in _ENCODER_SCOPES:
+            raise F.InputError(
+                f"the LoRA target {word!r} names an encoder that this model lacks, or was loaded without"
+            )
         usable = {site.module for site in matched if not site.refusal}
         if matched and not usable and word not in _SCOPES:
             raise F.InputError(f"{matched[0].refusal}. Remove {word!r} from the targets.")
@@ -86,8 +100,10 @@ def _matches(target: str, site: Site) -> bool:
     # MTP heads and routed experts are adapted only on request.
     if site.module.startswith("mtp.") and "mtp" not in target:
         return False
+    if target in _ENCODER_SCOPES:
+        return site.encoder in _ENCODER_SCOPES[target]
     if target in _SCOPES:
-        return _SCOPES[target](site)
+        return _SCOPES[target](site) and not site.encoder
     if site.routed and not re.search("experts|gate_up_proj", target):
         return False
     spellings = stored_names.spellings(site.module)

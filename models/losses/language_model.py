@@ -11,7 +11,7 @@ from ...functional.ops.linear import Params, check_ids
 from ...functional.ops.losses import linear_overlap
 from .. import auxiliary, mtp
 from ..config import Config
-from ..transformer import backbone, head, hidden, norm
+from ..transformer import backbone, embed_media, head, hidden, norm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class LossOptions:
             raise F.InputError(f"the MTP depth must be between 0 and {MAX_LOOKAHEAD}, not {self.mtp_depth}")
 
 
-class _Supervised:
+class Supervised:
     """The labels that this rank scores, and the rows that predict them."""
 
     def __init__(self, config: Config, batch: F.Batch, run: F.Run) -> None:
@@ -81,6 +81,7 @@ def loss(
         embeddings: Vectors [B, T, D] to start from, in place of those of the batch's tokens.
     """
     run = run.at(batch.context)
+    embeddings = embed_media(config, params, batch, embeddings, run)  # the MTP heads read them too
     (stream,), statistics = backbone(config, params, batch, run, embeddings)
     normed = norm(config, params["norm"], stream, run)
     depth = len(params.get("mtp", ())) if options.mtp_depth is None else options.mtp_depth
@@ -90,7 +91,7 @@ def loss(
     )
 
     normed, *drafts = (run.exchange.all_tokens(state, batch.context) for state in (normed, *drafts))
-    rows, weight = _Supervised(config, batch, run), run.exchange.fetch(head(config, params))["weight"]
+    rows, weight = Supervised(config, batch, run), run.exchange.fetch(head(config, params))["weight"]
     metrics: dict[str, Tensor] = {}
     terms = []
     if drafts:
@@ -106,7 +107,7 @@ def loss(
     return sum([*terms, *layer_terms], ce), {"ce": ce, **metrics, **layer_metrics}
 
 
-def _draft_cross_entropy(rows: _Supervised, drafts: list[Tensor], weight: Tensor) -> dict[str, Tensor]:
+def _draft_cross_entropy(rows: Supervised, drafts: list[Tensor], weight: Tensor) -> dict[str, Tensor]:
     positions, mass = rows.batch.context.positions, rows.batch.targets.ahead_mass
     by_depth = torch.stack([
         rows.cross_entropy(state, weight, rows.reweighted(positions > ahead, mass[ahead]), ahead + 1)
@@ -116,7 +117,7 @@ def _draft_cross_entropy(rows: _Supervised, drafts: list[Tensor], weight: Tensor
 
 
 def _draft_total_variation(
-    rows: _Supervised, drafts: list[Tensor], teacher: Tensor, weight: Tensor
+    rows: Supervised, drafts: list[Tensor], teacher: Tensor, weight: Tensor
 ) -> dict[str, Tensor]:
     """One minus the expected share of accepted drafts. Each label stands for the chain of drafts that ends at it."""
     batch, depth = rows.batch, len(drafts)
@@ -134,11 +135,27 @@ def _draft_total_variation(
 
 
 def token_logprobs(
-    config: Config, params: Params, batch: F.Batch, *, run: F.Run = F.Run(), embeddings: Tensor | None = None
+    config: Config,
+    params: Params,
+    batch: F.Batch,
+    *,
+    run: F.Run = F.Run(),
+    embeddings: Tensor | None = None,
+    temperature: float = 1.0,
 ) -> Tensor:
-    """[B, T] in float32: each label's log-probability given the tokens before it, and 0 where it is ignored."""
-    rows = _Supervised(config, batch, run)
-    state = rows.pick(hidden(config, params, batch, run=run, embeddings=embeddings), 1)
+    """[B, T] in float32: each label's log-probability given the tokens before it, and 0 where it is ignored.
+
+    The logits are divided by `temperature`. The other arguments are those of `loss`.
+    """
+    rows = Supervised(config, batch, run)
+    state = tempered(rows.pick(hidden(config, params, batch, run=run, embeddings=embeddings), 1), temperature)
     share = F.linear_logprobs(state, run.exchange.fetch(head(config, params))["weight"], rows.labels, run=run)
     spread = run.exchange.sum_rows(share.new_zeros(batch.labels.numel()).index_copy(0, rows.index, share))
     return torch.where(batch.labels != IGNORE, spread.view(batch.labels.shape), 0.0)
+
+
+def tempered(state: Tensor, temperature: float) -> Tensor:
+    """Hidden states whose logits are divided by `temperature`."""
+    if not temperature > 0:
+        raise F.InputError(f"the temperature must be above 0, not {temperature}")
+    return state if temperature == 1 else state / temperature

@@ -1,12 +1,13 @@
 """When weights are gathered and freed, and when gradients are reduced.
 
 A *unit* is an element of a list in the parameter tree, such as `layers.3`, or else a top-level entry, such as `embed`.
+An entry of optional leaves, such as an encoder, is one unit whatever lists it holds.
 The model runs on plain autograd. Two markers around each layer tell the backward when to gather and when to reduce.
 """
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ...functional import InputError, Run, remat, tree
+from ...functional import InputError, Param, Run, remat, tree
 from ...functional.core.tree import Tree
 from ..comm.mesh import Mesh
 from ..sharding.gathering import Gathered, Sharded, unit_of
@@ -36,9 +37,9 @@ class Schedule:
     interleave: bool = False  # run micro-batches in pairs, one computing while the other's tokens go to their experts
     reduce_dtype: torch.dtype | None = None  # what gradients travel as; None: their weights' dtype
 
-    def check(self, paths: Collection[str]) -> None:
-        """Refuse a name that the parameters with these paths do not have."""
-        units = set(map(unit_of, paths))
+    def check(self, params: Mapping[str, Param]) -> None:
+        """Refuse a name that these parameters, by path, do not have."""
+        units = {unit_of(path, param) for path, param in params.items()}
         lists = {unit.rpartition(".")[0] for unit in units} - {""}
         for option, known in ("keep", lists), ("release", {unit for unit in units if "." not in unit}):
             if unknown := set(getattr(self, option)) - known:

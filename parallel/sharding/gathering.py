@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...functional import InputError
+from ...functional import InputError, Param
 from ...functional.core.native import on_ascend
 from ..comm.collectives import Group, Pending
 from ..comm.layout import Span
@@ -21,9 +21,11 @@ BYTE = torch.int8  # HCCL does not list uint8
 ALIGNMENT = 256  # bytes; matmul kernels are slower on weights that start anywhere else
 
 
-def unit_of(path: str) -> str:
-    """The path up to the first list index, or else its first word."""
+def unit_of(path: str, param: Param) -> str:
+    """The path up to the first list index, or else its first word, as also for a leaf that only some batches use."""
     words = path.split(".")
+    if param.optional:
+        return words[0]
     return ".".join(words[: next((number + 1 for number, word in enumerate(words) if word.isdecimal()), 1)])
 
 

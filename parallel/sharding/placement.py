@@ -196,6 +196,11 @@ def followed_weight(path: str) -> str:
     return found[1] if found else ""
 
 
+def without_side_leaves(leaves: dict[str, Param]) -> dict[str, Param]:
+    """Leaves by path, without those that follow a weight among them."""
+    return {path: leaf for path, leaf in leaves.items() if followed_weight(path) not in leaves}
+
+
 def place_beside(path: str, weight: Placement) -> Placement:
     """The placement of the side leaf at `path`, from that of its weight."""
     found = side_leaf(path)
@@ -207,7 +212,7 @@ def place_beside(path: str, weight: Placement) -> Placement:
     if not (takes_whole_blocks or lies_in_one_block):
         raise InputError(
             f"tp={weight.layout.tp} would cut the {inputs} quantised inputs of {path!r} inside their blocks of "
-            f"{block}. Use a smaller tp, or load the model in bfloat16."
+            f"{block}. Use a smaller tp, or load the model in bfloat16 and without FP8 matmuls."
         )
     return _SidePlacement(held_as.spec(weight.param)[path.rpartition(".")[2]], weight.layout, weight.rank)
 
@@ -250,7 +255,8 @@ def _check_declared(layout: Layout, path: str, place: Placement, siblings: list[
 
 def check(layout: Layout, spec: Tree) -> None:
     """Refuse a mesh that cannot cut this model, naming the sizes that can."""
-    places = place_all(spec, layout, 0)
+    leaves = tree.paths(spec)
+    places = place_all(without_side_leaves(leaves), layout, 0)
     split = {path: place for path, place in places.items() if place.parts and layout.batch.size > 1}
     heads = {path: place for path, place in split.items() if "heads" in place.param.axes}
     projections = defaultdict(list)  # by the dict that holds them
@@ -259,16 +265,18 @@ def check(layout: Layout, spec: Tree) -> None:
             projections[tuple(path.split(".")[:-2])].append(place)
     for path, place in split.items():
         _check_declared(layout, path, place, projections[tuple(path.split(".")[:-2])])
-    for name, ranks, leaves in ("tp", layout.tp, split), ("sp x tp", layout.batch.size, heads):
-        for path, place in leaves.items():
+    for name, ranks, cut in ("tp", layout.tp, split), ("sp x tp", layout.batch.size, heads):
+        for path, place in cut.items():
             if not _fits(path, place, ranks):
-                sizes = [n for n in range(1, 129) if all(_fits(*leaf, n) for leaf in leaves.items())]
+                sizes = [n for n in range(1, 129) if all(_fits(*leaf, n) for leaf in cut.items())]
                 counts = sorted({part.heads or part.size for part in place.parts}, reverse=True)
                 unit = "heads" if place.parts[0].heads else "features"
                 raise InputError(
                     f"the mesh {layout} cannot split the {' and '.join(map(str, counts))} {unit} of {path!r} over "
                     f"{ranks} ranks. For this model {name} can be one of {sizes}; give the other ranks to fsdp."
                 )
+    for path in (path for path in leaves if path not in places):
+        place_beside(path, places[followed_weight(path)])  # refuses a cut inside a quantised block
     experts = math.gcd(*(place.param.shape[0] for place in places.values() if place.is_expert))
     if layout.ep > 1 and not experts:
         raise InputError(f"the mesh {layout} spreads experts, but this model has none. Leave ep out.")

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...functional import InputError, Param
+from ...functional import InputError
 from ...models import fp8
 from ..system.devices import DTYPES
 
@@ -24,11 +24,6 @@ def parse_dtype(dtype: torch.dtype | str | None) -> torch.dtype | None:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def worth_quantizing(path: str, weight: Param) -> bool:
-    """Whether loading or saving as FP8 quantises this weight. One without parts may not be read by `F.linear`."""
-    return fp8.quantizable(path) and len(weight.shape) > 1 and bool(weight.parts)
 
 
 def is_finite(x: torch.Tensor) -> bool:

@@ -18,7 +18,7 @@ from ...models import fp8, stored_names
 from ...models.lora import merged_weight
 from ...models.projections import projections
 from ...models.stored_names import Piece
-from .dtypes import STORED, dtype_name, is_finite, worth_quantizing
+from .dtypes import STORED, dtype_name, is_finite
 from .source import Source
 from .weight_files import ShardReader, Stored, model_headers
 
@@ -39,6 +39,8 @@ class StoredTensors:
     ) -> None:
         self._config = config
         self._source = source
+        # transformers' multimodal classes look for the text model under another name.
+        self._nests_text = config.vision is not None and not source.tensors
         self._fetch = fetch
         self._run = run
         self._leaves = F.tree.paths(params)
@@ -87,7 +89,7 @@ class StoredTensors:
         plain = whole.keys() == {"weight"}
         low_rank_updates(whole)  # pieces cut from a misfit would look right
         for piece in pieces:
-            name = self._source.stored_name(piece.name)
+            name = stored_names.spellings(piece.name)[1] if self._nests_text else self._source.stored_name(piece.name)
             stored = self._source.tensors.get(piece.name)
             if self._writes_fp8(owner, whole, stored):
                 yield from self._quantized(name, whole, piece)
@@ -113,7 +115,7 @@ class StoredTensors:
             return format_of(whole) is FP8
         if stored and self._source.fp8:
             return STORED[stored.dtype] == fp8.DTYPE and owner != "embed"
-        return format_of(whole) is FP8 or worth_quantizing(owner, self._spec[f"{owner}.weight"])
+        return format_of(whole) is FP8 or fp8.worth_quantizing(owner, self._spec[f"{owner}.weight"])
 
     def _dtype_of(self, param: F.Param, stored: Stored | None) -> torch.dtype:
         original = STORED[stored.dtype] if stored and STORED[stored.dtype] != fp8.DTYPE else None

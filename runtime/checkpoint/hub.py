@@ -81,7 +81,8 @@ def _snapshot(repository: str, revision: str | None) -> Path:
     try:
         commit = _commit(repository, revision)
         folder = _download(repository, commit, ignore_patterns=["*/*", *_WEIGHTS])
-        return _download(repository, folder.name, allow_patterns=["additional_chat_templates/*.jinja"])
+        # The config is there already. It is named because the client warns when no file matches.
+        return _download(repository, folder.name, allow_patterns=[*_CONFIG_FILES, "additional_chat_templates/*.jinja"])
     except Exception as error:
         reason = _why(error)
     # `snapshot_download` wants the repository's listing and every file on it. transformers caches neither.

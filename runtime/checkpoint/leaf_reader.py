@@ -1,7 +1,7 @@
 """A source's parameters, one leaf or part of a leaf at a time, so that nobody need hold the whole model."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import product
 
 import torch
@@ -12,9 +12,10 @@ from ... import models
 from ...functional.ops.fp8 import BLOCK, dequantize, quantize
 from ...functional.ops.weight_formats import side_leaf
 from ...models import fp8, stored_names
+from ...models.encoder_configs import is_encoder_path
 from ...models.projections import projections
 from ...models.stored_names import Piece
-from .dtypes import STORED, is_finite, worth_quantizing
+from .dtypes import STORED, is_finite
 from .source import CONFIG, Source
 from .trained import read_leaf
 from .weight_files import ShardReader, Stored
@@ -23,6 +24,7 @@ Ranges = Sequence[tuple[int, int]] | None
 Box = tuple[slice, ...]
 
 FP8_MODES = ("keep", "expand", "quantize")
+FOR_MATMUL = "matmul"  # a further mode: `keep`, or for a 16-bit model what `models.fp8.quantize` does `for_matmul`
 
 
 class LeafReader:
@@ -40,12 +42,11 @@ class LeafReader:
         plain = models.spec(source.config)
         self._plain: dict[str, F.Param] = F.tree.paths(plain)
         self._pieces = self._checked_pieces()
-        quantizes = fp8_mode == "quantize" and not source.fp8
-        in_fp8 = {
-            path
-            for path, projection in projections(plain).items()
-            if (worth_quantizing(path, projection["weight"]) if quantizes else self._is_held_in_fp8(path))
-        }
+        self._quantize = partial(quantize, exact_scales=fp8_mode == FOR_MATMUL)
+        if fp8_mode in ("quantize", FOR_MATMUL) and not source.fp8:
+            in_fp8 = fp8.chosen_on_loading(source.config, fp8_mode == FOR_MATMUL)
+        else:
+            in_fp8 = set(filter(self._is_held_in_fp8, projections(plain)))
         self.spec = fp8.spec(source.config, set() if fp8_mode == "expand" else in_fp8)
         self._params: dict[str, F.Param] = F.tree.paths(self.spec)
 
@@ -97,7 +98,7 @@ class LeafReader:
         if self._is_fp8(piece):
             return self._raw(path, piece, box)
         blocks, inner = _whole_blocks(piece, box)
-        codes, self._fresh_scales[piece.name, repr(blocks)] = quantize(self._raw(path, piece, blocks))
+        codes, self._fresh_scales[piece.name, repr(blocks)] = self._quantize(self._raw(path, piece, blocks))
         return codes[inner]
 
     def _scales(self, path: str, piece: Piece, box: Box) -> Tensor:
@@ -105,11 +106,13 @@ class LeafReader:
         if self._is_fp8(piece):
             return self._stored_scales(piece, blocks)[inner[:-1]]
         scales = self._fresh_scales.pop((piece.name, repr(blocks)), None)
-        return (quantize(self._raw(path, piece, blocks))[1] if scales is None else scales)[inner[:-1]]
+        return (self._quantize(self._raw(path, piece, blocks))[1] if scales is None else scales)[inner[:-1]]
 
     def _raw(self, path: str, piece: Piece, box: Box) -> Tensor:
         """A part of a piece as it is stored, with the axes of its leaf."""
         if stored := self._stored(piece):
+            if len(box) == 2 < len(piece.shape) and stored_names.encoder_of(piece.name):  # a convolution's weight
+                return self._files.read(stored, box[:1]).flatten(1)[:, box[1]]
             index = box[-len(piece.shape) :] if len(box) >= len(piece.shape) else (box[0], slice(None), box[1])
             return self._files.read(stored, index).reshape([part.stop - part.start for part in box])
         first, *rest = (slice(s.start + b.start, s.start + b.stop) for s, b in zip(piece.box, box, strict=True))
@@ -190,10 +193,11 @@ def open_reader(source: Source, dtype: torch.dtype | None, fp8_mode: str, seed: 
 class _TrainedReader(LeafReader):
     def __init__(self, source: Source, dtype: torch.dtype | None, fp8_mode: str, seed: int) -> None:
         spec = F.tree.paths(models.spec(source.config))
-        for path, state in source.trained.items():
+        trained = {path: state for path, state in source.trained.items() if path in spec or not is_encoder_path(path)}
+        for path, state in trained.items():
             if path not in spec or tuple(state.tensors[f"params.{path}"].size) != spec[path].shape:
                 raise F.InputError(f"{state.folder} holds {path}, which does not fit the model that it began with")
-        self._trained_pieces = {piece.name for path in source.trained for piece in source.pieces(path, spec[path])}
+        self._trained_pieces = {piece.name for path in trained for piece in source.pieces(path, spec[path])}
         self._leaf: Callable[[str], Tensor] = lru_cache(1)(lambda path: read_leaf(source.trained[path], path))
         super().__init__(source, dtype, fp8_mode, seed)
 

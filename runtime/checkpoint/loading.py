@@ -1,7 +1,8 @@
 """Loading a model, with an adapter if there is one."""
 
+import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from ... import functional as F
 from ... import models, parallel
 from ...functional.ops.linear import Params
+from ...models.encoder_configs import ENCODERS
 from ...models.fp8 import DTYPE as FP8
+from ..media import Processor
 from ..text import Tokenizer
 from .dtypes import parse_dtype
 from .leaf_reader import FP8_MODES, LeafReader, open_reader
-from .peft_reading import read_adapter
+from .peft_reading import read_adapter, with_adapted_encoders
 from .source import Location, Source, describe
 
 log = logging.getLogger("deltafold")
@@ -28,6 +31,16 @@ class Checkpoint:
     params: Params = field(repr=False)
     tokenizer: Tokenizer | None = None
     source: Source | None = field(default=None, repr=False)
+
+    @property
+    def processor(self) -> Processor:
+        """What turns files into the sizes and tokens that this model's encoders take."""
+        return processor_of(self.config, self.source)
+
+
+def processor_of(config: models.Config, source: Source | None) -> Processor:
+    stored = source.processor if source else Processor()
+    return dataclasses.replace(stored, encoders={**stored.encoders, **config.encoders})
 
 
 @dataclass(frozen=True)
@@ -49,6 +62,7 @@ def load(
     *,
     fp8: str | None = None,
     revision: str | None = None,
+    encoders: bool | Collection[str] = False,
 ) -> Checkpoint:
     """Load a model and its tokenizer.
 
@@ -64,6 +78,8 @@ def load(
             a `dtype`), `expand` multiplies them out (the default with one), and `quantize` also makes FP8 of a 16-bit
             model.
         revision: A branch, tag or commit of a hub model. `source.revision` of the result is the commit.
+        encoders: True also loads every encoder of media that the model has, and `["vision"]` or `["time_series"]` that
+            one. One that the adapter or the run's checkpoint has changed is always loaded.
     """
     device = plan.mesh.device if plan else device
     compute = parse_dtype(dtype)
@@ -71,7 +87,8 @@ def load(
         raise F.InputError(f"fp8={fp8!r} does not go with dtype={dtype!r}. Its values are: {', '.join(FP8_MODES)}.")
     if compute == FP8:
         compute, fp8 = torch.bfloat16, "quantize"
-    found = describe(source, True, adapter, revision).with_seed(seed)
+    found = with_adapted_encoders(describe(source, True, adapter, revision).with_seed(seed), adapter)
+    found = found.with_encoders({*found.config.encoders, *_encoder_names(encoders, found)})
     reader, adapter_params = _open(found, adapter, compute, device, fp8 or ("expand" if compute else "keep"))
 
     def place(path: str, param: F.Param) -> Tensor:
@@ -85,6 +102,27 @@ def load(
     params = F.tree.map_with_path(place, reader.spec)
     params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), adapter_params))
     return Checkpoint(found.config, params, found.tokenizer, found)
+
+
+def _encoder_names(encoders: bool | Collection[str], source: Source) -> Collection[str]:
+    if isinstance(encoders, bool):
+        return (source.processor.encoders or ["vision"]) if encoders else ()  # with none, the reason is raised
+    if not isinstance(encoders, list | tuple | set | frozenset) or not all(name in [*ENCODERS] for name in encoders):
+        raise F.InputError(f"encoders={encoders!r} must be True, False, or a list of these: {', '.join(ENCODERS)}.")
+    return encoders
+
+
+def with_encoders(ckpt: Checkpoint, names: Collection[str]) -> Checkpoint:
+    """`ckpt` with these encoders and no others. Those that it lacks are read from its source, whole."""
+    source = ckpt.source or Source.in_memory(ckpt.config)
+    source = dataclasses.replace(source, processor=ckpt.processor).with_encoders(names)
+    params = {key: value for key, value in ckpt.params.items() if key in names or key not in ENCODERS}
+    if missing := [name for name in names if name not in params]:
+        like = params["embed"]["weight"]
+        reader = open_reader(source, like.dtype, "expand", source.seed or 0)
+        spec = {name: reader.spec[name] for name in missing}
+        params |= F.tree.map_with_path(lambda path, _: reader.read(path).to(like.device), spec)
+    return Checkpoint(ckpt.config.with_encoders(source.config.encoders), params, ckpt.tokenizer, source)
 
 
 def read_shard(reader: LeafReader, path: str, plan: parallel.Plan) -> Tensor:

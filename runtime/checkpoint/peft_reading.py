@@ -21,7 +21,7 @@ from ..settings import checked_number
 from ..system.files import blaming, read_json
 from . import hub
 from .dtypes import STORED
-from .source import ADAPTER_CONFIG, Location, locate_adapter
+from .source import ADAPTER_CONFIG, Location, Source, locate_adapter
 from .weight_files import ShardReader, header
 
 log = logging.getLogger("deltafold")
@@ -67,6 +67,19 @@ def read_adapter(location: Location, config: models.Config) -> tuple[Path, Param
     stored = _read_pairs(folder / ADAPTER_WEIGHTS)
     with blaming(folder):
         return folder, _place(config, settings, stored)
+
+
+def with_adapted_encoders(source: Source, location: Location | None = None) -> Source:
+    """`source` with the encoders that its adapter changes too, so that no part of the adapter is left behind."""
+    location = location or source.adapter_folder
+    if location is None or not source.processor.encoders:
+        return source
+    files, names = ShardReader(), set(source.config.encoders)
+    for key, stored in header(fetch_adapter(location) / ADAPTER_WEIGHTS).items():
+        encoder = stored_names.encoder_of(stored_names.canonical(key.removeprefix(KEY_PREFIX)))
+        if encoder and encoder not in names and ".lora_B." in key and files.read(stored).any():
+            names.add(encoder)
+    return source.with_encoders(names)
 
 
 def named_sites(config: models.Config) -> list[Site]:
@@ -145,11 +158,12 @@ def _place(config: models.Config, settings: Options, stored: dict[str, dict[str,
         modules.append(module)
         name = stored_names.canonical(module)
         site = by_module.get(name)
-        if site is None and not (stored_names.in_backbone(name) or stored_names.in_mtp(name) or pair["b"].any()):
+        in_text_model = stored_names.in_backbone(name) or stored_names.in_mtp(name)
+        if (site is None or site.refusal) and not (in_text_model or pair["b"].any()):
             idle += 1
             continue
         if site is None or name in placed:
-            raise F.InputError(f"the adapter changes {module!r}, which matches no projection of this text model")
+            raise F.InputError(f"the adapter changes {module!r}, which matches no projection of this model")
         if site.refusal:
             raise F.InputError(site.refusal)
         if not _is_targeted(settings, site, module):
@@ -182,7 +196,7 @@ def _check_targets(settings: Options, adapted: list[str], by_module: Mapping[str
         if (
             is_listed
             and module not in have
-            and not stored_names.in_mtp(module)
+            and not (stored_names.in_mtp(module) or site.encoder)  # PEFT's text-only classes have neither
             and _is_targeted(settings, site, module)
         ):
             raise F.InputError(f"{ADAPTER_CONFIG} targets {module!r}, but the adapter has no weights for it")

@@ -27,7 +27,9 @@ def peft_files(
     """`adapter_config.json`, and the tensors of `adapter_model.safetensors`."""
     every = named_sites(config)
     updates = _checked_updates(adapter, every)
-    is_multimodal = bool(source and source.is_multimodal)
+    is_multimodal = source.is_multimodal if source and source.settings else config.vision is not None
+    if text_only and any(site.encoder for site in updates):
+        raise F.InputError("text_only=True names the modules of a class with no encoder, but this adapter changes one.")
     if text_only and is_multimodal:
         say_once("vLLM applies none of a text_only adapter to a multimodal base. To serve it, leave text_only out.")
     if any(stored_names.in_mtp(site.module) for site in updates):
@@ -50,11 +52,12 @@ def peft_files(
         tensors[f"{KEY_PREFIX}{spelled(key)}.lora_A.weight"] = a.contiguous().clone()
         tensors[f"{KEY_PREFIX}{spelled(key)}.lora_B.weight"] = b.contiguous().clone()
 
+    adapted = {site.module for site in matrices}
     others = [site.module for site in every if site not in matrices]
     others += [
         name.removesuffix(".weight")
         for name in (source.tensors if source else ())
-        if not stored_names.in_backbone(name)
+        if not stored_names.in_backbone(name) and name.rpartition(".")[0] not in adapted
     ]
     # PEFT takes a bare `up_proj` to mean the routed experts' too, since transformers 4 had modules of that name.
     others += [f"experts.{part.name}" for site in every if is_expert_parameter(site) for part in site.piece.parts]

@@ -20,13 +20,14 @@ from ...functional.ops.weight_formats import quantized_leaves, side_leaf
 from ...models import stored_names
 from ...models.families import config_json
 from ...models.families.family import Json
+from ..media.preprocessing import FILES as PROCESSOR_FILES
 from ..settings import user_path
 from ..system.files import STAGING, staged, write_json
 from ..text.tokenizer import TEMPLATE
 from .dtypes import STORED, dtype_name, parse_dtype
 from .exporting import Fetch, StoredTensors
 from .loading import Checkpoint, Unread, load, load_unread
-from .peft_reading import ADAPTER_WEIGHTS
+from .peft_reading import ADAPTER_WEIGHTS, with_adapted_encoders
 from .peft_writing import peft_files
 from .side_files import CARD, FROM_ADAPTER, copy_side_files, has_card, model_card
 from .source import ADAPTER_CONFIG, CONFIG, Location, Source, describe
@@ -38,7 +39,7 @@ _TEMPLATES = (TEMPLATE, "chat_template.json", "additional_chat_templates/*.jinja
 # What an earlier model in the folder may have left that would be read as part of the new one.
 _REPLACED = (
     *("model*.safetensors", INDEX, "generation_config.json", *FROM_ADAPTER),
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", *_TEMPLATES),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", *_TEMPLATES, *PROCESSOR_FILES),
 )
 
 
@@ -77,7 +78,7 @@ def _save(
     run: F.Run = F.Run(),
     is_export: bool = False,
 ) -> None:
-    source = ckpt.source or Source("", ckpt.config, ckpt.tokenizer)
+    source = ckpt.source or Source.in_memory(ckpt.config, ckpt.tokenizer)
     config = ckpt.config if "mtp" in ckpt.params else ckpt.config.with_mtp_heads(0)
     source, settings = _as_saved(source, config)
     if ckpt.tokenizer and ckpt.tokenizer.stop_tokens:
@@ -89,6 +90,7 @@ def _save(
     with staged(folder, CONFIG, _REPLACED) as staging:
         write_shards(staging, tensors)
         copy_side_files(source, staging)
+        ckpt.processor.save(staging, source.folder, is_needed=config.vision is not None)
         if ckpt.tokenizer is not None:  # after the side files, some of which it corrects
             ckpt.tokenizer.save(staging)
         if (is_export or has_card(source)) and not os.path.lexists(folder / CARD):  # one that is there is the user's
@@ -129,7 +131,7 @@ def save_adapter(
         raise F.InputError("these parameters have no adapter to save. Attach one with models.lora.attach.")
     path = Path(user_path(folder))
     # Beside a model, these files are the model's.
-    stale = () if os.path.exists(path / CONFIG) else (*_TEMPLATES, "tokenizer_config.json")
+    stale = () if os.path.exists(path / CONFIG) else (*_TEMPLATES, "tokenizer_config.json", *PROCESSOR_FILES)
 
     def write(fetch: Fetch) -> None:
         whole = F.tree.map_with_path(lambda path, leaf: fetch(path, leaf).cpu(), adapter)
@@ -138,6 +140,7 @@ def save_adapter(
             write_file(staging / ADAPTER_WEIGHTS, tensors)
             if ckpt.tokenizer and ckpt.tokenizer.given_template is not None:
                 (staging / TEMPLATE).write_bytes(ckpt.tokenizer.given_template.encode())
+            ckpt.processor.save(staging, ckpt.source.folder if ckpt.source else None)
             write_json(staging / ADAPTER_CONFIG, settings)
 
     _write(plan, adapter, write)
@@ -173,7 +176,7 @@ def export(
     dtype = parse_dtype(dtype)
     if os.path.exists(path) and (not path.is_dir() or set(os.listdir(path)) - {STAGING}):
         raise F.InputError(f"{folder} already exists and is not an empty folder. Export to a new one.")
-    found = describe(source, mesh is None, adapter, revision).with_seed(seed)
+    found = with_adapted_encoders(describe(source, mesh is None, adapter, revision).with_seed(seed), adapter)
     plan = None if mesh is None else parallel.plan(mesh, models.spec(found.config))
     if plan is None:
         ckpt = load_unread(found, device, adapter)
@@ -207,7 +210,7 @@ def _check_leaves(config: models.Config, params: Params, check_shapes: bool) -> 
 
 
 def _card(source: Source, config: models.Config, settings: Json, params: Params, tensors: StoredTensors) -> str:
-    count = sum(math.prod(param.shape) for param in F.tree.leaves(models.spec(config)))
+    count = sum(math.prod(param.shape) for param in F.tree.leaves(models.spec(config.with_encoders({}))))
     stored_as = dtype_name(tensors.dtype)
     facts = {
         "Architecture": f"`{settings['model_type']}`, with {count:,} parameters in the text model",

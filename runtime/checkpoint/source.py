@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,10 @@ from ... import functional as F
 from ... import models, parallel
 from ...functional.batches.batch import MAX_LOOKAHEAD
 from ...models import fp8, stored_names
-from ...models.families import PRESETS, composed, config_json
+from ...models.encoder_configs import ENCODERS
+from ...models.families import PRESET_ENCODERS, PRESETS, composed, config_json
+from ...models.families.encoders_json import TITLES
+from ..media import Processor
 from ..system.devices import DTYPES
 from ..system.files import blaming, check_version, read_json
 from ..text.tokenizer import Tokenizer, with_template_in
@@ -50,6 +53,28 @@ class Source:
     naming: stored_names.Naming = field(default=composed.NAMING, repr=False)  # with no files, any that is unambiguous
     repository: str | None = None  # the hub id, if `folder` is a snapshot of one
     revision: str | None = None  # that snapshot's commit; on ModelScope, the branch, tag or commit that was asked for
+    # It knows every encoder that is stored. `config` has only those that are to be loaded.
+    processor: Processor = field(default=Processor(), repr=False)
+    own_encoders: tuple[str, ...] = field(default=(), repr=False)  # of a preset or a config: those that it always has
+
+    @classmethod
+    def in_memory(cls, config: models.Config, tokenizer: Tokenizer | None = None, seed: int | None = None) -> "Source":
+        return cls(
+            "", config, tokenizer, seed=seed, processor=Processor(config.encoders), own_encoders=(*config.encoders,)
+        )
+
+    def with_encoders(self, names: Iterable[str]) -> "Source":
+        """The same model with these encoders and no others."""
+        encoders = {name: self.config.encoders.get(name) or self.processor.encoders.get(name) for name in names}
+        if missing := [name for name, encoder in encoders.items() if encoder is None]:
+            raise F.InputError(f"the {missing[0]} encoder cannot be loaded: {self.processor.refusal(missing[0])}.")
+        return dataclasses.replace(self, config=self.config.with_encoders(encoders))
+
+    @property
+    def unstored_encoders(self) -> set[str]:
+        """Those that a saved copy must get from parameters, since they cannot be copied from the model's folder."""
+        trained = {path.partition(".")[0] for path in self.trained} & ENCODERS.keys()
+        return trained | (set() if self.folder else set(self.own_encoders))
 
     @property
     def is_preset(self) -> bool:
@@ -103,7 +128,7 @@ class Source:
         if name in self.tensors:
             return self.tensors[name].name
         norm = self.tensors.get("model.norm.weight")
-        if norm and name.startswith(stored_names.TEXT_PREFIX):
+        if norm and name.startswith(stored_names.TEXT_PREFIX) and not stored_names.encoder_of(name):
             return norm.name.removesuffix("norm.weight") + name.removeprefix(stored_names.TEXT_PREFIX)
         return name
 
@@ -140,7 +165,8 @@ def describe(
     if found.is_preset and (drawn := re.fullmatch(r"seed-(-?\d{1,99})", str(trained_on))):
         found = found.with_seed(int(drawn[1]))
     tokenizer = found.tokenizer and with_template_in(folder, found.tokenizer)
-    return dataclasses.replace(found, adapter_folder=folder, tokenizer=tokenizer)
+    processor = found.processor.with_folder(folder)
+    return dataclasses.replace(found, adapter_folder=folder, tokenizer=tokenizer, processor=processor)
 
 
 def base_of(adapter: Location) -> str:
@@ -172,7 +198,10 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
     if isinstance(source, str) and source in PRESETS:
         if os.path.exists(os.path.join(source, CONFIG)):
             log.warning("%s means the preset. For the folder of that name, write ./%s", source, source)
-        return Source(source, models.preset(source), Tokenizer.byte_level())
+        config = models.preset(source)
+        tokenizer = Tokenizer.byte_level(media=bool(config.encoders))
+        processor = Processor(PRESET_ENCODERS[source], usual_video_prompt=_usual_video_prompt(source))
+        return Source(source, config, tokenizer, processor=processor, own_encoders=(*config.encoders,))
     expected = f"a model folder, a hub id such as owner/name, or a preset: {', '.join(PRESETS)}"
     folder = hub.locate(source, expected, revision)
     repository = str(source) if hub.is_hub_id(source) else None
@@ -210,7 +239,27 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
         naming=family.naming,
         repository=repository,
         revision=repository and hub.revision_of(repository, folder, revision),
+        processor=_processor(folder, settings, held),
     )
+
+
+def _processor(folder: Path, settings: Mapping[str, Any], tensors: list[str]) -> Processor:
+    """An encoder that cannot be used is refused only when it is needed, so that it never stops work on text."""
+    encoders, refusals = {}, {}
+    stored = set(map(stored_names.encoder_of, tensors))
+    for name in ENCODERS:
+        try:
+            encoder = config_json.encoder_from_json(settings, name)
+            if tensors and name not in stored:
+                raise F.InputError(f"its weight files lack the {TITLES[name]}")
+            encoders[name] = encoder
+        except F.InputError as error:
+            refusals[name] = f"the model in {folder} cannot read that: {str(error).rstrip('.')}"
+    return Processor(encoders, refusals, (folder,), _usual_video_prompt(str(settings.get("model_type"))))
+
+
+def _usual_video_prompt(model_type: str) -> str:
+    return "flat" if model_type.startswith("intern") else "nested"
 
 
 def fingerprint(source: Source, mesh: parallel.Mesh | None = None) -> str:
@@ -246,11 +295,13 @@ def _describe_trained(folder: Path, weights: bool) -> Source:
     tokenizer = base.tokenizer
     if tokenizer and began["template"] is not None:
         tokenizer = tokenizer.with_template(began["template"])
-    source = dataclasses.replace(base.with_seed(began["seed"]), config=config, tokenizer=tokenizer)
+    processor = base.processor.with_folder(folder)
+    source = dataclasses.replace(base.with_seed(began["seed"]), config=config, tokenizer=tokenizer, processor=processor)
     if (folder / ADAPTER_CONFIG).exists():
         return dataclasses.replace(source, adapter_folder=folder)
     trained = {path.removeprefix("params."): stored for path in stored.tensors if path.startswith("params.")}
-    return dataclasses.replace(source, name=str(folder), trained={**base.trained, **trained})
+    source = dataclasses.replace(source, name=str(folder), trained={**base.trained, **trained})
+    return source.with_encoders(source.unstored_encoders)
 
 
 def _require_config(folder: Path) -> None:

@@ -180,11 +180,6 @@ def check_if_saved_state(folder: Path) -> None:
         StoredState(folder).check_tensors()
 
 
-def has_checksums(folder: Path) -> bool:
-    """Whether `folder` is a saved state whose manifest stands for every byte of its tensors."""
-    return os.path.exists(folder / MANIFEST) and "checksums" in files.read_json(folder / MANIFEST, MAX_INDEX_BYTES)
-
-
 def _read_manifest(folder: Path, checks_beside: bool) -> dict[str, Any]:
     """The manifest, once its files are there in their sizes. Its `checksums` are those still to be checked."""
     path = folder / MANIFEST

@@ -7,6 +7,7 @@ those, and saving the file again drops them.
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,10 +21,12 @@ from xxhash import xxh3_64_hexdigest
 
 from ...functional import InputError
 from ..system.checksums import THREADS, json_checksum
+from ..system.files import check_version
 
 PIECE_BYTES = 2 << 20  # tensors are hashed in pieces, so that a rank checks little more than its shard
 _OF_TENSORS = "deltafold_tensor_checksums"  # the tensors' in order of name, parted by spaces; their pieces' by commas
 _OF_HEADER = "deltafold_header_checksum"
+_VERSION_KEY, _VERSION = "deltafold_checksums_version", 1
 _PADDING = 16
 _METADATA = "__metadata__"
 
@@ -33,11 +36,12 @@ def save_with_checksums(path: Path, tensors: Mapping[str, Tensor]) -> None:
     hashes = iter(_hashes([piece for of_tensor in pieces for piece in of_tensor]))
     of_tensors = " ".join(",".join(next(hashes) for _ in of_tensor) for of_tensor in pieces)
     room = json_checksum(None) + " " * _PADDING
-    save_file(dict(tensors), path, metadata={"format": "pt", _OF_TENSORS: of_tensors, _OF_HEADER: room})
+    metadata = {"format": "pt", _VERSION_KEY: str(_VERSION), _OF_TENSORS: of_tensors}
+    save_file(dict(tensors), path, metadata=metadata | {_OF_HEADER: room})
 
     spelled = _spelled_header(path)
     header = json.loads(spelled)
-    header[_METADATA] = {"format": "pt", _OF_TENSORS: of_tensors, _OF_HEADER: _header_checksum(header)}
+    header[_METADATA] = metadata | {_OF_HEADER: _header_checksum(header)}
     with path.open("r+b") as file:
         file.seek(8)
         file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode().ljust(len(spelled)))
@@ -55,6 +59,8 @@ class TensorChecksums:
         header = json.loads(spelled)
         metadata = header.get(_METADATA) or {}
         if metadata.get(_OF_HEADER) != _header_checksum(header):
+            if re.fullmatch("[1-9][0-9]{0,8}", version := metadata.get(_VERSION_KEY, "")):
+                check_version({"version": int(version)}, path, _VERSION)  # a newer release may hash in another way
             raise self._damage("its header")
         for name, hashes in zip(sorted(header.keys() - {_METADATA}), metadata[_OF_TENSORS].split(" "), strict=False):
             self._unchecked[name] = dict(enumerate(hashes.split(","))) if hashes else {}

@@ -24,6 +24,7 @@ _COMMANDS = {
     "report": ("report", "report"),
     "generate": ("generate", "generate"),
     "chat": ("generate", "chat"),
+    "serve": ("serve", "serve"),
     "export": ("export", "export"),
     "plan": ("plan", "plan"),
     "doctor": ("doctor", "doctor"),
@@ -34,7 +35,7 @@ _COMMANDS = {
     "records": ("decisions", "records"),
     "irq": ("host", "irq"),
 }
-_ON_EACH_RANK = ("generate", "chat", "export")  # the commands that take `Settings` start their ranks themselves
+_ON_EACH_RANK = ("generate", "chat", "serve", "export")  # commands that take `Settings` start their ranks themselves
 
 
 def _show_version(asked: bool) -> None:

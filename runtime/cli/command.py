@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -93,7 +94,8 @@ class Command(TyperCommand):
         for param in self.get_params(ctx):
             if record := param.get_help_record(ctx):
                 usual = "Arguments" if param.param_type_name == "argument" else "Options"
-                sections.setdefault(getattr(param, "rich_help_panel", None) or usual, []).append(record)
+                text = re.sub(r"\[default: \((.*)\)(?=[];])", r"[default: \1", record[1])  # click's parentheses
+                sections.setdefault(getattr(param, "rich_help_panel", None) or usual, []).append((record[0], text))
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)

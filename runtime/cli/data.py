@@ -11,7 +11,7 @@ from .options import AsJson, takes_settings
 
 
 @takes_settings(
-    ("model", "revision", "columns", "data_weights", "chat_template", "seq_len"),
+    ("model", "revision", "columns", "data_weights", "chat_template", "seq_len", "max_pixels", "video_prompt"),
     data_weights="Each FILE's share of the training rows, as in 3,1.",
     model="Whose tokenizer and template to use: a Hugging Face folder or hub id, or a preset.",
     chat_template="A Jinja file to use in place of the model's template.",
@@ -32,7 +32,14 @@ def data(
     tokenizer = source.tokenizer
     config = source.config
     length = row_length(settings, config)
-    dataset = prepare(files, tokenizer, length=length, vocab_size=config.vocab_size, columns=settings.columns)
+    dataset = prepare(
+        files,
+        tokenizer,
+        length=length,
+        vocab_size=config.vocab_size,
+        columns=settings.columns,
+        processor=source.processor,
+    )
     totals = (dataset.mix(settings.data_weights) if settings.data_weights else dataset).describe()
     if as_json:
         preview.print_json(dataset, tokenizer, show)

@@ -60,7 +60,7 @@ def decide(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Answer each question of decision records, with a probability for each option."""
+    """Answer the questions of decision records. Each option gets a probability."""
     from ..decisions import evaluation
 
     answers = evaluation.decide(settings, calibration)
@@ -140,7 +140,7 @@ def records(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Turn a table of texts and labels, and a question, into decision records."""
+    """Turn a table into decision records. It needs texts, labels and a question."""
     from ...functional.core.errors import InputError
     from ..data.files import named_format
     from ..decisions.table import hold_out, records_from_table

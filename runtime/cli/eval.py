@@ -15,7 +15,10 @@ from .options import AsJson, takes_settings
     mtp_depth="Also score the MTP heads, to this depth.",
 )
 def evaluate(settings: Settings, as_json: AsJson = False) -> None:
-    """Measure a model's mean cross-entropy on the tokens that training would learn."""
+    """Measure a model's loss on some data.
+
+    That is the mean cross-entropy of the tokens that training would learn.
+    """
     from ..training import evaluation
 
     scores = evaluation.evaluate(settings)

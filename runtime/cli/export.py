@@ -26,7 +26,7 @@ def export(
     seed: Annotated[int, Option(metavar="N", help="The seed of a preset's random weights.")] = 0,
     as_json: AsJson = False,
 ) -> None:
-    """Write a Hugging Face folder: merge an adapter, change the dtype, or quantise to FP8."""
+    """Write a Hugging Face folder. This can merge an adapter, change the dtype, or quantise to FP8."""
     from ...functional import InputError, Run
     from .. import checkpoint
     from ..checkpoint.weight_files import model_headers

@@ -6,22 +6,27 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from ..settings import RULES
 from .options import Adapter, AsJson, Backend, Device, Dtype, Mesh, Nproc, Revision, option
 
 if TYPE_CHECKING:
     from ...functional import Run
     from ..checkpoint import Checkpoint, Source
-    from ..data.prompts import ChatPrompt
+    from ..data.prompts import ChatPrompt, EncodedPrompt
     from ..engine.conversation import Conversation, Prompter
     from ..engine.request import Request
     from ..system.launch import Rank
     from ..text import Tokenizer
 
 log = logging.getLogger("deltafold")
+
+_sampling_option = partial(Option, rich_help_panel="Sampling")
+_media_file = partial(Option, metavar="FILE", rich_help_panel=RULES["max_pixels"].section)
 
 BaseModel = Annotated[
     str | None,
@@ -40,12 +45,35 @@ Think = Annotated[
 Stop = Annotated[list[str] | None, Option(metavar="TEXT", help="End an answer before this text. May be repeated.")]
 MaxNewTokens = Annotated[int, Option(min=1, metavar="N", help="The most tokens in each answer.")]
 Drafts = Annotated[int, Option(min=0, metavar="K", help="Tokens that the MTP head guesses in each round.")]
-Temperature = Annotated[float, Option(min=0, metavar="T", help="0 is greedy; above 0 samples.")]
-TopK = Annotated[int | None, Option(min=1, metavar="N", help="Sample among the N likeliest tokens.")]
-TopP = Annotated[float, Option(metavar="P", help="Sample among the likeliest tokens whose probabilities add up to P.")]
-Seed = Annotated[int, Option(min=0, metavar="N", help="The first answer's seed for sampling; each further one adds 1.")]
+Temperature = Annotated[float, _sampling_option(min=0, metavar="T", help="0 is greedy; above 0 samples.")]
+TopK = Annotated[int | None, _sampling_option(min=1, metavar="N", help="Sample among the N likeliest tokens.")]
+TopP = Annotated[
+    float, _sampling_option(metavar="P", help="Sample among the likeliest tokens whose probabilities add up to P.")
+]
+Seed = Annotated[
+    int, _sampling_option(min=0, metavar="N", help="The first answer's seed for sampling; each further one adds 1.")
+]
 
-_CHAT_HELP = "/clear starts again, and /exit or Ctrl-D ends. Ctrl-C stops an answer. End a line with \\ to go on."
+MinP = Annotated[
+    float, _sampling_option(metavar="P", help="Sample among tokens at least P times as likely as the likeliest.")
+]
+Presence = Annotated[
+    float, _sampling_option(metavar="X", help="Taken from the logit of each token that has been generated.")
+]
+Frequency = Annotated[float, _sampling_option(metavar="X", help="The same, for each time that it was.")]
+Repetition = Annotated[
+    float, _sampling_option(metavar="X", help="Scales down the logits of tokens in the prompt or the answer.")
+]
+Images = Annotated[list[str] | None, _media_file(help="An image to ask about. May be repeated.")]
+Videos = Annotated[list[str] | None, _media_file(help="A video to ask about. May be repeated.")]
+Series = Annotated[list[str] | None, _media_file(help="A time series to ask about. May be repeated.")]
+MaxPixels = Annotated[int | None, option("max_pixels")]
+
+_CHAT_HELP = (
+    "/image, /video or /series with a file adds it to the next message. /clear starts again, and /exit or Ctrl-D ends. "
+    "Ctrl-C stops an answer. End a line with \\ to go on."
+)
+_PART_TYPES = {"/image": "image", "/video": "video", "/series": "time_series"}
 
 
 def generate(
@@ -75,33 +103,47 @@ def generate(
     nproc: Nproc = 1,
     mesh: Mesh = None,
     as_json: AsJson = False,
+    min_p: MinP = 0.0,
+    presence_penalty: Presence = 0.0,
+    frequency_penalty: Frequency = 0.0,
+    repetition_penalty: Repetition = 1.0,
+    image: Images = None,
+    video: Videos = None,
+    time_series: Series = None,
+    max_pixels: MaxPixels = None,
 ) -> None:
     """Answer prompts, or with --raw continue them."""
     from ... import functional as F
     from .. import engine
     from ..data.prompts import ChatPrompt, read_prompts
-    from ..engine.conversation import Prompter
+    from ..engine.conversation import Prompter, user_message
     from ..engine.engine import check_fits
     from ..engine.streaming import InOrder, write_out
     from ..system.launch import ranks
 
-    _check_sampling(max_new_tokens, temperature, top_k, top_p, seed)
+    penalties = presence_penalty, frequency_penalty, repetition_penalty
+    settings, files = (
+        _sampling(max_new_tokens, temperature, top_k, top_p, min_p, seed, *penalties),
+        _files(image, video, time_series),
+    )
     if bool(prompt) == (prompts is not None):
         raise F.InputError("Give --prompt TEXT or --prompts FILE" + (", not both." if prompt else "."))
     if raw and (system is not None or think is not None):
         raise F.InputError("--system and --think go through the chat template, which --raw does not use.")
+    if files and (raw or prompts):
+        raise F.InputError("--image, --video and --time-series go with --prompt, and not with --raw or --prompts.")
     run = F.Run(backend)
     with ranks(nproc, mesh, device) as rank:
-        model, source, tokenizer = _describe(model, adapter, revision, drafts, stop, raw)
+        model, source, tokenizer = _describe(model, adapter, revision, drafts, stop, raw, max_pixels)
         records = [] if prompts is None else read_prompts(prompts)
         texts = _with_piped(prompt or [], alone=rank.mesh is None)
-        asked = [(f"prompt {n}", ChatPrompt([{"role": "user", "content": text}])) for n, text in enumerate(texts, 1)]
-        prompter = None if raw else Prompter(tokenizer, system, think)
+        asked = [(f"prompt {n}", ChatPrompt([user_message(text, files)])) for n, text in enumerate(texts, 1)]
+        prompter = None if raw else Prompter(tokenizer, source.processor, system, think)
         encoded = []
         for where, chat in asked or [(record.where, record.value) for record in records]:
             try:
                 encoded.append(_encode(chat, tokenizer, prompter))
-                check_fits(len(encoded[-1]), max_new_tokens, source.config.max_positions, None)
+                check_fits(len(encoded[-1].ids), max_new_tokens, source.config.max_positions, None)
             except F.InputError as error:
                 raise F.InputError(f"{where}: {error}") from None
 
@@ -111,10 +153,9 @@ def generate(
 
         ckpt, run = _load(model, source, adapter, revision, dtype, rank, run)
         show = InOrder(len(encoded), write_out, as_line if as_json else None) if rank.leads else None
-        done = engine.generate(
-            ckpt, encoded, max_new_tokens, drafts, None, temperature,
-            top_k=top_k, top_p=top_p, seed=seed, on_tokens=show, run=run, stop=stop,
-        )  # fmt: skip
+        done = engine.generate(ckpt, encoded, max_new_tokens, drafts, on_tokens=show, run=run, stop=stop, **settings)
+        if failures := [request.error for request in done if request.error is not None]:
+            raise failures[0]
         if drafts and not as_json:
             log.info("tokens a round: %s", ", ".join(f"{request.tokens_per_round:.2f}" for request in done))
 
@@ -135,27 +176,39 @@ def chat(
     dtype: Dtype = None,
     device: Device = "auto",
     backend: Backend = "auto",
+    min_p: MinP = 0.0,
+    presence_penalty: Presence = 0.0,
+    frequency_penalty: Frequency = 0.0,
+    repetition_penalty: Repetition = 1.0,
+    image: Images = None,
+    video: Videos = None,
+    time_series: Series = None,
+    max_pixels: MaxPixels = None,
 ) -> None:
     """Talk with a model in the terminal."""
     from ... import functional as F
     from ..engine.conversation import Conversation, Prompter
     from ..system.launch import rank_count, ranks
 
-    _check_sampling(max_new_tokens, temperature, top_k, top_p, seed)
+    penalties = presence_penalty, frequency_penalty, repetition_penalty
+    settings, files = (
+        _sampling(max_new_tokens, temperature, top_k, top_p, min_p, seed, *penalties),
+        _files(image, video, time_series),
+    )
     if rank_count(1) > 1:
         raise F.InputError("chat runs on one device. Start it without torchrun, or use generate.")
     run = F.Run(backend)
     with ranks(1, None, device) as rank:
-        model, source, tokenizer = _describe(model, adapter, revision, drafts, stop, raw=False)
-        prompter = Prompter(tokenizer, system, think)
+        model, source, tokenizer = _describe(model, adapter, revision, drafts, stop, False, max_pixels)
+        prompter = Prompter(tokenizer, source.processor, system, think)
         ckpt, run = _load(model, source, adapter, revision, dtype, rank, run)
-        settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed, "stop": stop}
-        _talk(Conversation(ckpt, prompter, max_new_tokens, drafts, run, **settings))
+        _talk(Conversation(ckpt, prompter, max_new_tokens, drafts, run, stop=stop, **settings), files)
 
 
-def _talk(conversation: "Conversation") -> None:
+def _talk(conversation: "Conversation", files: list[tuple[str, str]]) -> None:
     """At a terminal, a mistake or Ctrl-C costs only one answer. From a pipe, either ends the command."""
     from ...functional.core.errors import InputError
+    from ..engine.conversation import user_message
     from ..engine.streaming import write_out
 
     if at_terminal := sys.stdin.isatty():
@@ -167,12 +220,16 @@ def _talk(conversation: "Conversation") -> None:
             message = _read_message(at_terminal)
             if message.strip() == "/exit":
                 return
+            command, _, path = message.strip().partition(" ")
             if message.strip() == "/clear":
-                conversation.messages.clear()
+                conversation.messages, files = [], []
+            elif command in _PART_TYPES and path:
+                files = [*files, (_PART_TYPES[command], path.strip())]
             elif re.fullmatch(r"/[a-z]+", message.strip()):
                 log.warning("%s is no command. %s", message.strip(), _CHAT_HELP)
             elif message.strip():
-                request = conversation.answer(message, write_out)
+                question, files = user_message(message, files), []
+                request = conversation.answer(question, write_out)
                 write_out("\n\n" if at_terminal else "\n")
                 if request.finish_reason == "length":
                     log.warning("the answer was cut off after %d tokens. See --max-new-tokens.", len(request.tokens))
@@ -202,17 +259,33 @@ def _read_message(at_terminal: bool) -> str:
     return "\n".join(line.removesuffix("\\") for line in lines)
 
 
-def _check_sampling(max_new_tokens: int, temperature: float, top_k: int | None, top_p: float, seed: int) -> None:
+def _sampling(
+    max_new_tokens: int, temperature: float, top_k: int | None, top_p: float, min_p: float, seed: int, *penalties: float
+) -> dict[str, Any]:
+    """The keywords of `generate`, checked."""
     from ...functional.core.errors import InputError
-    from ..engine.request import check_settings
+    from ..engine.request import check_adjustments, check_settings
 
     check_settings(max_new_tokens, temperature, top_k, top_p, seed)
-    if not temperature and (top_k is not None or top_p < 1):
-        raise InputError("--top-k and --top-p have no effect on greedy decoding. Add --temperature 1.")
+    check_adjustments(min_p, *penalties)
+    if not temperature and (top_k is not None or top_p < 1 or min_p):
+        raise InputError("--top-k, --top-p and --min-p have no effect on greedy decoding. Add --temperature 1.")
+    named = zip(("presence_penalty", "frequency_penalty", "repetition_penalty"), penalties, strict=True)
+    return {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "seed": seed, **dict(named)}
+
+
+def _files(*paths: list[str] | None) -> list[tuple[str, str]]:
+    return [(kind, path) for kind, listed in zip(_PART_TYPES.values(), paths, strict=True) for path in listed or ()]
 
 
 def _describe(
-    model: str | None, adapter: str | None, revision: str | None, drafts: int, stop: list[str] | None, raw: bool
+    model: str | None,
+    adapter: str | None,
+    revision: str | None,
+    drafts: int,
+    stop: list[str] | None,
+    raw: bool,
+    max_pixels: int | None,
 ) -> tuple[str, "Source", "Tokenizer"]:
     """The model's name and what it holds, checked against the options before any weights are read."""
     from ...functional.core.errors import InputError
@@ -231,7 +304,7 @@ def _describe(
         raise InputError(f"--model {model} has no chat template. To continue a text as it is, use generate --raw.")
     check_drafts(drafts, len(source.config.mtp_blocks))
     stop_strings(stop, source.tokenizer)
-    return model, source, source.tokenizer
+    return model, replace(source, processor=source.processor.changed(max_pixels)), source.tokenizer
 
 
 def _load(
@@ -246,6 +319,7 @@ def _load(
     ckpt = checkpoint.load(
         model, choose_dtype(dtype, rank.device), rank.device, adapter, plan, fp8=fp8, revision=revision
     )
+    ckpt = replace(ckpt, source=ckpt.source and replace(ckpt.source, processor=source.processor))
     if plan is None:
         return ckpt, run
     plan.mesh.host_barrier()
@@ -255,18 +329,20 @@ def _load(
     return replace(ckpt, params=params), run
 
 
-def _encode(prompt: "ChatPrompt", tokenizer: "Tokenizer", prompter: "Prompter | None") -> list[int]:
+def _encode(prompt: "ChatPrompt", tokenizer: "Tokenizer", prompter: "Prompter | None") -> "EncodedPrompt":
     """Without a `prompter`, the text is continued as it is."""
     from ...functional.core.errors import InputError
+    from ..data.prompts import EncodedPrompt
+    from ..text.attachments import attachments
 
     last = prompt.messages[-1]
     if last["role"] == "user" and not last["content"]:
         raise InputError("the prompt is empty. Give it at least one token.")
     if prompter is not None:
         return prompter.encode(prompt)
-    if len(prompt.messages) > 1 or prompt.tools:
+    if len(prompt.messages) > 1 or prompt.tools or attachments(prompt.messages):
         raise InputError("it is a chat, and --raw continues only plain text.")
-    return tokenizer.encode(last["content"])
+    return EncodedPrompt(tokenizer.encode(last["content"]))
 
 
 def _with_piped(prompts: list[str], alone: bool) -> list[str]:

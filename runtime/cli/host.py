@@ -20,7 +20,7 @@ def affinity(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
 ) -> None:
-    """Show the cores near each accelerator, split among the local ranks. Binds nothing."""
+    """Show the cores near each accelerator. They are split among the local ranks, and nothing is bound."""
     from ...functional.core.errors import InputError
     from ..system.host.affinity import Binding, plan_binding
     from ..system.host.binding_file import binding_to_json, write_binding

@@ -21,11 +21,12 @@ from ..settings import ALTERNATIVES, RULES, Settings, flag
 from ..system.terminal import command_output
 from .command import YAML_PATH
 
+_FIRST_SECTION = "For a first run"
 _PARSED_AS: dict[Any, Any] = {list: list[str], tuple: list[str], array: list[str], os.PathLike: str}
 _METAVARS = {int: "N", float: "X", str: "TEXT", os.PathLike: "PATH", list: "PATH", tuple: "NAMES", array: "X,X"}
 
 
-def option(name: str, reworded: str | None = None) -> Any:
+def option(name: str, reworded: str | None = None, section: str | None = None) -> Any:
     """The command line's option for a field of `Settings`."""
     rule = RULES[name]
     return typer.Option(
@@ -33,7 +34,7 @@ def option(name: str, reworded: str | None = None) -> Any:
         help=reworded or rule.help,
         metavar="|".join(rule.choices) or _METAVARS.get(rule.kind),
         show_default=(not reworded and rule.usually) or getattr(Settings, name) not in (None, False),
-        rich_help_panel=rule.section,
+        rich_help_panel=section or rule.section,
     )
 
 
@@ -76,12 +77,16 @@ def _run_imported(command: Callable[..., None], imports: Collection[str], values
 
 
 def takes_settings(
-    names: Collection[str] = tuple(RULES), **helps: str
+    names: Collection[str] = tuple(RULES), first: Collection[str] = (), **helps: str
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Decorate `command(settings, ...)`: it gains these options beside its own. `helps` rewords some of them."""
+    """Decorate `command(settings, ...)`: it gains these options beside its own.
 
-    if "model" in names:
-        names = tuple(dict.fromkeys([*names, "revision", "imports"]))
+    Args:
+        names: Fields of `Settings`.
+        first: Those of them that open the help, in a section of their own.
+        helps: Other words for some of them.
+    """
+    names = tuple(dict.fromkeys([*first, *names, *(("revision", "imports") if "model" in names else ())]))
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)
@@ -91,7 +96,8 @@ def takes_settings(
 
         _, *others = inspect.signature(command).parameters.values()
         context = inspect.Parameter("context", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context)
-        _set_parameters(with_options, [context, *(_parameter(name, helps.get(name)) for name in names), *others])
+        options = [_parameter(name, helps.get(name), _FIRST_SECTION if name in first else None) for name in names]
+        _set_parameters(with_options, [context, *options, *others])
         return with_options
 
     return decorate
@@ -164,10 +170,10 @@ def _out_of_file(path: Path, out: str) -> str:
     return out
 
 
-def _parameter(name: str, reworded: str | None = None) -> inspect.Parameter:
+def _parameter(name: str, reworded: str | None = None, section: str | None = None) -> inspect.Parameter:
     default = getattr(Settings, name)
     kind = _PARSED_AS.get(RULES[name].kind, RULES[name].kind)
-    annotation: Any = Annotated[kind | None if default is None else kind, option(name, reworded)]
+    annotation: Any = Annotated[kind | None if default is None else kind, option(name, reworded, section)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 

@@ -29,7 +29,7 @@ def plan(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Estimate each rank's memory and traffic for `deltafold train` with the same options, and suggest a mesh."""
+    """Estimate each rank's memory and traffic, and suggest a mesh. It takes the options of `deltafold train`."""
     import torch
 
     from ...functional import InputError
@@ -46,6 +46,8 @@ def plan(
     source = open_model(settings, weights=False)
     # No data is read. Without any, the defaults would be those of the small sample run.
     settings = dataclasses.replace(settings, data=settings.data or "data")
+    if settings.given("train_encoders", "max_pixels", "video_prompt"):  # the only signs that the data has media
+        source = source.with_encoders(source.processor.encoders or ["vision"])
     estimator = Estimator(
         source, with_defaults(settings, source, torch.device("cpu" if settings.device == "cpu" else "meta"))
     )

@@ -9,12 +9,13 @@ from ..system.terminal import is_first_rank
 from .options import AsJson, takes_settings
 
 
-@takes_settings(adapter="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N, to train further.")
+@takes_settings(
+    first=("model", "data", "out", "lora_rank", "epochs", "steps", "lr", "seq_len", "batch", "eval_split", "remat",
+           "resume"),
+    adapter="A PEFT LoRA folder, or a LoRA run's checkpoints/step-N, to train further.",
+)  # fmt: skip
 def train(settings: Settings, as_json: AsJson = False) -> None:
-    """Train a model, or a LoRA adapter for it.
-
-    With no options, a tiny model learns a built-in text in about a minute.
-    """
+    """Train a model, or a LoRA adapter for it. With no options, a tiny model learns a built-in text."""
     from ..training import trainer
 
     with exiting_on_second_signal():

@@ -2,27 +2,54 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ...functional import Batch, pack_rows
 from ...functional.batches.row_assignment import best_fit
 from ...functional.core.errors import InputError
+from ..media import Item, Processor
 from ..settings import checked_number
-from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, TRUNCATED
+from ..text.attachments import SERIES, STAND_INS
+from .documents import CONTROL_TOKENS, SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, SKIPPED_INSIDE_MEDIA, TRUNCATED
 from .mixing import draws, shares_of
-from .records import Record
+from .records import Record, place
 from .store import Store
 
-Row = list[tuple[np.ndarray, np.ndarray]]  # each document's tokens and labels
+
+class Stored(NamedTuple):
+    """A document, as it is read for a batch."""
+
+    tokens: np.ndarray
+    labels: np.ndarray
+    media: list[Item]
+    where: str  # its record's file and line, if it has media
+
+
+Row = list[Stored]
+
+
+class Share(NamedTuple):
+    """The rows of each batch that one data rank takes. Only their media are decoded."""
+
+    rank: int
+    ranks: int
+
+    def has(self, row: int, rows: int) -> bool:
+        return row // math.ceil(rows / self.ranks) == self.rank
+
+
+WHOLE = Share(0, 1)
 
 
 @dataclass(frozen=True)
@@ -46,9 +73,13 @@ class Dataset:
         length: int,
         members: np.ndarray | None = None,
         held_out: bool = False,
+        *,
+        processor: Processor = Processor(),
     ) -> None:
         """`sources` has the files of each name that was given. `members` are the store's documents that belong here."""
         self.length = length
+        self.processor = processor
+        self._share = WHOLE
         self._store = store
         self._sources = sources
         self._files = [path for source in sources for path in source]
@@ -66,13 +97,21 @@ class Dataset:
             tokens=int(self._column("size").sum()),
             targets=int(self._column("targets").sum()),
             truncated=events.get(TRUNCATED, 0),
-            skipped=events.get(SKIPPED_AS_EMPTY, 0) + events.get(SKIPPED_BY_TRUNCATION, 0),
+            skipped=sum(
+                events.get(event, 0) for event in (SKIPPED_AS_EMPTY, SKIPPED_BY_TRUNCATION, SKIPPED_INSIDE_MEDIA)
+            ),
             with_control_tokens=events.get(CONTROL_TOKENS, 0),
         )
 
     @cached_property
+    def media_counts(self) -> dict[str, int]:
+        """How many items there are of each kind that occurs."""
+        counts = self._column("items").sum(0).tolist()
+        return {kind: count for kind, count in zip(STAND_INS, counts, strict=True) if count}
+
+    @cached_property
     def fingerprint(self) -> str:
-        """A hash of the tokens, labels and row length. The files' names, formats and encodings play no part."""
+        """A hash of the tokens, labels, media and row length. The files' names, formats and encodings play no part."""
         digest = hashlib.sha256(f"{self._store.summary['content']} {self.length}".encode())
         digest.update(self._members.tobytes())
         return digest.hexdigest()
@@ -82,7 +121,8 @@ class Dataset:
         documents = len(self._members)
         records = plural(counts.records, "record")
         sizes = (
-            f"{records if documents == counts.records else f'{documents:,} documents cut from {records}'}, "
+            f"{records if documents == counts.records else f'{documents:,} documents cut from {records}'}"
+            f"{with_media(self.media_counts)}, "
             f"{plural(counts.tokens, 'token')} ({counts.targets:,} learned) in "
             f"{plural(len(self), 'row')} of {self.length:,}, {counts.tokens / (len(self) * self.length):.1%} full"
         )
@@ -100,17 +140,31 @@ class Dataset:
         """The whole batch [rows, length] of a step, counted from 0. An epoch's last one is filled with empty rows."""
         epoch, index = divmod(step, self.steps_per_epoch(rows))
         chosen = shuffled(len(self), seed, epoch)[index * rows : (index + 1) * rows]
-        return _batch(map(self.row, chosen), rows, self.length)
+        return self.packed(map(self.row, chosen), rows)
 
     def in_order(self, rows: int) -> Iterator[Batch]:
         """Every row once, unshuffled, for evaluation. The last batch is filled with empty rows."""
         for step in range(self.steps_per_epoch(rows)):
-            yield _batch(map(self.row, range(len(self))[step * rows : (step + 1) * rows]), rows, self.length)
+            yield self.packed(map(self.row, range(len(self))[step * rows : (step + 1) * rows]), rows)
+
+    def decoding(self, share: Share) -> Dataset:
+        """The same data for one rank, in whose batches the media of other ranks' rows have no values."""
+        own = copy.copy(self)
+        own._share = share
+        return own
+
+    def packed(self, chosen: Iterable[Row], rows: int) -> Batch:
+        filled = list(chosen)
+        filled += [[] for _ in range(rows - len(filled))]
+        tokens = [[document.tokens for document in row] for row in filled]
+        labels = [[document.labels for document in row] for row in filled]
+        wanted = [(d.media, d.where, self._share.has(number, rows)) for number, row in enumerate(filled) for d in row]
+        return pack_rows(tokens, self.length, labels=labels, media=self.processor.decode_each(wanted))
 
     def split(self, held_out: float, seed: int = 0) -> tuple[Dataset, Dataset]:
         """Training and held-out data. `held_out` is a share of the documents if below 1, and else their number."""
         kept, held = hold_out(len(self._members), held_out, seed, "document")
-        part = partial(Dataset, self._store, self._sources, self.length)
+        part = partial(Dataset, self._store, self._sources, self.length, processor=self.processor)
         return part(self._members[np.sort(kept)]), part(self._members[np.sort(held)], held_out=True)
 
     def mix(self, weights: Sequence[float]) -> Mixture:
@@ -130,16 +184,23 @@ class Dataset:
             name = f"{files[0]} and {plural(len(files) - 1, 'more file')}" if files[1:] else str(files[0])
             if not len(members := self._members[source_of_member == number]):
                 raise InputError(f"{name} has a data weight, but all its records are skipped or held out")
-            parts[name] = Dataset(self._store, self._sources, self.length, members)
+            parts[name] = Dataset(self._store, self._sources, self.length, members, processor=self.processor)
         return Mixture(self, parts, weights)
 
     def records(self) -> Iterator[Record]:
         """Each record's (tokens, labels) in the files' order. A text that was cut into rows is whole again."""
+        return (record for record, _ in self.records_and_media())
+
+    def records_and_media(self) -> Iterator[tuple[Record, list[Item]]]:
         table = self._store.documents
         for _, group in groupby(self._members, lambda index: table[index]["record"]):
             members = list(map(int, group))
             tokens, labels = map(np.concatenate, zip(*map(self._store.read, members), strict=True))
-            yield Record((tokens, labels), self._files[table[members[0]]["file"]], int(table[members[0]]["line"]))
+            yield Record((tokens, labels), *self._place(members[0])), self._store.media(members[0])
+
+    def _place(self, index: int) -> tuple[Path, int]:
+        document = self._store.documents[index]
+        return self._files[document["file"]], int(document["line"])
 
     def _column(self, name: str) -> np.ndarray:
         return self._store.documents[name][self._members]
@@ -150,7 +211,11 @@ class Dataset:
 
     def row(self, number: int) -> Row:
         order, starts = self._rows
-        return [self._store.read(index) for index in self._members[order[starts[number] : starts[number + 1]]]]
+        return [self._read(index) for index in self._members[order[starts[number] : starts[number + 1]]]]
+
+    def _read(self, index: int) -> Stored:
+        media = self._store.media(index)
+        return Stored(*self._store.read(index), media, place(*self._place(index)) if media else "")
 
 
 class Mixture:
@@ -160,6 +225,7 @@ class Mixture:
     """
 
     def __init__(self, whole: Dataset, parts: dict[str, Dataset], weights: Sequence[float]) -> None:
+        self.media_counts = whole.media_counts
         self._whole = whole
         self._names = list(parts)
         self._parts = list(parts.values())
@@ -193,17 +259,21 @@ class Mixture:
             part = self._parts[source]
             epoch, index = divmod(drawn, len(part))
             chosen.append(part.row(self._shuffled(len(part), seed, f"source {source} epoch {epoch}")[index]))
-        return _batch(chosen, rows, self._whole.length)
+        return self._whole.packed(chosen, rows)
 
     def in_order(self, rows: int) -> Iterator[Batch]:
         return self._whole.in_order(rows)
 
+    def decoding(self, share: Share) -> Mixture:
+        own = copy.copy(self)
+        own._whole = self._whole.decoding(share)
+        return own
 
-def _batch(chosen: Iterable[Row], rows: int, length: int) -> Batch:
-    filled = list(chosen)
-    filled += [[] for _ in range(rows - len(filled))]
-    tokens, labels = ([[document[part] for document in row] for row in filled] for part in (0, 1))
-    return pack_rows(tokens, length, labels=labels)
+
+def with_media(counts: Mapping[str, int]) -> str:
+    """Such as " with 3 images and 1 video", or nothing."""
+    listed = [f"{count:,} {kind}" if kind == SERIES else plural(count, kind) for kind, count in counts.items()]
+    return f" with {' and '.join(listed)}" if listed else ""
 
 
 def _steps_for(count: int, rows: int) -> int:

@@ -1,7 +1,7 @@
 """Tokenises records into documents of at most a row's length, and keeps count of all that is lost on the way."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +10,11 @@ import numpy as np
 
 from ...functional.batches.batch import IGNORE
 from ...functional.core.errors import InputError
+from ..media import Item, Processor
+from ..media.processor import Encoded
 from ..text import Tokenizer
-from ..text.template import Rendered, reveal
+from ..text.attachments import STAND_IN, attachments
+from ..text.template import Rendered, Span, reveal
 from ..text.tokenizer import check_unicode
 from .records import PlainText, Record, place
 from .shapes import Chat, ReadyIds, Shapes
@@ -25,6 +28,7 @@ _MAX_EVENTS = 50
 
 TRUNCATED = "truncated"
 SKIPPED_BY_TRUNCATION = "skipped, as truncation leaves nothing to learn"
+SKIPPED_INSIDE_MEDIA = "skipped, as truncation would fall inside an image, a video or a time series"
 SKIPPED_AS_EMPTY = "skipped, as there is no answer or text to learn"
 CONTROL_TOKENS = "with control tokens spelled in a message, which stay text"
 EMPTY_PROMPT = "with an empty user message"
@@ -42,6 +46,7 @@ class Document(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray | None  # None: the tokens themselves
     source: RecordPlace
+    media: Sequence[Item] = ()
 
 
 @dataclass(frozen=True)
@@ -60,14 +65,25 @@ class _Pair:
     joined: Rendered
 
 
-_Item = _Passage | Rendered | _Pair | ReadyIds
+@dataclass(frozen=True)
+class _WithMedia:
+    encoded: Encoded
+    media: Sequence[Item]
+
+
+_Item = _Passage | Rendered | _Pair | _WithMedia | ReadyIds
 
 
 class Encoder:
-    def __init__(self, tokenizer: Tokenizer | None, shapes: Shapes, length: int, vocab_size: int | None) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer | None, shapes: Shapes, length: int, vocab_size: int | None, processor: Processor
+    ) -> None:
+        self._processor = processor
         self._optional_tokenizer = tokenizer
         self._shapes = shapes
         self._length = length
+        # Tokenising takes some 200 bytes a token, so what is far beyond the end of a row is left out.
+        self._longest_text = max(1 << 20, 16 * length)
         self._vocab_size = vocab_size or (tokenizer.vocab_size if tokenizer else 1 << 31)
         self._text: np.ndarray | None = None  # the tokens of the current plain text that fill no row yet
         self._text_has_rows = False
@@ -101,19 +117,25 @@ class Encoder:
 
     def _items(self, record: Record, source: RecordPlace) -> Iterator[tuple[_Item, int]]:
         """What is to be tokenised for one record, with its size."""
-        findings: list[str] = []
-        try:
-            example = self._shapes.example(record.value, findings.append)
-            for event in dict.fromkeys(findings):
+        findings: set[str] = set()
+
+        def report(event: str) -> None:
+            if event not in findings:
+                findings.add(event)
                 is_room = event in self.events or len(self.events) < _MAX_EVENTS  # each unknown key is an event
                 self._note(event if is_room else "with further keys or marks that are not understood", source)
+
+        try:
+            example = self._shapes.example(record.value, report, record.path.parent)
             if isinstance(example, ReadyIds):
                 self._check_ids(example)
                 yield example, len(example.tokens)
                 return
             tokenizer = self._tokenizer
             if isinstance(example, Chat):
-                if rendered := self._render(tokenizer, example, source):
+                if attachments(example.messages):
+                    yield from self._with_media(example, source, report)
+                elif rendered := self._render(tokenizer, example, source):
                     yield rendered if tokenizer.has_template else _Pair(rendered), len(rendered.text)
                 return
             if not isinstance(record.value, PlainText):  # JSON can spell what no text file can hold
@@ -124,6 +146,17 @@ class Encoder:
             raise InputError(f"{record.where}: the JSON inside one of its strings is nested too deeply") from None
         for passage in _passages(example.blocks, tokenizer):
             yield passage, len(passage.text)
+
+    def _with_media(
+        self, chat: Chat, source: RecordPlace, report: Callable[[str], None]
+    ) -> Iterator[tuple[_WithMedia, int]]:
+        media = [self._processor.measure(attachment, report) for attachment in attachments(chat.messages)]
+        if rendered := self._render(self._tokenizer, replace(chat, is_pair=False), source):
+            if len(rendered.text) == self._longest_text:
+                media = media[: len(STAND_IN.findall(rendered.text))]
+            encoded = self._processor.encode(self._tokenizer, rendered, media)
+            embedded = sum(len(stored) for item in media for stored in item.sources if isinstance(stored, bytes))
+            yield _WithMedia(encoded, media), len(encoded.ids) + embedded
 
     def _render(self, tokenizer: Tokenizer, chat: Chat, source: RecordPlace) -> Rendered | None:
         answers = (message for message in chat.messages if message["role"] == "assistant")
@@ -137,13 +170,12 @@ class Encoder:
             rendered = self._join_pair(tokenizer, chat)
         else:
             rendered = tokenizer.template.for_training(chat.messages, chat.answers, chat.tools, chat.variables)
-        check_unicode(rendered.text)
+        check_unicode(STAND_IN.sub("", rendered.text) if attachments(chat.messages) else rendered.text)
         if rendered.controls is not None:
             self._note(CONTROL_TOKENS, source)
         for event in rendered.findings:
             self._note(event, source)
-        # Tokenising takes some 200 bytes a token, so leave out what is far beyond the end of a row.
-        if len(rendered.text) > (limit := max(1 << 20, 16 * self._length)):
+        if len(rendered.text) > (limit := self._longest_text):
             controls = rendered.controls and tuple(span for span in rendered.controls if span[1] <= limit)
             rendered = replace(rendered, text=rendered.text[:limit], controls=controls)
         return rendered
@@ -178,21 +210,35 @@ class Encoder:
         for item, source in items:
             if isinstance(item, _Passage):
                 yield from self._cut(item, next(text_ids)[item.repeated :], source)
+            elif isinstance(item, _WithMedia):
+                yield from self._truncate_around_media(item, source)
             elif not isinstance(item, ReadyIds):
                 ids, spans = next(chat_ids)
                 if isinstance(item, _Pair):
                     before, after = self._text_ends
                     ids = before + ids + after
                     spans = [(len(before) + spans[0][0], len(ids))]
-                tokens = self._checked(ids, source)
-                labels = np.full_like(tokens, IGNORE)
-                for start, end in spans:
-                    labels[start:end] = tokens[start:end]
-                yield from self._truncate(tokens, labels, source)
+                yield from self._truncate(*self._labelled(ids, spans, source), source)
             elif item.labels is None:
                 yield from self._rows(np.array(item.tokens, np.int32), source, is_last=True)
             else:
                 yield from self._truncate(np.array(item.tokens, np.int32), np.array(item.labels, np.int32), source)
+
+    def _labelled(self, ids: list[int], targets: Iterable[Span], source: RecordPlace) -> tuple[np.ndarray, np.ndarray]:
+        tokens = self._checked(ids, source)
+        labels = np.full_like(tokens, IGNORE)
+        for start, end in targets:
+            labels[start:end] = tokens[start:end]
+        return tokens, labels
+
+    def _truncate_around_media(self, chat: _WithMedia, source: RecordPlace) -> Iterator[Document]:
+        places = chat.encoded.places
+        if any(start < self._length < end for start, end in places):
+            self._note(SKIPPED_INSIDE_MEDIA, source)
+            return
+        kept = [item for item, (_, end) in zip(chat.media, places, strict=True) if end <= self._length]
+        for document in self._truncate(*self._labelled(chat.encoded.ids, chat.encoded.targets, source), source):
+            yield document._replace(media=kept)
 
     def _checked(self, ids: list[int], source: RecordPlace) -> np.ndarray:
         tokens = np.array(ids, np.int32)

@@ -10,14 +10,16 @@ from typing import Any
 
 from ...functional import Batch
 from ...functional.core.errors import InputError
+from ..media import Processor
 from ..system.progress import progress
 from ..text import Tokenizer
+from ..text.attachments import ENCODER_OF
 from ..text.omissions import EARLIER_REASONING
 from ..text.template import ENDLESS_ANSWER
 from . import store
 from .columns import parse_columns
 from .dataset import Dataset, plural, steps_in
-from .documents import SKIPPED_BY_TRUNCATION, TRUNCATED, Encoder
+from .documents import SKIPPED_BY_TRUNCATION, SKIPPED_INSIDE_MEDIA, TRUNCATED, Encoder
 from .files import OnRead, Paths, files_of_each
 from .prefetching import prefetch
 from .records import GivenRecords, PlainText, Record, file_records, place
@@ -36,6 +38,7 @@ def prepare(
     length: int,
     vocab_size: int | None = None,
     columns: str | Mapping[str, str] | None = None,
+    processor: Processor = Processor(),
 ) -> Dataset:
     """Tokenise `data`, or find that done in the cache, and log what was lost.
 
@@ -45,6 +48,7 @@ def prepare(
         length: The tokens in a row.
         vocab_size: Ids must be below this; by default the tokenizer's.
         columns: Names columns that are not recognised, as in "prompt=Frage,completion=Antwort".
+        processor: The model's, if records may have media.
     """
     in_python = isinstance(data, GivenRecords)
     length_option = "seq_len" if in_python else "--seq-len"
@@ -75,7 +79,7 @@ def prepare(
         return (record for path in files for record in file_records(path, shapes.is_header, on_read, warnings.append))
 
     def build(folder: Path) -> dict[str, Any]:
-        encoder = Encoder(tokenizer, shapes, length, vocab_size)
+        encoder = Encoder(tokenizer, shapes, length, vocab_size, processor)
 
         def notes() -> list[str]:
             return [*warnings, *_notes(encoder, f"{length_option} from {length}"), *shapes.notes()]
@@ -90,10 +94,12 @@ def prepare(
         return {"content": digest, "events": events, "notes": notes()}
 
     key = [READING_RULES, content, tokenizer and tokenizer.fingerprint, length, vocab_size, chosen]
+    if processor.encoders:  # the same relative path may name another file from another folder
+        key += [processor.fingerprint, [str(path.absolute().parent) for path in paths]]
     stored = store.cached(key, build, files)
     for note in stored.summary["notes"]:
         logger.warning("%s", note)
-    return Dataset(stored, sources, length)
+    return Dataset(stored, sources, length, processor=processor)
 
 
 def batches(
@@ -107,6 +113,7 @@ def batches(
     start: int = 0,
     vocab_size: int | None = None,
     columns: str | Mapping[str, str] | None = None,
+    processor: Processor | None = None,
 ) -> Iterator[Batch]:
     """The trainer's batches [rows, length]: packed, shuffled anew each epoch, and prefetched.
 
@@ -120,10 +127,13 @@ def batches(
         start: The number of steps already taken, for resuming.
         vocab_size: Ids must be below this; by default the tokenizer's.
         columns: Names columns that are not recognised, as in "prompt=Frage,completion=Antwort".
+        processor: The checkpoint's `processor`, which records with media need.
     """
     if start < 0 or not (epochs is None or 0 < epochs < math.inf):
         raise InputError(f"start must be 0 or more and epochs above 0 or None, not {start} and {epochs}")
-    dataset = prepare(_paths_or_records(files), tokenizer, length=length, vocab_size=vocab_size, columns=columns)
+    processor = processor or Processor(refusals=dict.fromkeys(ENCODER_OF.values(), "no `processor` was given"))
+    data = _paths_or_records(files)
+    dataset = prepare(data, tokenizer, length=length, vocab_size=vocab_size, columns=columns, processor=processor)
     per_epoch = dataset.steps_per_epoch(rows)
     steps = itertools.count(start) if epochs is None else range(start, steps_in(epochs, per_epoch))
     return prefetch(dataset.batch(step, rows=rows, seed=seed) for step in steps)
@@ -148,6 +158,7 @@ def _sample_texts() -> list[str]:
 def _notes(encoder: Encoder, length_setting: str) -> Iterator[str]:
     cures = {
         **dict.fromkeys((TRUNCATED, SKIPPED_BY_TRUNCATION), f" Raise {length_setting} to keep more."),
+        SKIPPED_INSIDE_MEDIA: f" Raise {length_setting}, or lower --max-pixels.",
         EARLIER_REASONING: " To learn it, add a record that ends with that answer.",
         ENDLESS_ANSWER: " Use a template that writes eos_token, or another special token, after each answer.",
     }

@@ -1,11 +1,16 @@
 """A file of prompts: lines of text, or records in the shapes of training data."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from ...functional.core.errors import InputError
-from ..text.messages import Message, refuse_media
+from ...functional import InputError
+from ..media import Item, Processor
+from ..media.processor import warn
+from ..text import Tokenizer
+from ..text.attachments import ENCODER_OF, attach, attachments, media_columns
+from ..text.messages import Message, read_turns, refuse_audio
 from .columns import NAMES, layout_of, plain
 from .files import Paths
 from .records import PlainText, Record, read_records
@@ -15,18 +20,45 @@ _ASKING = ("messages", "prompt", "text")
 
 
 @dataclass(frozen=True)
+class EncodedPrompt:
+    """Token ids, and the items whose placeholders they hold. Those are measured, but not yet decoded."""
+
+    ids: list[int]
+    items: Sequence[Item] = ()
+
+    @property
+    def encoders(self) -> set[str]:
+        return {ENCODER_OF[item.kind] for item in self.items}
+
+
+@dataclass(frozen=True)
 class ChatPrompt:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
     variables: dict[str, Any] = field(default_factory=dict)
 
+    def encode(self, tokenizer: Tokenizer, processor: Processor) -> EncodedPrompt:
+        """Up to where the model's answer starts."""
+        items = [processor.measure(attachment) for attachment in attachments(self.messages)]
+        rendered = tokenizer.template.for_prompt(self.messages, self.tools, True, self.variables)
+        if not items:
+            return EncodedPrompt(tokenizer.encode_rendered([rendered])[0][0])
+        return EncodedPrompt(processor.encode(tokenizer, rendered, items).ids, items)
+
+
+def read_messages(messages: Any) -> list[Message]:
+    """A chat from Python in the form that templates expect. Each message keeps its own media."""
+    normal = [turn.message for turn in read_turns(messages)]
+    attach(normal, {}, Path())
+    return normal
+
 
 def read_prompts(paths: Paths) -> list[Record]:
     """Records whose values are `ChatPrompt`s. An answer that a record holds already is left out."""
     prompts = []
-    for record in _split_into_lines(read_records(paths, is_header=_has_prompt)):
+    for record in split_into_lines(read_records(paths, is_header=has_prompt)):
         try:
-            prompts.append(record._replace(value=_prompt(record.value)))
+            prompts.append(record._replace(value=prompt_in(record.value, record.path.parent)))
         except InputError as error:
             raise InputError(f"{record.where}: {error}") from None
     if not prompts:
@@ -34,7 +66,7 @@ def read_prompts(paths: Paths) -> list[Record]:
     return prompts
 
 
-def _split_into_lines(records: Iterator[Record]) -> Iterator[Record]:
+def split_into_lines(records: Iterator[Record]) -> Iterator[Record]:
     for record in records:
         if isinstance(record.value, PlainText):
             lines = enumerate("".join(record.value.blocks).split("\n"), 1)
@@ -43,22 +75,24 @@ def _split_into_lines(records: Iterator[Record]) -> Iterator[Record]:
             yield record
 
 
-def _has_prompt(names: list[str]) -> bool:
+def has_prompt(names: list[str]) -> bool:
     return any(plain(name) in NAMES[part] for name in names for part in _ASKING)
 
 
-def _prompt(value: Any) -> ChatPrompt:
+def prompt_in(value: Any, folder: Path) -> ChatPrompt:
     record = value if isinstance(value, dict) else {"messages" if isinstance(value, list) else "prompt": value}
-    refuse_media({plain(key): entry for key, entry in record.items()})
+    named = {plain(key): entry for key, entry in record.items()}
+    refuse_audio(named)
     unread = (*NAMES["completion"], *NAMES["reasoning"], "input_ids")
     asked = {key: entry for key, entry in record.items() if entry is not None and plain(key) not in unread}
-    if not _has_prompt(list(asked)):
+    if not has_prompt(list(asked)):
         raise InputError("it holds no prompt. Name its column 'prompt', 'messages' or 'text'")
     asked["completion"] = ""
     layout = layout_of(asked, {}, lambda choice: "a file that has only one of them")
     parts = {"prompt" if part == "text" else part: asked[key] for part, key in layout.items()}
     turns, tools, variables = read_chat({"completion": "", **parts})
     messages = [turn.message for turn in turns]
+    attach(messages, media_columns(named, warn), folder)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     if not messages:

@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...functional.core.errors import InputError
+from ..media.images import as_png, is_image_object
+from ..media.sources import data_url
+from ..text.attachments import PART_TYPES
 from .files import MAX_RECORD, OnRead, Paths, find_files, named_format, read_text
 from .json_values import check_depth, json_values
 from .tables import IsHeader, Warn, csv_rows, parquet_rows
@@ -75,7 +78,10 @@ class GivenRecords:
                     f"{record!r} looks like a file's name, and would be learned as text. Give files in the settings, "
                     'or write {"text": ...}'
                 )
-            line = json.dumps(record, default=_as_builtin, ensure_ascii=False)
+            try:
+                line = json.dumps(record, default=_as_builtin, ensure_ascii=False)
+            except TypeError:
+                line = json.dumps(_with_media_as_text(record), default=_as_builtin, ensure_ascii=False)
             if len(line) > MAX_RECORD:
                 raise InputError(f"the record is longer than the limit of {MAX_RECORD:,} characters. Split it")
             check_depth(record)
@@ -88,6 +94,18 @@ class GivenRecords:
             if on_read:
                 on_read(len(line))
             yield Record(json.loads(line), self.path, index)
+
+
+def _with_media_as_text(value: Any, is_media: bool = False) -> Any:
+    """Paths, bytes and Pillow images are taken only where an item belongs. Anywhere else they would be learned."""
+    if isinstance(value, Mapping):
+        is_media = is_media or str(value.get("type")) in PART_TYPES
+        return {key: _with_media_as_text(entry, is_media or key in PART_TYPES) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_media_as_text(entry, is_media) for entry in value]
+    if is_media and (isinstance(value, bytes) or is_image_object(value)):
+        return data_url(value if isinstance(value, bytes) else as_png(value))
+    return os.fspath(value) if is_media and isinstance(value, os.PathLike) else value
 
 
 def _as_builtin(value: Any) -> Any:

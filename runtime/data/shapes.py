@@ -5,12 +5,14 @@ import reprlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ...functional.batches.batch import IGNORE
 from ...functional.core.errors import InputError
+from ..text.attachments import COLUMNS, Attachment, attach, attachments, has_marker, media_columns
 from ..text.marks import Report, Unlearned, join_split_answers, learned_answers
-from ..text.messages import ROLES, Message, Turn, normalize_tools, parse_embedded, read_turns, refuse_media, role_of
+from ..text.messages import ROLES, Message, Turn, normalize_tools, parse_embedded, read_turns, refuse_audio, role_of
 from .columns import REQUIRED, Option, layout_of, plain, refuse_other_objectives
 from .json_values import SpelledFloat
 from .records import PlainText
@@ -53,7 +55,19 @@ class Shapes:
             return False
         return True
 
-    def example(self, value: Any, report: Report) -> Example:
+    def example(self, value: Any, report: Report, folder: Path = Path()) -> Example:
+        """`folder` is where the relative paths of its media start."""
+        named = {plain(key): entry for key, entry in value.items()} if isinstance(value, dict) else {}
+        listed = media_columns(named, report)
+        example = self._without_media(value, report)
+        if isinstance(example, Chat):
+            return _with_media(example, listed, named.keys() & COLUMNS, folder, report)
+        if listed:
+            column = next(name for name in COLUMNS if COLUMNS[name] in listed and name in named)
+            raise InputError(f"it has {column!r}, but media need a chat or a pair, with a user's turn to stand in")
+        return example
+
+    def _without_media(self, value: Any, report: Report) -> Example:
         if isinstance(value, PlainText):
             return value
         if isinstance(value, str):
@@ -63,7 +77,7 @@ class Shapes:
         if not isinstance(value, dict):
             raise InputError(f'a record must be an object such as {{"text": "..."}}, not {reprlib.repr(value)}')
         filled = {plain(key): entry for key, entry in value.items() if entry not in (None, "", [])}
-        refuse_media(filled)
+        refuse_audio(filled)
         refuse_other_objectives(filled, self._columns, self._option)
         layout = self._layout_of(value)
         self._seen[tuple(plain(key) for part, key in layout.items() if part in REQUIRED)] += 1
@@ -102,8 +116,19 @@ class Shapes:
                         raise InputError(f"its {key!r} is null. Fill it in or remove the record")
             layout = self._layouts[columns] = layout_of(filled, self._columns, self._option)
             if len(self._unused) < 20:
-                self._unused.update(dict.fromkeys(key for key in filled if key not in layout.values()))
+                unused = (key for key in filled if key not in layout.values() and plain(key) not in COLUMNS)
+                self._unused.update(dict.fromkeys(unused))
         return self._layouts[columns]
+
+
+def _with_media(
+    chat: Chat, listed: dict[str, list[Attachment]], columns: set[str], folder: Path, report: Report
+) -> Chat:
+    attach(chat.messages, listed, folder)
+    for kind in {COLUMNS[name] for name in columns} - {item.kind for item in attachments(chat.messages)}:
+        if has_marker(chat.messages, kind):
+            report(f"with a marker for a missing {kind}, which stays text")
+    return chat
 
 
 def _text(value: Any, part: str) -> str:

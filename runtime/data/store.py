@@ -1,11 +1,12 @@
 """Tokenised documents on disk: written once under a lock, named by what they were made from, read by memory map."""
 
 import hashlib
+import json
 import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from filelock import FileLock
 
 from ...functional.batches.batch import IGNORE
 from ...functional.core.errors import InputError
+from ..media import Item
 from ..system.checksums import (
     FileStatus,
     file_checksums,
@@ -24,19 +26,23 @@ from ..system.checksums import (
     with_checksum,
 )
 from ..system.files import files_under, make_empty, publish, read_json, staging_for, write_json
+from ..text.attachments import STAND_INS
+from . import media_table
 from .documents import Document
 
 logger = logging.getLogger("deltafold")
 
 # Part of every entry's name, so that no release opens another's. Raise it when the same files would give other ids.
-VERSION = 2
+VERSION = 3
 _SUMMARY = "summary.json"
 
 # In ids.bin, a document's `size` tokens start at `offset`. Its labels follow them, if it `has_labels`.
+# Its media are listed at `media_offset` of the media table, and `items` counts them by kind.
 DOCUMENT = np.dtype(
     [
         *[("offset", "<i8"), ("record", "<i8"), ("line", "<i8")],
         *[("file", "<i4"), ("size", "<i4"), ("targets", "<i4"), ("has_labels", "<i4")],
+        *[("media_offset", "<i8"), ("media_size", "<i4"), ("items", "<i4", len(STAND_INS))],
     ]
 )
 
@@ -46,12 +52,17 @@ class Store:
     ids: np.ndarray
     documents: np.ndarray  # of DOCUMENT
     summary: dict[str, Any]
+    media_table: np.ndarray
 
     def read(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """A document's tokens and labels."""
-        offset, _, _, _, size, _, has_labels = self.documents[index].item()
+        offset, _, _, _, size, _, has_labels, *_ = self.documents[index].item()
         ids = np.array(self.ids[offset : offset + size * (1 + has_labels)], np.int64)
         return ids[:size], ids[-size:]
+
+    def media(self, index: int) -> list[Item]:
+        start, size = (int(self.documents[index][name]) for name in ("media_offset", "media_size"))
+        return media_table.read_items(self.media_table, start, size) if size else []
 
 
 def cache_folder() -> Path:
@@ -60,7 +71,7 @@ def cache_folder() -> Path:
 
 
 def cached(key: Any, build: Callable[[Path], dict[str, Any]], files: Sequence[Path] = ()) -> Store:
-    """The entry for `key` and the present contents of `files`.
+    """The entry for `key`, and for the present contents of `files` and of the media files that they name.
 
     If there is no sound one, one caller has `build` read those files, fill a folder and return its summary.
     """
@@ -68,14 +79,16 @@ def cached(key: Any, build: Callable[[Path], dict[str, Any]], files: Sequence[Pa
     name = json_checksum([key, [(str(path), checksum) for path, (checksum, _) in zip(files, before, strict=True)]])
     folder = cache_folder() / f"v{VERSION}-{name}"
     with suppress(InputError):
-        return _open(folder)
+        if store := _open(folder):
+            return store
     staging = staging_for(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if folder.exists():
                 try:
-                    return _open(folder)
+                    if store := _open(folder):
+                        return store
                 except InputError as damage:
                     logger.warning("%s. The data is tokenised again.", damage)
             make_empty(staging)
@@ -109,29 +122,39 @@ def _require_unchanged(files: Sequence[Path], before: Sequence[tuple[str, int]])
 
 
 def write(folder: Path, documents: Iterable[Document], files: list[Path]) -> str:
-    """Writes the documents, and returns a hash of their tokens and labels."""
+    """Writes the documents, and returns a hash of their tokens, labels and media."""
     numbers = {path: number for number, path in enumerate(files)}
     digest, offset = hashlib.sha256(), 0
-    with open(folder / "ids.bin", "wb", 1 << 20) as ids, open(folder / "documents.bin", "wb", 1 << 20) as table:
-        for tokens, labels, source in documents:
+    with ExitStack() as stack:
+        names = "ids.bin", "documents.bin", media_table.ITEMS, media_table.FILES
+        ids, table, items, named_files = (stack.enter_context(open(folder / name, "wb", 1 << 20)) for name in names)
+        for tokens, labels, source, media in documents:
             size, has_labels = len(tokens), labels is not None
             targets = size - 1 if labels is None else np.count_nonzero(labels[1:] != IGNORE)
             content = tokens.tobytes() + (b"" if labels is None else labels.tobytes())
             ids.write(content)
             digest.update(size.to_bytes(4, "little") + content)
-            entry = offset, source.number, source.line, numbers[source.path], size, targets, has_labels
+            listed = 0, 0
+            if media:
+                listed = media_table.write_items(media, items, named_files)
+                digest.update(json.dumps([item.identity for item in media]).encode())
+            counts = [sum(item.kind == kind for item in media) for kind in STAND_INS]
+            entry = offset, source.number, source.line, numbers[source.path], size, targets, has_labels, *listed, counts
             table.write(np.array(entry, DOCUMENT).tobytes())
             offset += size * (1 + has_labels)
     return digest.hexdigest()
 
 
-def _open(folder: Path) -> Store:
+def _open(folder: Path) -> Store | None:
+    """None if one of its media files has changed."""
     summary = read_json(folder / _SUMMARY)
     require_own_checksum(summary, folder / _SUMMARY)
     require_checksums(folder, summary["checksums"])
-    return _map(folder, summary)
+    return _map(folder, summary) if media_table.is_current(folder) else None
 
 
 def _map(folder: Path, summary: dict[str, Any]) -> Store:
     ids, documents = np.memmap(folder / "ids.bin", np.int32, "r"), np.memmap(folder / "documents.bin", DOCUMENT, "r")
-    return Store(np.asarray(ids), np.asarray(documents), summary)
+    items = folder / media_table.ITEMS
+    table = np.memmap(items, np.uint8, "r") if items.stat().st_size else np.empty(0, np.uint8)
+    return Store(np.asarray(ids), np.asarray(documents), summary, np.asarray(table))

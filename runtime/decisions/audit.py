@@ -15,9 +15,9 @@ _BLOCK = 1 << 24  # elements
 
 
 def audit_trainable(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
-    """`models.lora.audit` of the leaves with these paths and shapes, which must lie in the decoder's blocks."""
+    """`models.lora.audit` of the leaves with these paths and shapes, which must lie in blocks or the tower."""
     found = models.lora.audit({path: torch.empty(shape, device="meta") for path, shape in shapes.items()})
-    if outside := [path for path in found["tensors"] if not path.startswith("layers.")]:
+    if outside := [path for path in found["tensors"] if not path.startswith(("layers.", "vision."))]:
         raise F.InputError(
             f"{outside[0]} would train, but decisions tune only the language model's blocks. Change --lora-targets"
         )

@@ -5,7 +5,7 @@ import logging
 import pickle
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -25,7 +25,7 @@ from ..system.files import json_lines, json_text, require_new, require_writable,
 from ..system.launch import starting_ranks
 from ..system.progress import progress
 from ..system.terminal import logging_to_stderr
-from ..training.defaults import open_model
+from ..training.defaults import open_model, with_needed_encoders
 from ..training.worker import Worker, open_worker
 from . import readout
 from .calibration import fit
@@ -33,7 +33,7 @@ from .comparison import comparison
 from .model import DecisionModel
 from .overlap import FILE as CASES_FILE
 from .overlap import TrainingCases
-from .questions import Question, read_questions, require_gold, stream_questions, supervised
+from .questions import Question, encoders_for, read_questions, require_gold, stream_questions, supervised
 from .report import render_report
 
 logger = logging.getLogger("deltafold")
@@ -61,14 +61,16 @@ def _answers(model: DecisionModel, worker: Worker) -> Iterator[dict[str, Any]]:
     """All questions are checked before the weights are loaded. They then wait in a file, so memory does not grow."""
     stream = stream_questions(model.settings.data or (), allow_repeats=True)
     sizes = []
+    encoders: set[str] = set()
     with ExitStack() as stack:
         with writing("the prompts to the temporary folder (TMPDIR)"):
             waiting = stack.enter_context(tempfile.TemporaryFile())  # it has no name, so only this process writes it
             while questions := list(islice(stream, _QUESTIONS_IN_MEMORY)):
                 pickle.dump((questions, model.prompts(questions)), waiting)
                 sizes.append(len(questions))
+                encoders.update(encoders_for(questions))
             waiting.seek(0)
-        params = _load(model, worker)
+        params = _load(model, worker, encoders)
         with progress("Scoring", sum(sizes), "questions") as advance:
             for _ in sizes:
                 questions, prompts = pickle.load(waiting)
@@ -88,7 +90,7 @@ def compare(settings: Settings, train_data: Paths = ()) -> dict[str, Any]:
         require_gold(questions)
         overlap = _check_overlap(model, questions, train_data)
         prompts = model.prompts(questions)
-        params = _load(model, worker)
+        params = _load(model, worker, encoders_for(questions))
         with progress("Scoring with and without the adapter", 2 * len(questions), "prompts") as advance:
             base = model.logits(models.lora.split(params)[1], questions, prompts, worker, advance)
             adapter = model.logits(params, questions, prompts, worker, advance)
@@ -139,11 +141,19 @@ def _opened(settings: Settings, calibration: Path | None = None) -> Iterator[tup
         yield DecisionModel.of(settings, open_model(settings), calibration), worker
 
 
-def _load(model: DecisionModel, worker: Worker) -> Tree:
+def _load(model: DecisionModel, worker: Worker, encoders: Collection[str]) -> Tree:
     settings = model.settings
+    needed = list(with_needed_encoders(model.source, settings, encoders).config.encoders)
     dtype = choose_dtype(settings.dtype, worker.device)
     model_and_adapter = load(
-        settings.model, dtype, worker.device, settings.adapter, worker.plan, settings.seed, revision=settings.revision
+        settings.model,
+        dtype,
+        worker.device,
+        settings.adapter,
+        worker.plan,
+        settings.seed,
+        revision=settings.revision,
+        encoders=needed,
     )
     worker.host_barrier()
     return model_and_adapter.params
@@ -151,7 +161,7 @@ def _load(model: DecisionModel, worker: Worker) -> Tree:
 
 def _logits(model: DecisionModel, questions: Sequence[Question], worker: Worker) -> np.ndarray:
     prompts = model.prompts(questions)
-    params = _load(model, worker)
+    params = _load(model, worker, encoders_for(questions))
     with progress("Scoring", len(questions), "questions") as advance:
         return model.logits(params, questions, prompts, worker, advance)
 

@@ -21,7 +21,8 @@ from ..system.files import read_json
 from ..text import Tokenizer
 from ..training.worker import Worker
 from . import overlap, prompt
-from .batches import pack_prompts
+from .batches import MediaLists, pack_prompts
+from .prompt import Prompt
 from .questions import Question
 from .readout import FILE as READOUT_FILE
 from .readout import Readout
@@ -78,16 +79,18 @@ class DecisionModel:
         base = listed(self.source.folder)
         return listed(self.adapter) | replace(base, runs=base.runs + (self.adapter is not None))
 
-    def prompts(self, questions: Sequence[Question]) -> list[np.ndarray]:
+    def prompts(self, questions: Sequence[Question]) -> list[Prompt]:
         config = self.source.config
         letters = self.readout.letters
-        prompts = prompt.encode(self.tokenizer, questions, self.settings.seq_len or prompt.MAX_TOKENS)
-        if (largest := max(*letters, *(ids.max() for ids in prompts))) >= config.vocab_size:
+        prompts = prompt.encode(
+            self.tokenizer, questions, self.settings.seq_len or prompt.MAX_TOKENS, self.source.processor
+        )
+        if (largest := max(*letters, *(each.ids.max() for each in prompts))) >= config.vocab_size:
             raise F.InputError(
                 f"the tokenizer of {self.settings.model} gives the id {largest}, but the model has only "
                 f"{config.vocab_size} tokens. Use the tokenizer that came with it."
             )
-        if (longest := max(map(len, prompts))) > config.max_positions:
+        if (longest := max(len(each.ids) for each in prompts)) > config.max_positions:
             logger.warning("A prompt of %d tokens is beyond the model's %d positions.", longest, config.max_positions)
         return prompts
 
@@ -95,19 +98,21 @@ class DecisionModel:
         self,
         params: Tree,
         questions: Sequence[Question],
-        prompts: Sequence[np.ndarray],
+        prompts: Sequence[Prompt],
         worker: Worker,
         advance: Callable[[int], None],
     ) -> np.ndarray:
         """The 26 letters' scores for each question, [n, 26], on every rank. `advance` hears how many more are done."""
         size = (self.settings.batch or _QUESTIONS_A_PASS) * worker.data_ranks
         # Longest first: ranks get even work, and memory runs out at once or not at all.
-        order = np.argsort([len(ids) for ids in prompts], kind="stable")[::-1]
+        order = np.argsort([len(each.ids) for each in prompts], kind="stable")[::-1]
         # One table for all passes. A small tensor kept from each would pin the freed memory around it.
         scores = torch.empty(len(order), len(self.readout.letters), device=worker.device)
         for start in range(0, len(order), size):
             rows = order[start : start + size]
-            scores[start : start + size] = self._pass(params, [prompts[row] for row in rows], worker)
+            chosen = [prompts[row] for row in rows]
+            media = prompt.decoded(chosen, self.source.processor)
+            scores[start : start + size] = self.one_pass(params, chosen, media, worker)
             advance(len(rows))
         logits = scores.cpu().double().numpy()[np.argsort(order)]
         is_finite = np.isfinite(logits).all(1)
@@ -116,9 +121,12 @@ class DecisionModel:
             raise F.InputError(f"{where}: the model's scores are not finite. Try --dtype float32, or check the weights")
         return logits
 
-    def _pass(self, params: Tree, prompts: Sequence[np.ndarray], worker: Worker) -> Tensor:
-        config = self.source.config
-        ((this_rank, batch),) = worker.share(pack_prompts(prompts, worker.data_ranks, config.bidirectional_prompt))
+    def one_pass(self, params: Tree, prompts: Sequence[Prompt], media: MediaLists | None, worker: Worker) -> Tensor:
+        processor = self.source.processor
+        config = self.source.with_encoders(params.keys() & processor.encoders.keys()).config
+        ((this_rank, batch),) = worker.share(
+            pack_prompts(prompts, media, worker.data_ranks, config.bidirectional_prompt)
+        )
         letters = torch.tensor(self.readout.letters, device=worker.device)
 
         def scores_of_this_rank(params: Tree, batch: F.Batch, *, run: F.Run) -> Loss:

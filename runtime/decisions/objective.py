@@ -19,7 +19,7 @@ from .audit import audit_trainable, checksums, require_unchanged
 from .batches import Packed, QuestionSet
 from .model import DecisionModel
 from .prompt import MAX_TOKENS
-from .questions import read_questions, supervised
+from .questions import encoders_for, read_questions, supervised
 
 logger = logging.getLogger("deltafold")
 
@@ -58,7 +58,10 @@ class Decision(Objective, Replayable):
     def read(self, data: Any) -> QuestionSet:
         questions = supervised(read_questions(data))
         prompts, letters = self._decider.prompts(questions), self._decider.readout.letters
-        return QuestionSet(questions, prompts, letters, self.model.config.bidirectional_prompt)
+        return QuestionSet(questions, prompts, letters, self.model.config.bidirectional_prompt, self.model.processor)
+
+    def encoders(self, data: QuestionSet) -> list[str]:
+        return encoders_for(data.questions)
 
     def _trained_on(self, data: QuestionSet) -> overlap.TrainingCases:
         earlier = self._decider.training_cases
@@ -86,9 +89,7 @@ class Decision(Objective, Replayable):
 
     def finish(self, frozen: Tree, out: Path, result: Path | None, summary: Mapping[str, Any]) -> None:
         require_unchanged(self._checksums, frozen)
-        logger.info(
-            "audit: only the language model's adapter trained; %d frozen tensors are unchanged", len(self._checksums)
-        )
+        logger.info("audit: only the adapter trained; %d frozen tensors are unchanged", len(self._checksums))
         if result is None:
             return
         validation = {

@@ -2,14 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...functional.core.errors import InputError
+from ...functional import InputError, Media
+from ..media import Item, Processor
 from ..text import Tokenizer
-from .questions import LETTERS, Option, Question
+from ..text.attachments import IMAGE, attach
+from .questions import LETTERS, MAX_QUESTIONS, Option, Question
 
 SYSTEM = "Apply the criterion to the evidence. Choose exactly one listed option. Answer with its letter only."
 NO_THINKING = "<think>\n\n</think>\n\n"
@@ -91,23 +94,46 @@ def letter_ids(tokenizer: Tokenizer, needs_empty_thought: bool = False) -> list[
     return ids
 
 
-def encode(tokenizer: Tokenizer, questions: Iterable[Question], limit: int = MAX_TOKENS) -> list[np.ndarray]:
-    """Each question's prompt as ids. A control token that is spelled in a record stays text."""
+class Prompt(NamedTuple):
+    ids: np.ndarray
+    images: Sequence[Item] = ()  # measured, but not yet decoded
+    where: str = ""
 
-    def ids_of(question: Question) -> np.ndarray:
-        user = user_message(question)
-        cure = "Nothing is cut: shorten the evidence, or raise --seq-len"
+
+def decoded(prompts: Sequence[Prompt], processor: Processor) -> list[list[Media]] | None:
+    return processor.decode_each([(prompt.images, prompt.where, True) for prompt in prompts])
+
+
+def encode(
+    tokenizer: Tokenizer, questions: Iterable[Question], limit: int = MAX_TOKENS, processor: Processor = Processor()
+) -> list[Prompt]:
+    """Each question's prompt. A control token that is spelled in a record stays text.
+
+    A case's images stand at its `<image>` markers, or before the evidence if it has none.
+    """
+    measure = lru_cache(MAX_QUESTIONS)(processor.measure)  # a case's questions share its images
+
+    def prompt_of(question: Question) -> Prompt:
+        user, images = user_message(question), question.case.images
+        cure = f"Nothing is cut: shorten the evidence, {'lower --max-pixels, ' if images else ''}or raise --seq-len"
         if len(user) > limit * _LONGEST_TOKEN:
             raise InputError(f"the prompt has {len(user):,} characters, far over {limit:,} tokens. {cure}")
-        ids = tokenizer.encode_chat(_chat(user), add_generation_prompt=True, enable_thinking=False)
+        items = list(map(measure, images))
+        if items:
+            chat = _chat(user if "<image>" in user else "<image>" * len(images) + user)
+            attach(chat, {IMAGE: list(images)}, images[0].folder)
+            rendered = tokenizer.template.for_prompt(chat, None, True, {"enable_thinking": False})
+            ids = processor.encode(tokenizer, rendered, items).ids
+        else:
+            ids = tokenizer.encode_chat(_chat(user), add_generation_prompt=True, enable_thinking=False)
         if len(ids) > limit:
             raise InputError(f"the prompt has {len(ids):,} tokens, over the limit of {limit:,}. {cure}")
-        return np.asarray(ids, dtype=np.int32)
+        return Prompt(np.asarray(ids, dtype=np.int32), items, question.case.where)
 
     prompts = []
     for question in questions:
         try:
-            prompts.append(ids_of(question))
+            prompts.append(prompt_of(question))
         except InputError as error:
             raise InputError(f"{question.where}: {error}") from None
     return prompts

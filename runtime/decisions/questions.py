@@ -8,12 +8,15 @@ import reprlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from ...functional.core.errors import InputError
 from ..data.files import Paths, named_format
 from ..data.records import read_records
+from ..media.sources import checksum, located
+from ..text.attachments import IMAGE, Attachment, media_columns
 
 logger = logging.getLogger("deltafold")
 
@@ -47,6 +50,7 @@ class Case:
     id: str  # a hash of the state and the questions
     state_id: str  # a hash of the state alone
     where: str  # file and line
+    images: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,7 @@ def stream_questions(paths: Paths, *, allow_repeats: bool = False) -> Iterator[Q
     for record in read_records(paths):
         if named_format(record.path) in ("csv", "tsv", "parquet"):  # Parquet would give each case all cases' options
             raise InputError(f"{record.where}: {_NOT_A_RECORD}")
-        questions = parse_case(record.value, record.where, notes)
+        questions = parse_case(record.value, record.where, notes, record.path.parent)
         case = questions[0].case
         if case.id in seen:
             raise InputError(
@@ -103,6 +107,10 @@ def supervised(questions: Sequence[Question]) -> list[Question]:
     return kept
 
 
+def encoders_for(questions: Sequence[Question]) -> list[str]:
+    return ["vision"] if any(question.case.images for question in questions) else []
+
+
 def require_gold(questions: Sequence[Question]) -> None:
     for question in questions:
         if question.gold is None:
@@ -112,10 +120,10 @@ def require_gold(questions: Sequence[Question]) -> None:
             )
 
 
-def parse_case(fields: Any, where: str, notes: dict[str, str]) -> list[Question]:
+def parse_case(fields: Any, where: str, notes: dict[str, str], folder: Path = Path()) -> list[Question]:
     """One record's questions. What deserves a warning goes into `notes`, with the place where it was first seen."""
     try:
-        case = _case(fields, where)
+        case = _with_images(_case(fields, where), fields.get("images"), folder, notes)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
     for name in fields:
@@ -159,10 +167,25 @@ def _case(fields: Any, where: str) -> Case:
             raise InputError(
                 f"{name!r} names the question {shown(unknown[0])}, but the case has {shown(list(questions))}"
             )
-    top_level = (name for name in ("images", "videos") if fields.get(name))
-    if media := next(top_level, None) or next(_media(state), None):
-        raise InputError(f"the case holds media ({media!r}), and only text is supported. Remove or rename it")
+    if media := "videos" if fields.get("videos") else next(_media(state), None):
+        raise InputError(
+            f"the case holds {media!r}, but its only media can be a list of 'images' beside 'state'. "
+            "Move, remove or rename it"
+        )
     return Case(state, _digest([state, questions]), _digest(state), where)
+
+
+def _with_images(case: Case, images: Any, folder: Path, notes: dict[str, str]) -> Case:
+    """A case is known by its images' contents too, wherever their files lie."""
+
+    def report(event: str) -> None:
+        notes.setdefault(f"There are cases {event}", case.where)
+
+    listed = tuple(replace(image, folder=folder) for image in media_columns({"images": images}, report).get(IMAGE, ()))
+    if not listed:
+        return case
+    contents = [checksum([located(image.source, folder)]) for image in listed]
+    return replace(case, id=_digest([case.id, contents]), state_id=_digest([case.state_id, contents]), images=listed)
 
 
 def _media(value: Any) -> Iterator[str]:

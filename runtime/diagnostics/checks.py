@@ -130,7 +130,7 @@ def _milliseconds(sample: Sample, backend: str, device: torch.device) -> float:
 
 def _small(preset: str, **changes: Any) -> models.Config:
     """One block of each kind, with the released models' head sizes, for which the kernels are tuned."""
-    sizes = {"delta_key_heads": 1, "delta_value_heads": 2, "delta_key_dim": 128, "delta_value_dim": 128}
+    sizes: dict[str, Any] = {"delta_key_heads": 1, "delta_value_heads": 2, "delta_key_dim": 128, "delta_value_dim": 128}
     config = models.preset(preset, heads=2, kv_heads=1, head_dim=256, rotary_dim=64, **sizes, **changes)
     return replace(config, blocks=config.blocks[-2:])
 

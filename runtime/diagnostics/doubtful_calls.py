@@ -12,7 +12,7 @@ from ... import functional as F
 from ... import models
 from ...functional.core.numerics import scramble
 from ...functional.ops.experts import Dispatch
-from ...functional.ops.sampling import draw, position_keys
+from ...functional.ops.sampling import Adjustments, Sampling, adjusted_logits, best_and_normalizer, distribution, sample
 from ...functional.testing.operator_calls import Sample
 from ...models.inference.cache import decode, init_cache, prefill
 
@@ -34,13 +34,25 @@ def doubtful_calls(device: torch.device, dtype: torch.dtype) -> dict[str, Sample
         torch.split_with_sizes_copy(packet, [24, 1000], 1, out=parts)
         return parts
 
-    def drawn(seeds: Tensor, weights: Tensor, *, run: F.Run) -> list[Tensor]:
-        keys = position_keys(seeds, torch.arange(2, device=device).expand(len(seeds), 2), 3, run=run)
-        return [keys, draw(weights.detach().float(), keys[..., 0], run=run)]
+    def drawn(seeds: Tensor, logits: Tensor, counts: Tensor, masks: Tensor, *, run: F.Run) -> list[Tensor]:
+        each, slots = torch.ones(3, device=device), torch.arange(3, device=device)
+        sampling = Sampling(seeds, 0.8 * each, 20 * each.long(), 0.9 * each, 0.01 * each)
+        keys = sampling.keys(slots[:2].expand(3, 2), run)
+        penalties = Adjustments(slots, 2 * each, 0.5 * each, 0.25 * each, counts, masks)
+        scores = adjusted_logits(logits.detach(), penalties, slots[:, None], 0, run=run)
+        tokens = sample(keys[..., 0], distribution(scores, sampling, run=run), run=run)
+        return [keys, tokens, *best_and_normalizer(logits.detach(), run=run)]
 
     places = torch.randperm(64, generator=generator)[:40].to(device)
     context = F.pack([[0] * 150], device=device).context
-    sizes = {"heads": 4, "kv_heads": 2, "head_dim": 256, "rotary_dim": 64, "tied_head": False, "mtp_heads": 0}
+    sizes: dict[str, Any] = {
+        "heads": 4,
+        "kv_heads": 2,
+        "head_dim": 256,
+        "rotary_dim": 64,
+        "tied_head": False,
+        "mtp_heads": 0,
+    }
     config = replace(models.preset("tiny", **sizes), blocks=((models.ATTENTION,),))
     return {
         "torch: index_copy": plain(lambda x, rows: x.index_copy(0, places, rows), random(64, 128), random(40, 128)),
@@ -64,7 +76,15 @@ def doubtful_calls(device: torch.device, dtype: torch.dtype) -> dict[str, Sample
             partial(_paged_attention, config),
             (models.init(config, dtype=dtype, device=device), integers(256, 2, 140)),
         ),
-        "draw": (drawn, (integers(2**31 - 1, 3, kind=torch.int32), random(3, 2, 9000).abs())),
+        "draw": (
+            drawn,
+            (
+                integers(2**31 - 1, 3, kind=torch.int32),
+                random(3, 2, 9000),
+                integers(4, 3, 9000, kind=torch.int32),
+                integers(2**31 - 1, 3, 2, 282, kind=torch.int32),
+            ),
+        ),
     }
 
 

@@ -16,14 +16,13 @@ from typing import NamedTuple
 from ... import functional as F
 from ... import models
 from ...functional.core.context import CHUNK
-from ...functional.ops.weight_formats import side_leaf
 from ...functional.optim.muon import is_hidden_matrix
 from ...functional.optim.step_info import NPU_NORM_BYTES
 from ...models.projections import projections
 from ...parallel.comm.layout import Layout, divisors
 from ...parallel.sharding.gathering import unit_of
 from ...parallel.sharding.placement import SPLIT_AXES, Placement, check
-from ..checkpoint import Source
+from ..checkpoint import Source, describe
 from ..settings import Resolved
 from ..training.trainable import adapter_spec, compute_dtype, trained_leaves
 from ..training.worker import config_with_heads, schedule_of
@@ -80,7 +79,18 @@ class Estimate:
 
 
 def _tokens(settings: Resolved) -> int:
-    return settings.batch * settings.seq_len
+    """The most tokens in a micro-batch. `--batch` counts rows, preference pairs, or groups of sampled answers."""
+    return settings.batch * settings.seq_len * (2 if settings.preference_loss else settings.group or 1)
+
+
+def _teacher_bytes(settings: Resolved) -> int:
+    """Each rank holds the teacher whole, without its MTP heads."""
+    if settings.teacher is None:
+        return 0
+    config = describe(settings.teacher, weights=False).config.with_mtp_heads(0)
+    spec = models.fp8.spec(config, models.fp8.chosen_on_loading(config) if settings.dtype == "float8" else ())
+    dtype = compute_dtype(settings)
+    return sum(math.prod(param.shape) * (param.dtype or dtype).itemsize for param in F.tree.leaves(spec))
 
 
 class Estimator:
@@ -89,12 +99,13 @@ class Estimator:
     def __init__(self, source: Source, settings: Resolved) -> None:
         self.config, self.settings = config_with_heads(source.config, settings), settings
         self.width, self.depth = compute_dtype(settings).itemsize, settings.mtp_depth
+        self._is_fp8, self._teacher_bytes = source.fp8, _teacher_bytes(settings)
         self.on_npu = str(settings.device).startswith("npu")
         self.adapter = adapter_spec(source.config, settings)
         self._trained = trained_leaves(source.config, settings, self.adapter)
         by_unit: dict[str, list[_Leaf]] = {}
         for leaf in self._leaves():
-            by_unit.setdefault(unit_of(leaf.path), []).append(leaf)
+            by_unit.setdefault(unit_of(leaf.path, leaf.param), []).append(leaf)
         # Layers of one kind are worked out once, which keeps a search over hundreds of meshes quick.
         firsts: dict[object, str] = {}
         self.counts = Counter(
@@ -108,13 +119,14 @@ class Estimator:
             layer: [held["weight"] for held in projections(layer.spec(self.config.for_layer(layer))).values()]
             for layer in {layer for block in (*self.config.blocks, *self.config.mtp_blocks) for layer in block}
         }
-        schedule_of(settings).check(by_unit)
+        schedule_of(settings).check({leaf.path: leaf.param for unit in by_unit.values() for leaf in unit})
 
     def _leaves(self) -> Iterator[_Leaf]:
-        candidates = projections(models.spec(self.config)) if self.settings.dtype == "float8" else {}
-        quantized = {
-            path for path in candidates if models.fp8.quantizable(path) and f"{path}.weight" not in self._trained
-        }
+        candidates: set[str] = set()
+        if self.settings.dtype == "float8" or self.settings.matmul:
+            only_wide = self.settings.dtype != "float8" and not self._is_fp8
+            candidates = models.fp8.chosen_on_loading(self.config, only_wide)
+        quantized = {path for path in candidates if f"{path}.weight" not in self._trained}
         spec = F.tree.merge(models.fp8.spec(self.config, quantized), self.adapter)
         for path, param in F.tree.paths({**spec, "mtp": spec.get("mtp", [])[: self.depth]}).items():
             yield _Leaf(path, param, param.dtype.itemsize if param.dtype else self.width, path in self._trained)
@@ -151,8 +163,7 @@ class Estimator:
         return self._estimates(layout, [self.settings])[0]
 
     def _estimates(self, layout: Layout, variants: list[Resolved]) -> list[Estimate]:
-        leaves = (leaf for unit in self.leaves.values() for leaf in unit if not side_leaf(leaf.path))
-        check(layout, {leaf.path: leaf.param for leaf in leaves})
+        check(layout, {leaf.path: leaf.param for unit in self.leaves.values() for leaf in unit})
         units = [self._unit(name, layout) for name in self.leaves]
         return [
             Estimate(layout, settings, self._memory(layout, settings, units), self._traffic(layout, settings, units))
@@ -176,7 +187,10 @@ class Estimator:
         in_flight_batches = 2 if schedule.interleave else 1
         # Each head's loss finds its gradient in the forward, in float32, and keeps it until the backward.
         logits = min(LOGIT_BYTES, _tokens(settings) / layout.batch.size * self.config.vocab_size * self.width)
-        loss = logits * (settings.objective == "lm") + head_grad / self.width * 4 * (1 + self.depth) * in_flight_batches
+        loss = (
+            logits * (settings.objective != "decision")
+            + head_grad / self.width * 4 * (1 + self.depth) * in_flight_batches
+        )
         fresh = 0 if accumulates and layout.ranks > 1 else _total("shard_grads", units)
         moments = [  # gradients, gathered weights, activations and the loss
             (
@@ -191,8 +205,11 @@ class Estimator:
         if self.on_npu and self.width < 4:  # the gradient's norm is taken from float32 copies, a piece at a time
             moments.append((sums + fresh + min(NPU_NORM_BYTES, max(unit.shard_sums for unit in units)), 0, 0, 0))
         gradients, gathered, activations, loss = max(moments, key=sum)
+        weights = _total("weights", units) + self._teacher_bytes
+        if settings.policy_loss and settings.beta and not settings.lora_rank:
+            weights += _total("shard_grads", units)  # GRPO's reference model is a copy of the leaves that train
         return {
-            "weights": _total("weights", units),
+            "weights": weights,
             "optimizer": _total("state", units),
             "gradients": gradients,
             "gathered_weights": resident + gathered,

@@ -24,10 +24,13 @@ log = logging.getLogger("deltafold")
 _CHARTS = (
     ("loss", "Loss", False),
     ("eval_loss", "Held-out loss", False),
+    ("reward", "Reward", False),
+    ("margin", "Preference margin", False),
     ("lr", "Learning rate", True),
     ("grad_norm", "Gradient norm", False),
     ("tokens_per_s", "Tokens per second", True),
 )
+_OF_SOME_OBJECTIVES = ("reward", "margin")  # drawn only if a run logs them
 _ALWAYS_SHOWN = ("model", "data", "steps", "lr")  # other settings are shown where runs differ
 _SIGNATURE = '<meta name="generator" content="deltafold report">'
 _SMALLEST, _LARGEST = 1e-100, 1e100  # far beyond float32, and safe to add and divide
@@ -126,7 +129,9 @@ def _curve(column: dict[int, float]) -> charts.Curve:
 def render(runs: Sequence[LoggedRun]) -> str:
     last_step = max(run.last_step for run in runs)
     drawn = {
-        title: charts.draw([run.curves[key] for run in runs], last_step, from_zero) for key, title, from_zero in _CHARTS
+        title: charts.draw([run.curves[key] for run in runs], last_step, from_zero)
+        for key, title, from_zero in _CHARTS
+        if key not in _OF_SOME_OBJECTIVES or any(len(run.curves[key].steps) for run in runs)
     }
     return render_page(
         __package__,

@@ -1,12 +1,14 @@
 """Turns what a user asks into a prompt's ids, and holds a conversation with a model."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import functional as F
 from ..checkpoint import Checkpoint
-from ..data.prompts import ChatPrompt
+from ..checkpoint.loading import with_encoders
+from ..data.prompts import ChatPrompt, EncodedPrompt, read_messages
+from ..media import Processor
 from ..text import Tokenizer
 from ..text.messages import CONTENT, REASONING, Message
 from ..text.omissions import holds
@@ -17,11 +19,18 @@ from .streaming import GrowingText
 log = logging.getLogger("deltafold")
 
 
+def user_message(text: str, files: Sequence[tuple[str, str]]) -> Message:
+    """A message that begins with some files, each given by its kind of part and its path."""
+    parts = [{"type": kind, kind: path} for kind, path in files]
+    return read_messages([{"role": "user", CONTENT: [*parts, {"type": "text", "text": text}] if parts else text}])[0]
+
+
 class Prompter:
     """Applies the chat template with `--system` and `--think`, and says so if the template ignores either."""
 
-    def __init__(self, tokenizer: Tokenizer, system: str | None, think: bool | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, processor: Processor, system: str | None, think: bool | None) -> None:
         self._tokenizer = tokenizer
+        self._processor = processor
         self._system = [] if system is None else [{"role": "system", CONTENT: system}]
         self._variables = {} if think is None else {"enable_thinking": think}
         chat = [*self._system, {"role": "user", CONTENT: "?"}]
@@ -32,17 +41,16 @@ class Prompter:
             if on == off:
                 log.warning("--%sthink has no effect: the chat template has no enable_thinking", "" if think else "no-")
 
-    def encode(self, prompt: ChatPrompt) -> list[int]:
+    def encode(self, prompt: ChatPrompt) -> EncodedPrompt:
         if self._system and prompt.messages[0]["role"] == "system":
             raise F.InputError("it has a system message already. Remove that, or leave out --system")
         messages = [*self._system, *prompt.messages]
         variables = prompt.variables | self._variables
-        rendered = self._tokenizer.template.for_prompt(messages, prompt.tools, True, variables)
-        return self._tokenizer.encode_rendered([rendered])[0][0]
+        return ChatPrompt(messages, prompt.tools, variables).encode(self._tokenizer, self._processor)
 
 
 class Conversation:
-    """A chat and its engine. Each answer reads the whole chat again, as a template may rewrite earlier turns."""
+    """A chat and its engine. Each answer is prompted with the whole chat, of which the engine has cached most."""
 
     def __init__(
         self, ckpt: Checkpoint, prompter: Prompter, max_new_tokens: int, drafts: int, run: F.Run, **settings: Any
@@ -58,16 +66,18 @@ class Conversation:
         self._engine: Engine | None = None
         self._cache_tokens = 0
 
-    def answer(self, question: str, write: Callable[[str], None]) -> Request:
+    def answer(self, question: Message, write: Callable[[str], None]) -> Request:
         """Write the answer as it grows. If this fails or is interrupted, the conversation stays as it was."""
-        asked = [*self.messages, {"role": "user", CONTENT: question}]
-        ids = self._prompter.encode(ChatPrompt(asked))
-        context = self._ckpt.config.max_positions
+        asked = [*self.messages, question]
+        prompt = self._prompter.encode(ChatPrompt(asked))
+        ids, context = prompt.ids, self._ckpt.config.max_positions
+        if missing := prompt.encoders - self._ckpt.params.keys():
+            self._ckpt, self._engine = with_encoders(self._ckpt, {*self._ckpt.config.encoders, *missing}), None
         if len(ids) >= context:
             raise F.InputError(f"the conversation has {len(ids):,} tokens, and the model's context is {context:,}.")
         new_tokens = min(self._max_new_tokens, context - len(ids))
         engine = self._engine_for(len(ids) + new_tokens)
-        request = engine.submit(ids, new_tokens, **self._settings)
+        request = engine.submit(prompt, new_tokens, **self._settings)
         self._settings["seed"] += 1
         text = GrowingText(request)
         try:
@@ -76,6 +86,8 @@ class Conversation:
                 write(text.new())
         finally:
             engine.cancel(request)
+        if request.error is not None:
+            raise request.error
         self.messages = [*asked, _as_message(request)]
         return request
 

@@ -1,17 +1,38 @@
 """A prompt with its settings, and what has been generated for it."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...functional.core.errors import InputError
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...functional import InputError
+from ...models.inference.prompt_media import PromptMedia
+from ..data.prompts import ChatPrompt, EncodedPrompt, read_messages
+from ..media import Processor
 from ..settings import checked_number
 from ..text import Tokenizer
 from .stop_strings import StopStrings, before_stop
 
 Prompt = Any  # a string, token ids, or a list of messages
+Mask = Callable[[list[int]], Any]  # from the new tokens so far to those that may follow
+MOST_TOP_LOGPROBS = 20
+
+
+class Scores(NamedTuple):
+    """For some tokens, each one's log-probability, and the likeliest tokens in its place with theirs."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    top_tokens: list[list[int]]
+    top_logprobs: list[list[float]]
+
+    def top(self, place: int, count: int) -> dict[int, float]:
+        return dict(zip(self.top_tokens[place][:count], self.top_logprobs[place], strict=False))
 
 
 @dataclass(eq=False)
@@ -27,9 +48,26 @@ class Request:
     seed: int = field(default=0, repr=False)
     tokenizer: Tokenizer | None = field(default=None, repr=False)
     tokens: list[int] = field(default_factory=list)
-    finish_reason: str | None = None  # "stop", "length" or "cancelled"
+    finish_reason: str | None = None  # "stop", "length", "cancelled" or "error"
     rounds: int = 0
     stop: tuple[str, ...] = field(default=(), repr=False)
+    min_p: float = field(default=0.0, repr=False)
+    presence_penalty: float = field(default=0.0, repr=False)
+    frequency_penalty: float = field(default=0.0, repr=False)
+    repetition_penalty: float = field(default=1.0, repr=False)
+    mask: Mask | None = field(default=None, repr=False)
+    adapter: str | None = field(default=None, repr=False)
+    media: PromptMedia | None = field(default=None, repr=False)  # until the request ends
+    top_count: int | None = field(default=None, repr=False)  # None if no log-probabilities are wanted
+    prompt_top_count: int | None = field(default=None, repr=False)
+
+    cached_tokens: int = field(default=0, repr=False)  # how much of the prompt was not computed again
+    error: Exception | None = field(default=None, repr=False)
+    logprobs: list[float] = field(default_factory=list, repr=False)  # of `tokens`
+    top_logprobs: list[dict[int, float]] = field(default_factory=list, repr=False)
+    prompt_logprobs: list[float | None] = field(default_factory=list, repr=False)  # the first token has none
+    prompt_top_logprobs: list[dict[int, float] | None] = field(default_factory=list, repr=False)
+    routes: Tensor | None = field(default=None, repr=False)  # the experts of each token that the model has read
 
     def __post_init__(self) -> None:
         self._watch = None
@@ -56,16 +94,53 @@ class Request:
         """From 1 to drafts + 1. The first token comes from the prefill, and does not count."""
         return (len(self.tokens) - 1) / self.rounds if self.rounds else 1.0
 
-    def receive(self, tokens: list[int]) -> None:
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        return self.prompt_top_count is not None and not self.tokens
+
+    def receive(self, tokens: list[int], scores: Scores | None = None) -> None:
         """Append `tokens`, up to the first that ends the request."""
-        for token in tokens:
+        for place, token in enumerate(tokens):
             self.tokens.append(token)
+            if scores is not None and self.top_count is not None:
+                self.logprobs.append(scores.logprobs[place])
+                self.top_logprobs.append(scores.top(place, self.top_count))
             if token in self.stop_tokens or (self._watch is not None and self._watch.is_reached_by(token)):
                 self.finish_reason = "stop"
                 return
             if len(self.tokens) == self.max_new_tokens:
                 self.finish_reason = "length"
                 return
+
+    def receive_prompt_scores(self, start: int, blocks: Sequence[Scores]) -> None:
+        """Those of the tokens after the one at `start`."""
+        if not start:  # also after the request has given way
+            self.prompt_logprobs, self.prompt_top_logprobs = [None], [None]
+        for scores in blocks:
+            self.prompt_logprobs += scores.logprobs
+            self.prompt_top_logprobs += [scores.top(n, self.prompt_top_count or 0) for n in range(len(scores.tokens))]
+
+    def allowed_after(self, drafts: list[int], vocabulary: int) -> Tensor:
+        """What `mask` says of the token after `drafts`, as words of 32 bits."""
+        assert self.mask is not None
+        words, allowed = -(-vocabulary // 32), self.mask(self.tokens + drafts)
+        if allowed is None:
+            return torch.full((words,), -1, dtype=torch.int32)
+        allowed = np.asarray(allowed.cpu() if isinstance(allowed, Tensor) else allowed)
+        if (allowed.dtype, allowed.shape) == (np.bool_, (vocabulary,)):
+            allowed = np.packbits(np.pad(allowed, (0, -vocabulary % 32)), bitorder="little").view(np.int32)
+        if (allowed.dtype, allowed.shape) != (np.int32, (words,)):
+            raise InputError(
+                f"a mask must give None, {vocabulary} booleans or {words} int32 words, "
+                f"not {allowed.dtype} of the shape {allowed.shape}"
+            )
+        if not allowed.any():
+            raise InputError("the mask allows no token")
+        return torch.from_numpy(allowed.copy())
 
 
 def check_settings(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> None:
@@ -77,28 +152,41 @@ def check_settings(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any
         checked_number("top_k", top_k, int, least=1)
 
 
+def check_adjustments(min_p: Any, presence: Any, frequency: Any, repetition: Any, **counts: Any) -> None:
+    checked_number("min_p", min_p, float, least=0, most=1)
+    checked_number("presence_penalty", presence, float, least=-1e6, most=1e6)
+    checked_number("frequency_penalty", frequency, float, least=-1e6, most=1e6)
+    checked_number("repetition_penalty", repetition, float, least=1e-6, most=1e6)
+    for name, count in counts.items():
+        if count is not None:
+            checked_number(name, count, int, least=0, most=MOST_TOP_LOGPROBS)
+
+
 def token_ids(values: Any, vocabulary: int, what: str) -> list[int]:
     """`values`, which may be an array or a tensor, as a list of ids that the model has."""
     ids = values.tolist() if hasattr(values, "tolist") else values
     if not isinstance(ids, Iterable) or isinstance(ids, str | bytes | Mapping):
         raise InputError(f"{what} must be a list of token ids, not {reprlib.repr(values)}")
     ids = list(ids)
+    if ids and set(map(type, ids)) == {int} and 0 <= min(ids) <= max(ids) < vocabulary:
+        return ids
     for token in ids:
         if not isinstance(token, Integral) or isinstance(token, bool) or not 0 <= int(token) < vocabulary:
             raise InputError(f"{what} holds {reprlib.repr(token)}, but the model's ids are 0 to {vocabulary - 1}")
     return [int(token) for token in ids]
 
 
-def encode_prompt(prompt: Prompt, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
+def encode_prompt(prompt: Prompt, tokenizer: Tokenizer | None, processor: Processor, vocabulary: int) -> EncodedPrompt:
     """A string is taken as it is, and messages go through the chat template."""
     if isinstance(prompt, Set):
         raise InputError("the prompt is a set, which has no order. Give a list of token ids.")
-    is_chat = isinstance(prompt, list | tuple) and any(isinstance(item, Mapping) for item in prompt)
+    is_chat = isinstance(prompt, list | tuple) and any(issubclass(kind, Mapping) for kind in set(map(type, prompt)))
     if is_chat or (isinstance(prompt, str) and prompt):
         if tokenizer is None:
             raise InputError("this model has no tokenizer. Give the prompt as token ids, or add a tokenizer.json.")
-        prompt = tokenizer.encode_chat(prompt, add_generation_prompt=True) if is_chat else tokenizer.encode(prompt)
-    ids = [] if isinstance(prompt, str) else token_ids(prompt, vocabulary, "the prompt")
+        prompt = ChatPrompt(read_messages(prompt)).encode(tokenizer, processor) if is_chat else tokenizer.encode(prompt)
+    ids, items = (prompt.ids, prompt.items) if isinstance(prompt, EncodedPrompt) else (prompt, ())
+    ids = [] if isinstance(ids, str) else token_ids(ids, vocabulary, "the prompt")
     if not ids:
         raise InputError("the prompt is empty. Give it at least one token.")
-    return ids
+    return EncodedPrompt(ids, items)

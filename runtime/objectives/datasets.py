@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -70,5 +70,5 @@ class PlainRecords:
 
     def split(self, held_out: float, seed: int) -> tuple["PlainRecords", "PlainRecords"]:
         parts = hold_out(len(self.values), held_out, seed, "record")
-        kept, held = (PlainRecords([self.values[number] for number in np.sort(part)]) for part in parts)
+        kept, held = (replace(self, values=[self.values[number] for number in np.sort(part)]) for part in parts)
         return kept, held

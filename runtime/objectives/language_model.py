@@ -10,7 +10,9 @@ from ...functional.batches.batch import IGNORE, WEIGHTINGS
 from ...functional.core.dispatch import say_once
 from ...functional.core.tree import Tree
 from ..data import Dataset, prepare
+from ..data.dataset import Share
 from ..settings import OF_THE_LM_LOSS, Settings
+from ..text.attachments import ENCODER_OF
 from .datasets import Data
 from .protocol import Loss, Objective, Replayable
 
@@ -41,8 +43,19 @@ class LanguageModel(Objective, Replayable):
         if config.bidirectional_prompt:
             say_once("This model was trained to read prompts both ways, but next-token prediction runs it causally.")
         return prepare(
-            data, self.model.tokenizer, length=settings.seq_len, vocab_size=config.vocab_size, columns=settings.columns
+            data,
+            self.model.tokenizer,
+            length=settings.seq_len,
+            vocab_size=config.vocab_size,
+            columns=settings.columns,
+            processor=self.model.processor,
         )
+
+    def encoders(self, data: Dataset) -> set[str]:
+        return {ENCODER_OF[kind] for kind in data.media_counts}
+
+    def for_rank(self, data: Dataset, *, rank: int, ranks: int) -> Dataset:
+        return data.decoding(Share(rank, ranks))
 
     def datasets(self) -> tuple[Data, Data | None]:
         data, held_out = super().datasets()

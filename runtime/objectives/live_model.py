@@ -27,9 +27,10 @@ class LiveModel:
         self.step = step
         self.source = source
         self.tokenizer = source.tokenizer
+        self.processor = source.processor
         self._settings = settings
         self._shards = shards
-        self._plan = plan
+        self.plan = plan
 
     @cached_property
     def config(self) -> models.Config:
@@ -40,13 +41,21 @@ class LiveModel:
     @cached_property
     def params(self) -> Tree:
         """All the parameters, whole, with any adapter attached. On one rank they are the tensors that train."""
-        return self._shards() if self._plan is None else parallel.gather(self._plan, self._shards())
+        return self._shards() if self.plan is None else parallel.gather(self.plan, self._shards())
+
+    @property
+    def shards(self) -> Tree:
+        """This rank's part of the parameters: the tensors that train, and the frozen ones."""
+        return self._shards()
+
+    def for_decoding(self, shards: Tree) -> tuple[Tree, F.Run]:
+        """What this rank's engine computes with. On a mesh, the weights are gathered."""
+        run = F.Run(self._settings.backend)
+        return (shards, run) if self.plan is None else self.plan.local(shards, run)
 
     def generate(self, prompts: Sequence[Prompt], max_new_tokens: int = 32, **options: Any) -> list[Request]:
         """`runtime.generate` from this model. Unless it is given, the seed follows from the run's and the step."""
-        params, run = self._shards(), F.Run(self._settings.backend)
-        if self._plan is not None:
-            params, run = self._plan.local(params, run)
+        params, run = self.for_decoding(self.shards)
         options = {"seed": fold(self._settings.seed, "sampling", self.step), "run": run, **options}
         return generate(
             Checkpoint(self.config, params, self.tokenizer, self.source), prompts, max_new_tokens, **options

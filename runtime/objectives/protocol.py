@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
@@ -12,12 +12,16 @@ from torch import Tensor
 from ... import functional as F
 from ...functional.core.tree import Tree
 from ..checkpoint import Source
-from ..settings import OBJECTIVES, OF_THE_LM_LOSS, Resolved, Settings
-from ..system.user_code import imported
+from ..settings import OBJECTIVES, OF_POST_TRAINING, OF_THE_LM_LOSS, Resolved, Settings
+from ..system.user_code import named_in_code
 from .datasets import Data, PlainRecords
 from .live_model import LiveModel
 
 Loss = tuple[Tensor, dict[str, Tensor]]
+
+
+class StepRefused(F.InputError):
+    """Raised by `prepare` on every rank. The steps so far are sound, so the trainer saves them before it stops."""
 
 
 class Objective(ABC):
@@ -27,12 +31,13 @@ class Objective(ABC):
     which it sets three attributes:
 
     - `settings`: the run's `Settings`.
-    - `model`: its `config` and `tokenizer`.
+    - `model`: its `config`, `tokenizer` and `processor`.
     - `data`: the training files, or the records that were given in Python.
     """
 
     unit: ClassVar[str] = "record"  # what --batch counts
     lm_options: ClassVar[tuple[str, ...]] = ()  # those of `OF_THE_LM_LOSS` that it heeds; the others are refused
+    post_training_options: ClassVar[tuple[str, ...]] = ()  # likewise for `OF_POST_TRAINING`
 
     if TYPE_CHECKING:
         settings: Resolved
@@ -56,6 +61,21 @@ class Objective(ABC):
         if settings.eval_split:
             return data.split(settings.eval_split, settings.seed)
         return data, None if settings.eval_data is None else self.read(settings.eval_data)
+
+    def encoders(self, data: Any) -> Collection[str]:
+        """Which of `vision` and `time_series` the model needs for `data`. No other is loaded."""
+        return self.model.processor.encoders if self.settings.train_encoders else self.model.config.encoders
+
+    def for_rank(self, data: Any, *, rank: int, ranks: int) -> Data:
+        """`data` for one data rank, which may skip work on examples that `split` gives to the others."""
+        return data
+
+    def fingerprints(self) -> dict[str, str]:
+        """By setting, what stands behind a name that may be spelled differently when the run is resumed."""
+        return {}
+
+    def begin(self, model: LiveModel, data: Any, held_out: Any) -> None:  # noqa: B027
+        """See the `model` as it is before step 1, even in a resumed run. Every rank calls it."""
 
     def prepare(self, batch: Any, model: LiveModel) -> Any:
         """Turn a whole batch of the data into what `split` takes. It may score or sample with the current `model`.
@@ -123,6 +143,7 @@ class Replayable(ABC):
 def bound(objective: Objective, settings: Settings, model: Source, records: Any = None) -> Objective:
     """The copy of `objective` that a run uses. It may be a frozen dataclass."""
     unheeded = [name for name in OF_THE_LM_LOSS if name not in objective.lm_options]
+    unheeded += [name for name in OF_POST_TRAINING if name not in objective.post_training_options]
     if given := settings.given(*(name for name in unheeded if name != "mtp_depth" or settings.mtp_depth)):
         name = type(objective).__name__
         said = f"the objective {name}" if settings.objective == "lm" else f"--objective {settings.objective}"
@@ -135,12 +156,10 @@ def bound(objective: Objective, settings: Settings, model: Source, records: Any 
 def named_objective(name: str) -> Objective:
     """What `--objective` names: one that comes with deltafold, or `FILE_OR_MODULE:NAME`."""
     said = f"--objective {name}"
-    where, _, attribute = OBJECTIVES.get(name, name).rpartition(":")
-    # Only a user's module may put the working directory on the import path.
-    module = import_module(where) if name in OBJECTIVES else imported(where, said)
-    if not hasattr(module, attribute):
-        raise F.InputError(f"{said}: {where} defines no {attribute!r}.")
-    return checked_objective(getattr(module, attribute), said)
+    if name in OBJECTIVES:  # only a user's module may put the working directory on the import path
+        where, _, attribute = OBJECTIVES[name].partition(":")
+        return checked_objective(getattr(import_module(where), attribute), said)
+    return checked_objective(named_in_code(name, said), said)
 
 
 def checked_objective(value: Any, said: str) -> Objective:

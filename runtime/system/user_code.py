@@ -24,6 +24,15 @@ def imported(name: str, said: str) -> ModuleType:
     return _import_by_name(name, said)
 
 
+def named_in_code(name: str, said: str) -> object:
+    """What `FILE_OR_MODULE:NAME` stands for."""
+    where, _, attribute = name.rpartition(":")
+    module = imported(where, said)
+    if not hasattr(module, attribute):
+        raise InputError(f"{said}: {where} defines no {attribute!r}.")
+    return getattr(module, attribute)
+
+
 def _import_by_name(name: str, said: str) -> ModuleType:
     missing = InputError(f"{said}: there is no such module. Give a module's name, or a file that ends in .py.")
     if not all(word.isidentifier() for word in name.split(".")):
@@ -39,7 +48,7 @@ def _import_by_name(name: str, said: str) -> ModuleType:
 
 def _import_file(path: Path, said: str) -> ModuleType:
     spec = spec_from_file_location(path.stem, path)
-    if not path.is_file() or spec is None or spec.loader is None:
+    if not os.path.isfile(path) or spec is None or spec.loader is None:
         raise InputError(f"{said}: there is no such Python file. Its name must end in .py.")
     for name in path.stem, "__main__":
         file = getattr(sys.modules.get(name), "__file__", None)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
 from ...functional.core.errors import InputError
+from .attachments import ATTACHED, PART_TYPES, STAND_INS, read_attachment
 
 Message = dict[str, Any]
 
@@ -30,8 +31,8 @@ CONTENT = "content"
 REASONING = "reasoning_content"
 CALLS = "tool_calls"
 REASONING_KEYS = (REASONING, "reasoning", "thinking")
-MEDIA_KEYS = ("image", "images", "image_url", "video", "videos", "video_url", "audio", "audios")
 
+_AUDIO_KEYS = ("audio", "audios")
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT and ms-swift give a call a turn of its own
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _CALL_PARTS = ("tool_call", "tool_use")  # LLaMA-Factory's and Anthropic's
@@ -74,7 +75,12 @@ def normalize_messages(messages: Any) -> list[Message]:
 
     The content is None where a turn that calls tools has none.
     """
-    return [turn.message for turn in read_turns(messages)]
+    normal = [turn.message for turn in read_turns(messages)]
+    if any(ATTACHED in message for message in normal):
+        raise InputError(
+            "this chat has media, and a tokenizer alone reads only text. Give the chat to runtime.generate"
+        )
+    return normal
 
 
 def read_turns(messages: Any) -> list[Turn]:
@@ -122,17 +128,27 @@ def parse_embedded(value: Any, what: str) -> Any:
         raise InputError(f"{what} must be valid JSON, and {reprlib.repr(value)} is not ({error})") from None
 
 
-def refuse_media(fields: dict[str, Any]) -> None:
-    for key in MEDIA_KEYS:
+def refuse_audio(fields: dict[str, Any]) -> None:
+    for key in _AUDIO_KEYS:
         if fields.get(key):
-            raise InputError(f"it has {key!r}, and only text is supported. Remove the record or its {key!r}")
+            raise InputError(f"it has {key!r}, and no model here hears audio. Remove the record or its {key!r}")
 
 
 def _present(value: dict[Any, Any]) -> dict[str, Any]:
     """Parquet fills the keys that an object lacks with nulls."""
     fields = {str(key).lower(): entry for key, entry in value.items() if entry is not None}
-    refuse_media(fields)
+    refuse_audio(fields)
     return fields
+
+
+def _media_key(fields: dict[str, Any]) -> str | None:
+    filled = (key for key in PART_TYPES if key in fields)
+    return next((key for key in filled if not isinstance(fields[key], str | list | dict) or fields[key]), None)
+
+
+def _refuse_stray_media(fields: dict[str, Any]) -> None:
+    if key := _media_key(fields):
+        raise InputError(f"it has {key!r} beside its text. Give each item a part of its own, or a column of the record")
 
 
 def _append(turns: list[Turn], message: Any) -> None:
@@ -173,6 +189,7 @@ def _tool_result(part: dict[str, Any]) -> Turn:
 
 def _turn(role: str, content: Any, fields: dict[str, Any]) -> Turn:
     """Templates also get the `fields` that are not read here, as they do in transformers."""
+    _refuse_stray_media(fields)
     calls = _pop_first(fields, (CALLS, "function_call"))
     thought = _pop_first(fields, REASONING_KEYS)
     if content is None and not (calls or thought):
@@ -218,7 +235,7 @@ def _kind(part: Any) -> Any:
 
 
 def _is_parts(content: Any) -> bool:
-    kinds = (*_TEXT_PARTS, *MEDIA_KEYS, "input_image", "input_audio")
+    kinds = (*_TEXT_PARTS, *PART_TYPES, *_AUDIO_KEYS, "input_audio")
     return bool(content) and all(_kind(part) in kinds for part in content)
 
 
@@ -226,7 +243,11 @@ def _add_part(turn: Turn, part: Any, turn_fields: dict[str, Any]) -> None:
     if not isinstance(part, dict | str):
         raise InputError(f"a content part must be an object, not {reprlib.repr(part)}")
     fields = {"text": part} if isinstance(part, str) else _present(part)
-    kind = fields.pop("type", None) or "text"
+    kind = fields.pop("type", None) or ("text" not in fields and _media_key(fields)) or "text"
+    if isinstance(kind, str) and kind in PART_TYPES:
+        _add_media(turn, PART_TYPES[kind], fields, turn_fields)
+        return
+    _refuse_stray_media(fields)
     if kind in _CALL_PARTS:
         if "value" in fields:
             _add_calls(turn, fields.pop("value"), [*turn_fields.items(), *fields.items()])
@@ -240,7 +261,15 @@ def _add_part(turn: Turn, part: Any, turn_fields: dict[str, Any]) -> None:
             raise InputError(f"the part {reprlib.repr(part)} holds no text")
         turn.add(CONTENT if kind in _TEXT_PARTS else REASONING, text, [*turn_fields.items(), *fields.items()])
     else:
-        raise InputError(f"it has a part of type {reprlib.repr(kind)}, and only text is supported")
+        raise InputError(f"it has a part of type {reprlib.repr(kind)}; use text, image, video or time_series")
+
+
+def _add_media(turn: Turn, kind: str, fields: dict[str, Any], turn_fields: dict[str, Any]) -> None:
+    if turn.message["role"] not in ("user", "tool"):
+        raise InputError(f"its role is {turn.message['role']}, and only the user's and tools' messages can hold media")
+    attachment, unread = read_attachment(kind, fields)
+    turn.message.setdefault(ATTACHED, []).append(attachment)
+    turn.add(CONTENT, STAND_INS[kind], [*turn_fields.items(), *unread.items()])
 
 
 def _add_calls(turn: Turn, value: Any, extras: list[tuple[str, Any]]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...functional.core.errors import InputError
+from .attachments import STAND_IN
 from .messages import CALLS, CONTENT, REASONING, Message
 
 THINK_TAG = re.compile("</?think>")
@@ -44,7 +45,8 @@ def lost_from_context(messages: list[Message], tools: Any, text: str, spans: dic
             continue
         for earlier in waiting:
             role = earlier["role"]  # some templates move the system prompt to the last question
-            if not holds(text if role == "system" else text[start : spans[index][0]], earlier[CONTENT]):
+            written = text if role == "system" else text[start : spans[index][0]]
+            if not all(holds(written, piece) for piece in STAND_IN.split(earlier[CONTENT])):
                 lost[{"system": "a system prompt", "user": "a user message", "tool": "a tool's result"}[role]] = True
         start = spans[index][1]
         waiting = []

@@ -13,6 +13,7 @@ from itertools import takewhile
 from typing import Any
 
 from ...functional.core.errors import InputError
+from .attachments import ATTACHED, IMAGE, KIND_OF, STAND_IN, STAND_INS, VIDEO
 from .dialect import compile_template
 from .disguise import Markers
 from .marks import Unlearned
@@ -28,6 +29,8 @@ _PROBE = [{"role": role, CONTENT: text} for role, text in zip(("user", "assistan
 _PROBE_CALLS = [{"id": "probe0000", "type": "function", "function": {"name": "probe_function", "arguments": {}}}]
 _OPEN = "\ufdd0"
 _CLOSE = "\ufdd1"
+# What the templates of Qwen's vision models write for a part.
+_PLACEHOLDERS = {kind: f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in (IMAGE, VIDEO)}
 _BRACKETED = re.compile(f"{_OPEN}([^{_CLOSE}]*){_CLOSE}")
 
 
@@ -79,7 +82,13 @@ class ChatTemplate:
     def text(self, messages: list[Message], tools: Any = None, prompt: bool = False, /, **variables: Any) -> str:
         if any(message[CONTENT] is None for message in messages) and not self._takes_null_content:
             messages = [message | {CONTENT: message[CONTENT] or ""} for message in messages]
-        return self._render(messages, tools, prompt, variables)
+        if not any(ATTACHED in message for message in messages) or not self._takes_media_parts:
+            return self._render(messages, tools, prompt, variables)
+        # Such a template may number the items, or refuse some. Any other one passes their stand-ins on as text.
+        text = self._render(list(map(_in_parts, messages)), tools, prompt, variables)
+        for kind, placeholder in _PLACEHOLDERS.items():
+            text = text.replace(placeholder, STAND_INS[kind])
+        return text
 
     def _render(self, messages: list[Message], tools: Any, prompt: bool, variables: dict[str, Any]) -> str:
         render = self._renderers["tool_use" if tools and "tool_use" in self._renderers else "default"]
@@ -200,6 +209,11 @@ class ChatTemplate:
             return ""
 
     @cached_property
+    def _takes_media_parts(self) -> bool:
+        text = self._probe([{"role": "user", CONTENT: [{"type": kind} for kind in _PLACEHOLDERS]}])
+        return "<|vision_start|>" in self._controls.strings and all(part in text for part in _PLACEHOLDERS.values())
+
+    @cached_property
     def _takes_null_content(self) -> bool:
         """Some templates know a call by its null content. Others fail on that, or print "None"."""
         null, empty = (
@@ -258,6 +272,16 @@ class ChatTemplate:
         earlier = controls.match(after.lstrip())
         opens_question = len(controls.findall(after)) == 1 and before_question.rstrip().endswith(after.strip())
         return earlier[0] if earlier and not opens_question else "", last[0]
+
+
+def _in_parts(message: Message) -> Message:
+    if ATTACHED not in message:
+        return message
+    pieces = filter(None, STAND_IN.split(message[CONTENT]))
+    parts = [
+        {"type": kind} if (kind := KIND_OF.get(p)) in _PLACEHOLDERS else {"type": "text", "text": p} for p in pieces
+    ]
+    return message | {CONTENT: parts}
 
 
 def _cannot_place(index: int) -> InputError:

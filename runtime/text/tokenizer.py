@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import tokenizers
 
+from ...functional.core.dispatch import say_once
 from ...functional.core.errors import InputError
 from . import tokenizer_files
 from .byte_level import byte_level_files, drop_word_cache
@@ -36,7 +38,7 @@ class Tokenizer:
             raise InputError(f"{folder / 'tokenizer.json'} is not a tokenizer ({error}). Download it again") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        if files["tokenizer.json"] == byte_level_files()["tokenizer.json"]:
+        if files["tokenizer.json"] in (byte_level_files(media)["tokenizer.json"] for media in (False, True)):
             drop_word_cache(self._backend)
         settings = tokenizer_files.merged_settings(files, folder)
         tokenizer_files.register_tokens(self._backend, settings, folder)
@@ -58,6 +60,13 @@ class Tokenizer:
             return None
         chosen, inherited = tokenizer_files.configured_stop_tokens(folder)
         tokenizer = cls(files, chosen, folder)
+        if own_class := tokenizer_files.own_class(tokenizer_files.merged_settings(files, folder)):
+            say_once(
+                f"{folder} names a tokenizer class of its own ({own_class!r}), which is not run: tokenizer.json is "
+                "used as it is. Text that the class treats specially gets other ids than the model was trained on. "
+                "In Intern-S2 that is SMILES, and protein and nucleic-acid sequences. For those, tokenise with that "
+                "class and give 'input_ids'."
+            )
         # config.json often keeps the default of its class, or the id from an earlier vocabulary.
         stale = [token for token in inherited if tokenizer.eos_token is not None and tokenizer._is_text(token)]
         if stale and not chosen:
@@ -72,9 +81,12 @@ class Tokenizer:
         return token not in self._added and self._backend.id_to_token(token) is not None
 
     @classmethod
-    def byte_level(cls) -> "Tokenizer":
-        """The presets' tokenizer: ids 0 to 255 are bytes, then come <|endoftext|> and the chat tokens."""
-        return cls(byte_level_files(), stop_tokens=[256])
+    def byte_level(cls, media: bool = False) -> "Tokenizer":
+        """The presets' tokenizer: ids 0 to 255 are bytes, then come <|endoftext|> and the chat tokens.
+
+        With `media` it also has the tokens that `tiny-multimodal` writes for images, video and time series.
+        """
+        return cls(byte_level_files(media), stop_tokens=[256])
 
     def with_template(self, source: str) -> "Tokenizer":
         """The same tokenizer with another chat template, given as Jinja text."""
@@ -103,6 +115,10 @@ class Tokenizer:
     def vocab_size(self) -> int:
         """One more than the largest id. A model's embedding may have more rows."""
         return max(self._backend.get_vocab().values(), default=-1) + 1
+
+    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+        """Whether every id stands for the same token in both."""
+        return self._backend.get_vocab() == other._backend.get_vocab()
 
     @cached_property
     def fingerprint(self) -> str:
@@ -231,9 +247,9 @@ class TextStream:
         self._window = list(lead)  # the last tokens shown, which give the next their spacing, then those held back
         self._shown = len(lead)
 
-    def step(self, token: int) -> str:
+    def step(self, *tokens: int) -> str:
         """The new text; empty while a character's bytes are incomplete."""
-        self._window.append(token)
+        self._window += tokens
         text = self._decode(self._window)
         return "" if text.endswith("\ufffd") else self._advance(text)
 
@@ -273,6 +289,15 @@ def with_template_in(folder: Path, tokenizer: Tokenizer) -> Tokenizer:
     if eos and eos != tokenizer._named_tokens.get("eos_token") and "eos_token" in source:
         return tokenizer.with_template(f"{{% set eos_token = {json.dumps(eos, ensure_ascii=False)} %}}\n{source}")
     return tokenizer if templates == tokenizer._templates else tokenizer.with_template(source)
+
+
+def as_json(tokenizer: Tokenizer) -> str:
+    """Its tokenizer.json, with the tokens that only its other files list."""
+    return tokenizer._backend.to_str()
+
+
+def template_mentions(tokenizer: Tokenizer, variable: str) -> bool:
+    return any(re.search(rf"\b{re.escape(variable)}\b", source) for source in tokenizer._templates.values())
 
 
 def _distinct(tokens: Iterable[int | None]) -> tuple[int, ...]:

@@ -32,6 +32,19 @@ def merged_settings(files: Mapping[str, bytes], folder: Path) -> dict[str, Any]:
     return settings
 
 
+def own_class(settings: dict[str, Any]) -> str | None:
+    """The tokenizer class that the folder's own code defines, if transformers would run one."""
+    classes = settings.get("auto_map")
+    if isinstance(classes, dict):
+        classes = classes.get("AutoTokenizer")
+    named = settings.get("tokenizer_class")
+    listed = [
+        *(classes if isinstance(classes, list) else [classes]),
+        named if str(named).startswith("InternS") else None,
+    ]
+    return next((name[:200] for name in listed if isinstance(name, str)), None)
+
+
 def named_tokens(settings: dict[str, Any], folder: Path) -> dict[str, str]:
     """`eos_token` and the like."""
     entries = {name: entry for name, entry in settings.items() if name.endswith("_token") and entry}

@@ -3,6 +3,8 @@
 import codecs
 import dataclasses
 import math
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,10 +12,13 @@ import torch
 
 from ... import functional as F
 from ... import models
+from ...functional.backends.triton.gpus import require_fp8_matmuls
+from ...functional.core.dispatch import say_once
+from ...functional.core.tree import Tree
 from ...models.projections import projections
 from ..checkpoint import Source, describe
 from ..checkpoint.dtypes import dtype_name
-from ..checkpoint.peft_reading import read_adapter
+from ..checkpoint.peft_reading import read_adapter, with_adapted_encoders
 from ..data.dataset import steps_in
 from ..settings import RULES, USUAL_LENGTH, Resolved, Settings, flag
 from ..system.devices import choose_dtype
@@ -30,17 +35,41 @@ _MAX_TEMPLATE_BYTES = 1 << 20
 def open_model(settings: Settings, weights: bool = True) -> Source:
     """The model that the settings name, with their chat template. No weights are read yet."""
     import_code(settings.imports or ())
-    source = describe(settings.model, weights, settings.adapter, settings.revision)
-    return with_given_template(source.with_seed(settings.seed), settings)
+    source = with_adapted_encoders(
+        describe(settings.model, weights, settings.adapter, settings.revision), settings.adapter
+    )
+    return with_given_inputs(source.with_seed(settings.seed), settings)
 
 
-def with_given_template(source: Source, settings: Settings) -> Source:
+def with_given_inputs(source: Source, settings: Settings) -> Source:
+    """`source` with the settings' chat template and their ways of showing media."""
+    source = dataclasses.replace(source, processor=source.processor.changed(settings.max_pixels, settings.video_prompt))
     template = _read_template(settings)
     if template is None:
         return source
     if source.tokenizer is None:
         raise F.InputError(f"--chat-template needs a tokenizer, and {source.name or 'the model'} has none.")
     return dataclasses.replace(source, tokenizer=source.tokenizer.with_template(template))
+
+
+def with_needed_encoders(source: Source, settings: Settings, needed: Collection[str]) -> Source:
+    """`source` with the encoders that the data needs, and any that its adapter changes. No other is loaded."""
+    unused = settings.given("max_pixels", "video_prompt") if "vision" not in needed else []
+    if unused := unused or (settings.given("train_encoders") if not needed else []):
+        raise F.InputError(f"{unused[0]} has no effect: the data has no media that it concerns. Leave it out.")
+    return with_adapted_encoders(source.with_encoders(needed), settings.adapter)
+
+
+def new_adapter_spec(config: models.Config, settings: Settings, rank: int = 16) -> Tree:
+    """`--train-encoders` adapts the encoders whole, unless `--lora-targets` chooses among their projections."""
+    spec = partial(models.lora.spec, config, rank, settings.lora_alpha, settings.lora_dropout or 0.0)
+    adapter = spec(str(settings.lora_targets))
+    if config.encoders.keys() & adapter.keys():
+        if not settings.train_encoders:
+            raise F.InputError("--lora-targets names a part of an encoder, and those are frozen. Add --train-encoders.")
+    elif settings.train_encoders:
+        return spec(f"{settings.lora_targets},encoders")
+    return adapter
 
 
 def _read_template(settings: Settings) -> str | None:
@@ -85,6 +114,8 @@ def with_defaults(settings: Settings, source: Source, device: torch.device, give
     if settings.mtp_depth is None:  # only then, because it may read the whole adapter
         settings = dataclasses.replace(settings, mtp_depth=settings.mtp_heads or int(_heads_train(settings, config)))
     _check_precision(settings, frozen_base=adapts or settings.mtp_only)
+    if settings.matmul:
+        _check_fp8_matmuls(config, device)
     check_heads(settings, config, adapts)
     if not adapts and (named := settings.given(*_LORA)):
         raise F.InputError(f"{named[0]} has no effect without an adapter. Add --lora-rank 16.")
@@ -112,7 +143,7 @@ def _without_the_adapters_options(settings: Settings, config: models.Config) -> 
     for name in named:
         value = getattr(settings, name)
         if name == "lora_targets":
-            is_same = F.tree.paths(models.lora.spec(config, targets=value)).keys() == leaves.keys()
+            is_same = F.tree.paths(new_adapter_spec(config, settings)).keys() == leaves.keys()
         else:
             is_same = all(math.isclose(value, each) for each in held[name]) or (name == "lora_rank" and not value)
         if not is_same:
@@ -159,6 +190,12 @@ def _check_precision(settings: Settings, frozen_base: bool) -> None:
         raise F.InputError("--dtype float8 is for frozen weights. Add --lora-rank or --mtp-only, or use bfloat16.")
     if settings.dtype == "float32" and settings.precision == "lean":
         raise F.InputError("--precision lean trains bfloat16 weights. Leave out --dtype float32.")
+
+
+def _check_fp8_matmuls(config: models.Config, device: torch.device) -> None:
+    require_fp8_matmuls(device)
+    if not models.fp8.gains_from_matmuls(config):
+        say_once("--matmul float8 changes nothing: no projection of this model is wide enough to gain from it.")
 
 
 def check_heads(settings: Settings, config: models.Config, adapts: bool) -> None:

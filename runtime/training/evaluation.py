@@ -13,7 +13,7 @@ from ... import functional as F
 from ... import models
 from ...functional.core.tree import Tree
 from ..checkpoint import Checkpoint, Source, load
-from ..checkpoint.loading import fp8_serves
+from ..checkpoint.loading import fp8_serves, with_encoders
 from ..checkpoint.peft_reading import read_adapter
 from ..data import GivenRecords, prefetch
 from ..objectives.datasets import Data
@@ -25,7 +25,7 @@ from ..system import launch
 from ..system.devices import choose_dtype
 from ..system.terminal import logging_to_stderr
 from . import given_model
-from .defaults import check_heads, open_model, row_length, with_given_template
+from .defaults import check_heads, open_model, row_length, with_given_inputs, with_needed_encoders
 from .given import Given
 from .readings import without_clashes
 from .trainable import cast
@@ -59,19 +59,22 @@ def evaluate(
 
 def _evaluate_on_rank(settings: Settings, given: Given, source: Source | None) -> dict[str, Any]:
     with logging_to_stderr(), open_worker(settings, None if source is None else source.config) as worker:
-        source = open_model(settings) if source is None else with_given_template(source, settings)
+        source = open_model(settings) if source is None else with_given_inputs(source, settings)
         length = row_length(settings, source.config)
         settings = dataclasses.replace(
             settings, seq_len=length, batch=settings.batch or 1, mtp_depth=settings.mtp_depth or 0
         )
         check_heads(settings, source.config, adapts=False)
         objective = bound(LanguageModel(), settings, source, given.data)
-        data: Any = objective.read(objective.data)
+        data: Any = objective.for_rank(objective.read(objective.data), rank=worker.data_rank, ranks=worker.data_ranks)
         log.info("data: %s", data.describe())
+        source = with_needed_encoders(source, settings, objective.encoders(data))
+        objective, encoders = bound(objective, settings, source, given.data), list(source.config.encoders)
+        worker.include_encoders(source.config)
         dtype = choose_dtype(settings.dtype, worker.device)
         if given.model is None:
             where = worker.device, settings.adapter, worker.plan, settings.seed
-            params = load(settings.model, dtype, *where, revision=settings.revision).params
+            params = load(settings.model, dtype, *where, revision=settings.revision, encoders=encoders).params
         else:
             params = _given_params(given.model, source.config, settings, dtype, worker)
         worker.host_barrier()
@@ -87,13 +90,16 @@ def _given_params(
     model: models.Config | Checkpoint, config: models.Config, settings: Settings, dtype: torch.dtype, worker: Worker
 ) -> Tree:
     """This rank's part of the parameters, as `load` would give them from files."""
-    whole = model.params if isinstance(model, Checkpoint) else models.init(config, seed=settings.seed)
+    if isinstance(model, Checkpoint):
+        whole = with_encoders(model, config.encoders).params
+    else:
+        whole = models.init(config, seed=settings.seed)
     if settings.adapter:
         whole = models.lora.attach(whole, read_adapter(settings.adapter, config)[1])
     adapter, base = models.lora.split(whole)
     quantized = dtype == models.fp8.DTYPE and fp8_serves(worker.device)
     dtype = torch.bfloat16 if dtype == models.fp8.DTYPE else dtype
-    base = models.fp8.quantize(config, base) if quantized else models.fp8.expand(base, dtype)
+    base = models.fp8.quantize_as_loading_does(config, base) if quantized else models.fp8.expand(base, dtype)
     return models.lora.attach(cast(worker.place(base), config, dtype), worker.place(adapter))
 
 

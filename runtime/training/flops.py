@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ... import functional as F
@@ -61,6 +61,23 @@ class Cost:
             for length in lengths
         )
         return self.token * sum(lengths) + attending
+
+
+def tower_flops(config: models.Config, settings: Settings, media: Iterable[F.Media]) -> float:
+    """What the vision tower adds. A series' windows are known only to the rank that decodes it, and do not count."""
+    if (tower := config.vision) is None:
+        return 0.0
+    weights = 1 if not settings.train_encoders else 2 if settings.lora_rank or settings.adapter else 3
+    attention = 3 if settings.train_encoders else 1
+    width, patches = tower.hidden_size, tower.merge_size**2
+    embedding = 3 * tower.temporal_patch_size * tower.patch_size**2 * width
+    block = 4 * width**2 + 2 * width * tower.mlp_size
+    merger = patches * width * (patches * width + config.hidden_size)
+    token = 2 * weights * (patches * (embedding + tower.layers * block) + merger)
+    pair = 4 * attention * tower.layers * width * patches**2  # of tokens in one slice
+    return sum(
+        item.token_count * (token + pair * math.prod(item.grid[1:])) for item in media if item.encoder == "vision"
+    )
 
 
 def _pairs(length: int, window: int, bidirectional: bool) -> int:

@@ -31,8 +31,8 @@ log = logging.getLogger("deltafold")
 def source_of(model: Any, seed: int) -> Source:
     """The config and tokenizer of the argument `model`, which is refused if it is no model."""
     if isinstance(model, models.Config):
-        tokenizer = Tokenizer.byte_level()  # as a preset has
-        return Source("", model, tokenizer if tokenizer.vocab_size <= model.vocab_size else None, seed=seed)
+        tokenizer = Tokenizer.byte_level(media=bool(model.encoders))  # as a preset has
+        return Source.in_memory(model, tokenizer if tokenizer.vocab_size <= model.vocab_size else None, seed)
     if not isinstance(model, Checkpoint):
         hint = " Give a name or a path as `Settings.model`." if isinstance(model, str | os.PathLike) else ""
         raise F.InputError(
@@ -50,8 +50,10 @@ def source_of(model: Any, seed: int) -> Source:
             raise F.InputError(f"the config of `model` has {path} of the shape {param.shape}, but its params {held}.")
     if extra := sorted(leaves.keys() - spec.keys() - quantized_leaves(base)):
         raise F.InputError(f"the params of `model` hold {extra[0]}, which its config does not describe.")
-    source = model.source or Source("", config, None)
-    return dataclasses.replace(source, config=config, tokenizer=model.tokenizer, adapter_folder=None)
+    source = model.source or Source.in_memory(config)
+    return dataclasses.replace(
+        source, config=config, tokenizer=model.tokenizer, adapter_folder=None, processor=model.processor
+    )
 
 
 def on_host(model: models.Config | Checkpoint | None) -> models.Config | Checkpoint | None:
@@ -99,7 +101,7 @@ def stored(model: models.Config | Checkpoint, settings: Settings, out: Path, is_
         _save_base(source, base, out / INITIAL_MODEL)
         settings = dataclasses.replace(settings, model=os.path.abspath(out / INITIAL_MODEL))
     if adapter:
-        base_source = describe(settings.model, revision=settings.revision)
+        base_source = describe(settings.model, revision=settings.revision).with_encoders(source.config.encoders)
         save_adapter(Checkpoint(source.config, adapter, source.tokenizer, base_source), out / INITIAL_ADAPTER)
         settings = dataclasses.replace(settings, adapter=os.path.abspath(out / INITIAL_ADAPTER))
     return settings
@@ -123,6 +125,9 @@ def _is_unchanged(source: Source, base: Any) -> bool:
 
 def _holds(files: Source, source: Source, base: Any) -> bool:
     """Whether `files` hold the model of `source`, and exactly the parameters `base` unless those are None."""
+    if not source.config.encoders.keys() <= files.processor.encoders.keys():
+        return False
+    files = files.with_encoders(source.config.encoders)
     tokenizers = [each.tokenizer and each.tokenizer.fingerprint for each in (files, source)]
     if tokenizers[0] != tokenizers[1] or config_json.to_json(files.config) != config_json.to_json(source.config):
         return False

@@ -14,8 +14,9 @@ from ..checkpoint.source import origin
 from ..checkpoint.state import load_state, save_state
 from ..data import prefetch
 from ..objectives.datasets import Data
+from ..objectives.protocol import StepRefused
 from ..settings import Settings
-from ..system.checksums import require_own_checksum, with_checksum
+from ..system.checksums import require_version_and_checksum, with_checksum
 from ..system.devices import peak_memory
 from ..system.files import json_text, read_json, write_files
 from ..system.signals import StopRequest, deferred_signals, exit_for
@@ -31,6 +32,7 @@ from .trainable import write_result
 log = logging.getLogger("deltafold")
 
 _BEST_RECORD = "best.json"
+_BEST_FORMAT, _BEST_VERSION = "deltafold-best", 1
 # Why a run stops. Ranks agree on the largest, so a signal, which adds its number, wins over a callback.
 _BY_CALLBACK = 1
 _BY_SIGNAL = 128
@@ -113,7 +115,10 @@ class Loop:
         unread: Reading | None = None
         with closing(batches), showing_steps(stepper.done, settings.steps, settings.log_every) as show:
             for batch in batches:
-                reading = stepper.step(batch)
+                try:
+                    reading = stepper.step(batch)
+                except StepRefused as error:
+                    self._save_and_refuse(error, self._checked(unread) if unread else None, show)
                 if unread is not None:
                     self._report(self._checked(unread), show)
                 if self._can_read_late() and not self._reason_to_stop(request):
@@ -133,7 +138,10 @@ class Loop:
     def _finish_step(self, reading: Reading, request: StopRequest, show: Callable[[dict[str, Any]], None]) -> int:
         metrics = self._checked(reading)
         if self.held_out is not None and self._evaluates():
-            metrics |= {f"eval_{name}": value for name, value in self.stepper.evaluate(self.held_out).items()}
+            try:
+                metrics |= {f"eval_{name}": value for name, value in self.stepper.evaluate(self.held_out).items()}
+            except StepRefused as error:
+                self._save_and_refuse(error, metrics, show)
             self._keep_if_best(metrics["eval_loss"])
         self._report(metrics, show)
         stop = self._reason_to_stop(request)
@@ -142,6 +150,16 @@ class Loop:
         if self._evaluates() or self._saves() or self.given.shows_model:
             self.stepper.pause()
         return stop
+
+    def _save_and_refuse(
+        self, error: StepRefused, unreported: dict[str, Any] | None, show: Callable[[dict[str, Any]], None]
+    ) -> NoReturn:
+        if unreported:
+            self._report(unreported, show)
+        if self.stepper.done > self.saved:
+            self._save()
+        kept = f" The run is saved in {checkpoint_path(self.out, self.saved)}, for --resume." if self.saved else ""
+        raise F.InputError(f"{error}{kept}") from error.__cause__
 
     def _reason_to_stop(self, request: StopRequest) -> int:
         if request.number:
@@ -200,6 +218,8 @@ class Loop:
                 stepper.objective.annotate(self.data, folder)
             if stepper.weights.is_adapter:  # small, and it lets PEFT open the checkpoint too
                 write_result(folder, stepper.source, stepper.weights, self.worker)
+            elif self.worker.writes:
+                stepper.source.processor.save(folder, stepper.source.folder)
 
         self._require_finite_weights()
         self.worker.on_writer(lambda: self.folder.flush())
@@ -213,7 +233,7 @@ class Loop:
         if self.worker.agree(int(loss < (self.best["eval_loss"] if self.best else math.inf))):
             self._write_model(BEST)
             self.best = {"step": self.stepper.done, "eval_loss": loss}
-            text = json_text(with_checksum(self.best))
+            text = json_text(with_checksum({"format": _BEST_FORMAT, "version": _BEST_VERSION, **self.best}))
             self.worker.on_writer(lambda: write_files(self.out, {_BEST_RECORD: text}))
 
     def _read_best(self) -> dict[str, Any] | None:
@@ -223,10 +243,10 @@ class Loop:
         cure = f"Delete it to go on: the next evaluation then replaces {self.out / BEST}."
         try:
             best = read_json(path)
-            require_own_checksum(best, path)
+            require_version_and_checksum(best, path, _BEST_VERSION, _BEST_FORMAT, ())
         except F.InputError as error:
-            raise F.InputError(f"{error}. {cure}") from None
-        return best
+            raise F.InputError(f"{str(error).rstrip('.')}. {cure}") from None
+        return {name: best[name] for name in ("step", "eval_loss")}
 
     def _write_model(self, name: str, precise: dict[str, Any] | None = None) -> Path:
         self._require_finite_weights()

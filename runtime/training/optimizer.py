@@ -30,7 +30,8 @@ def rate_schedule(settings: Resolved, start: int = 0) -> RateSchedule:
     """The rate after a number of steps. An extended run has a new schedule, which begins after `start` steps."""
     warmup = warmup_steps(settings, start)
     rate = F.schedule(settings.lr, settings.steps - start, warmup, settings.schedule, settings.final_lr)
-    return (lambda count: rate(count - start)) if start else rate
+    updates = settings.updates or 1  # the optimizer counts each, and all those of a step have its rate
+    return (lambda count: rate(count // updates - start)) if start or updates > 1 else rate
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,6 +13,7 @@ from ... import models
 from ...functional.core.dispatch import say_once
 from ...functional.core.transforms import add_values
 from ...functional.core.tree import Tree
+from ...models import encoders
 from ..objectives.protocol import Loss
 from ..settings import Resolved
 from .worker import Worker
@@ -33,13 +34,28 @@ def should_replay(
     """Whether graphs gain, and are known to be right, for micro-batches of `flops` on a GPU of `peak` FLOP/s."""
     if not settings.jit or worker.device.type != "cuda" or backend != "triton" or settings.dtype == "float32":
         return False
-    if flops / ((peak or USUAL_PEAK) / 2) > HOST_SECONDS_A_BLOCK * len(config.blocks):
+    in_fp8 = settings.matmul and models.fp8.gains_from_matmuls(config)
+    speed = (peak or USUAL_PEAK) * (1 if in_fp8 else 0.5)  # FP8 shortens the GPU's work, and adds to Python's
+    if flops / speed > HOST_SECONDS_A_BLOCK * len(config.blocks):
         return False
     if worker.mesh is not None:
         say_once("Steps on a mesh are not captured in a graph. A larger --batch keeps the GPUs busier.", logging.INFO)
         return False
+    if settings.train_encoders:
+        say_once("Steps that train an encoder are not captured in a graph, since their shapes change.", logging.INFO)
+        return False
     # A user's function may read a counter on the host, which a graph would freeze.
-    return all(layer.apply in _BUILT_IN for block in (*config.blocks, *config.mtp_blocks) for layer in block)
+    if any(layer.apply not in _BUILT_IN for block in (*config.blocks, *config.mtp_blocks) for layer in block):
+        say_once("Steps through layers of your own are not captured in a graph.", logging.INFO)
+        return False
+    return True
+
+
+def with_media_encoded(config: models.Config, frozen: Tree, part: Any, run: F.Run) -> Any:
+    """A micro-batch whose media have gone through their frozen encoders, so that their shapes stay out of the graph."""
+    if isinstance(part, F.Batch):
+        return encoders.encoded(config, frozen, part, run)
+    return F.tree.map_children(lambda child: with_media_encoded(config, frozen, child, run), part)
 
 
 def training_step(

@@ -24,7 +24,11 @@ _RANKS = ("nproc", "mesh", *SHARDING)
 _SPLIT = ("batch", "accumulate")
 _NEVER_RECALLED = ("device", "backend", "affinity", "peak_tflops", "out", "resume", "extend", *_RANKS, *_SPLIT)
 _SCHEDULE = ("steps", "lr", "warmup", "schedule", "final_lr")  # what --extend may change
-_FILES = {"model": "weights or config", "adapter": "weights or config", "data": "tokens", "eval_data": "tokens"}
+_FILES = {
+    **dict.fromkeys(("model", "adapter", "teacher", "teacher_adapter"), "weights or config"),
+    **dict.fromkeys(("data", "eval_data"), "tokens"),
+    "reward": "functions",
+}
 _FROM_PYTHON = ("loss", "optimizer", "trainable", "objective")
 
 
@@ -73,12 +77,16 @@ def _can_start(old: Settings, device: str) -> bool:
 
 def code_named_by(settings: Settings) -> list[str]:
     """The settings that name code to import. They must come from the user, and never from a run's folder."""
-    names_code = {"imports": bool(settings.imports), "objective": settings.objective not in OBJECTIVES}
+    names_code = {
+        "imports": bool(settings.imports),
+        "objective": settings.objective not in OBJECTIVES,
+        "reward": bool(settings.reward),
+    }
     return [name for name, is_so in names_code.items() if is_so]
 
 
 def _code_options(settings: Settings, names: Collection[str]) -> str:
-    values = {"imports": settings.imports or (), "objective": [settings.objective]}
+    values = {"imports": settings.imports or (), "objective": [settings.objective], "reward": settings.reward or ()}
     return shlex.join(word for name in names for value in values[name] for word in (flag(name), value))
 
 

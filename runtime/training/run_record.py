@@ -15,7 +15,7 @@ from ..system.files import check_version, json_text, read_json
 
 RECORD = "run.json"
 _FORMAT = "deltafold-run"
-_VERSION = 1
+_VERSION = 2  # 2 has further settings, `extended_after` and a checksum
 _KEYS_WITHOUT_CHECKSUM = ("format", "version", "settings", "rows", "contents")  # as the first release wrote it
 
 
@@ -58,6 +58,9 @@ class RunRecord:
         for name, value in values.items():
             if value is not None and name == "imports":  # files, or the names of modules
                 values[name] = [os.path.abspath(path) if os.path.isfile(path) else path for path in value]
+            elif value is not None and name == "reward":  # the same, each with a function's name
+                split = (reward.rpartition(":") for reward in value)
+                values[name] = [f"{os.path.abspath(at) if os.path.isfile(at) else at}:{it}" for at, _, it in split]
             elif value is not None and RULES[name].kind is list:
                 values[name] = [os.path.abspath(path) for path in value]
             elif isinstance(value, tuple):

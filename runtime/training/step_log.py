@@ -20,6 +20,10 @@ _RECENT_STEPS = 50
 _FIGURES = {
     "loss": "loss {:.4f}",
     "eval_loss": "held-out {:.4f}",
+    "reward": "reward {:.3f}",
+    "length": "length {:.0f}",
+    "margin": "margin {:.3f}",
+    "accuracy": "accuracy {:.0%}",
     "mtp": "mtp {:.4f}",
     "grad_norm": "grad {:.3g}",
     "lr": "lr {:.2e}",
@@ -27,7 +31,7 @@ _FIGURES = {
     "mfu": "MFU {:.1%}",
     "memory_gib": "{:.1f} GiB",
 }
-_ON_THE_BAR = ("loss", "tokens_per_s", "mfu", "memory_gib")
+_ON_THE_BAR = ("loss", "reward", "tokens_per_s", "mfu", "memory_gib")
 
 
 @contextmanager

@@ -25,11 +25,11 @@ from ..settings import Resolved, Settings
 from ..system.devices import choose_device, peak_flops
 from .defaults import with_defaults
 from .evaluation import mean_metrics
-from .flops import Cost
+from .flops import Cost, tower_flops
 from .given import Given
 from .optimizer import make_optimizer, rate_schedule
 from .readings import Moment, Reading, without_clashes
-from .replay import ReplayedStep, should_replay, training_step
+from .replay import ReplayedStep, should_replay, training_step, with_media_encoded
 from .trainable import load_weights
 from .worker import LossFunction, Worker, config_with_heads
 
@@ -92,7 +92,7 @@ class Stepper:
         self.objective.audit({path: param.shape for path, param in weights.spec.items()}, weights.frozen)
         self.optimizer, self.state = make_optimizer(resolved, given, rate, weights, worker)
         self.done = 0
-        self._run = F.Run(settings.backend, settings.remat)
+        self._run = F.Run(settings.backend, settings.remat, matmul=settings.matmul)
         self._cost = Cost.of(config, resolved, weights.spec)
         self._peak = settings.peak_tflops * 1e12 if settings.peak_tflops else peak_flops(worker.device)
         self._last: Moment | None = None
@@ -132,16 +132,23 @@ class Stepper:
         )
         local = [part.to(worker.device) for part in local]
         run = dataclasses.replace(self._run, key=fold(self.settings.seed, "dropout", self.done))
+        if self._replayed and weights.config.encoders:
+            local = [with_media_encoded(weights.config, weights.frozen, part, run) for part in local]
         step = self._replayed or partial(training_step, self._gradients, self._apply)
-        (loss, metrics), weights.trainable, self.state, stats = step(
-            weights.trainable, weights.frozen, self.state, local, run
-        )
+        updates = []
+        for number in range(self.settings.updates or 1):
+            (loss, metrics), weights.trainable, self.state, stats = step(
+                weights.trainable, weights.frozen, self.state, local, run
+            )
+            updates.append({"loss": loss, **without_clashes(metrics), **stats})
+            run = dataclasses.replace(run, key=fold(self.settings.seed, "dropout", self.done, number + 1))
         weights.masters = self.state.get("master", {})
         self.done += 1
 
         tokens = sum(len(part.context.real) for part in parts)
-        values = {"loss": loss, **without_clashes(metrics), **stats}
-        return Reading(self.done, values, start, tokens, flops / worker.ranks, self._peak)
+        flops += sum(tower_flops(weights.config, self.settings, getattr(part, "media", ())) for part in parts)
+        values = F.tree.map(lambda *each: torch.stack(each).float().mean(0), *updates) if updates[1:] else updates[0]
+        return Reading(self.done, values, start, tokens, flops * len(updates) / worker.ranks, self._peak)
 
     def pause(self) -> None:
         """Leave the time until the next step out of its speed."""
@@ -176,9 +183,9 @@ def _apply_gradients(
 
 def _source_and_params(model: Source | Checkpoint | models.Config) -> tuple[Source, Tree]:
     if isinstance(model, Checkpoint):
-        source = model.source or Source("", model.config, model.tokenizer)
+        source = model.source or Source.in_memory(model.config, model.tokenizer)
         return dataclasses.replace(source, config=model.config, adapter_folder=None), model.params
-    return model if isinstance(model, Source) else Source("", model, None), None
+    return model if isinstance(model, Source) else Source.in_memory(model), None
 
 
 def _users_loss(loss: Callable[..., Any], config: models.Config, settings: Resolved, worker: Worker) -> LossFunction:
@@ -186,7 +193,7 @@ def _users_loss(loss: Callable[..., Any], config: models.Config, settings: Resol
     parameters = inspect.signature(loss).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     needed_by = {
-        "run": settings.given("remat", "backend"),
+        "run": settings.given("remat", "backend", "matmul"),
         "options": settings.given(*(name for name in LOSS_OPTIONS if name != "mtp_depth")),
     }
     if settings.lora_dropout:

@@ -16,11 +16,13 @@ from ... import models
 from ...functional.core.tree import Tree
 from ...functional.ops.lora import is_adapter_path
 from ...functional.ops.weight_formats import quantized_leaves, side_leaf
+from ...models.encoder_configs import is_encoder_path
 from ..checkpoint import Checkpoint, Source, save, save_adapter
-from ..checkpoint.leaf_reader import open_reader
+from ..checkpoint.leaf_reader import FOR_MATMUL, open_reader
 from ..checkpoint.loading import Unread, fp8_serves
 from ..checkpoint.peft_reading import read_adapter
 from ..settings import Resolved, Settings, words
+from .defaults import new_adapter_spec
 from .given import Trainable
 from .worker import Worker, config_with_heads
 
@@ -57,10 +59,7 @@ def adapter_spec(config: models.Config, settings: Resolved) -> Tree:
     """The abstract form of the adapter that the settings ask for, which is `{}` in full training."""
     if settings.adapter:
         return models.lora.spec_of(config, read_adapter(settings.adapter, config)[1])
-    if not settings.lora_rank:
-        return {}
-    targets = str(settings.lora_targets)
-    return models.lora.spec(config, settings.lora_rank, settings.lora_alpha, settings.lora_dropout or 0.0, targets)
+    return new_adapter_spec(config, settings, settings.lora_rank) if settings.lora_rank else {}
 
 
 def trained_leaves(
@@ -80,6 +79,12 @@ def trained_leaves(
     candidates = F.tree.paths(_in_use(spec, settings))
     if settings.mtp_only:
         candidates = {path: param for path, param in candidates.items() if path.startswith("mtp.")}
+    if not settings.train_encoders:
+        candidates = {path: param for path, param in candidates.items() if not is_encoder_path(path)}
+    elif not any(map(is_encoder_path, candidates)):
+        raise F.InputError("--train-encoders has nothing to train: the adapter changes no encoder. Leave it out.")
+    if not candidates:
+        raise F.InputError("the adapter changes only encoders, and those are frozen. Add --train-encoders.")
     chosen = dict(candidates)
     for pattern in words(settings.freeze):
         matched = [path for path in candidates if fnmatchcase(f".{path}.", f"*.{pattern}.*")]
@@ -139,10 +144,15 @@ def load_weights(
             return trained if wanted else others
 
         quantized = settings.dtype == "float8" and not wanted and fp8_serves(worker.device)
+        mode = "quantize" if quantized else FOR_MATMUL if settings.matmul and not wanted else "expand"
         if held is None:
-            reader = open_reader(source, dtype, "quantize" if quantized else "expand", settings.seed)
+            reader = open_reader(source, dtype, mode, settings.seed)
+            worker.check_placement(part(reader.spec))
             return F.tree.map_with_path(lambda path, _: worker.read(reader, path), part(reader.spec))
-        whole = models.fp8.quantize(source.config, part(held)) if quantized else models.fp8.expand(part(held), dtype)
+        if mode == "expand":
+            whole = models.fp8.expand(part(held), dtype)
+        else:
+            whole = models.fp8.quantize_as_loading_does(source.config, part(held), mode == FOR_MATMUL)
         return cast(worker.place(whole), source.config, dtype, copy=wanted)
 
     config = config_with_heads(source.config, settings)
@@ -207,13 +217,15 @@ def write_result(
         adapter = F.tree.merge(weights.frozen_adapter, F.tree.map(Tensor.float, learned))
         save_adapter(Checkpoint(weights.config, adapter, source.tokenizer, source), folder, worker.plan)
         return
+    source = source.with_encoders({*source.config.encoders, *source.unstored_encoders})
+    config = weights.config.with_encoders(source.config.encoders)
     reader = open_reader(source, None, "keep", 0)  # the source knows its seed
     trained = F.tree.paths(learned)
     untrained = quantized_leaves(reader.spec) - trained.keys()
-    spec = models.fp8.spec(weights.config, {path.removesuffix(".weight") for path in untrained})
+    spec = models.fp8.spec(config, {path.removesuffix(".weight") for path in untrained})
 
     def leaf(path: str, param: F.Param) -> Tensor | Unread:
         return trained[path] if path in trained else Unread(param.shape, reader.dtype(path), partial(reader.read, path))
 
     params = F.tree.map_with_path(leaf, spec)
-    save(Checkpoint(weights.config, params, source.tokenizer, source), folder, plan=worker.plan)
+    save(Checkpoint(config, params, source.tokenizer, source), folder, plan=worker.plan)

@@ -5,6 +5,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from ... import functional as F
 from ... import models
 from ...models.families.composed import register_copies
 from ..checkpoint import Checkpoint, Source
+from ..checkpoint.loading import with_encoders
 from ..checkpoint.peft_reading import fetch_adapter
 from ..checkpoint.source import fingerprint
 from ..checkpoint.trained import folder_fingerprint
@@ -25,7 +27,7 @@ from ..system import launch
 from ..system.devices import OutOfMemory, device_name, is_out_of_memory, reset_peak_memory
 from ..system.terminal import expendable_output, logging_to_stderr
 from . import given_model
-from .defaults import open_model, with_defaults, with_steps
+from .defaults import open_model, with_defaults, with_needed_encoders, with_steps
 from .given import Given, Trainable, describe_objective, describe_optimizer, name_of
 from .loop import Loop, Result
 from .optimizer import given_optimizer, rate_schedule, warmup_steps
@@ -37,6 +39,8 @@ from .trainable import adapter_spec, trained_leaves
 from .worker import Worker, check_mesh, open_worker
 
 log = logging.getLogger("deltafold")
+
+_FEW_STEPS = 10
 
 
 def train(
@@ -111,7 +115,12 @@ def _train_on_rank(settings: Settings, given: Given, config: models.Config | Non
         done = resume_step(out, worker.mesh) if earlier else 0
         source = open_model(settings)
         resolved = with_defaults(settings, source, worker.device, given)
-        record, data, held_out = _describe_run(resolved, source, given, worker)
+        objective = given.objective_for(resolved, source)
+        data, held_out = _read_data(objective, worker)
+        needed = {name for part in (data, held_out) if part is not None for name in objective.encoders(part)}
+        source = with_needed_encoders(source, resolved, needed)
+        worker.include_encoders(source.config)
+        record = _describe_run(resolved, source, given, worker, objective, data, held_out)
         if earlier is not None:
             start = schedule_start(earlier, record.settings.steps, settings.extend, done)
             check_same_run(earlier, record, out)
@@ -119,11 +128,12 @@ def _train_on_rank(settings: Settings, given: Given, config: models.Config | Non
             record = dataclasses.replace(record, contents=contents, extended_after=start)
         warmup_steps(record.settings, record.extended_after)  # a refusal should come before the weights are read
 
-        with _advice_on_memory(record.settings):
+        with _advice_on_memory(record.settings, "vision" in needed):
             reset_peak_memory(worker.device)
             stepper = Stepper(
                 _with_given_weights(source, given), record.settings, given.loss, worker, given, record.extended_after
             )
+            stepper.objective.begin(stepper.model(), data, held_out)
             loop = Loop(stepper, record, given, folder, data, held_out)
             if done:
                 loop.restore(done)
@@ -136,20 +146,34 @@ def _with_given_weights(source: Source, given: Given) -> Source | Checkpoint:
     """A checkpoint's frozen leaves are shared, instead of being read from their files once more."""
     if not isinstance(given.model, Checkpoint):
         return source
-    return Checkpoint(source.config, models.lora.split(given.model.params)[1], source.tokenizer, source)
+    base = Checkpoint(given.model.config, models.lora.split(given.model.params)[1], source.tokenizer, source)
+    return Checkpoint(source.config, with_encoders(base, source.config.encoders).params, source.tokenizer, source)
 
 
-def _describe_run(
-    settings: Resolved, source: Source, given: Given, worker: Worker
-) -> tuple[RunRecord, Data, Data | None]:
-    """Read the data, and record all that makes this run the run that it is."""
-    objective = given.objective_for(settings, source)
+def _read_data(objective: Objective, worker: Worker) -> tuple[Data, Data | None]:
     data, held_out = objective.datasets()
     log.info("data: %s%s", "the built-in sample, " if objective.data is None else "", data.describe())
     if held_out is not None:
         log.info("held out: %s", held_out.describe())
+    share = partial(objective.for_rank, rank=worker.data_rank, ranks=worker.data_ranks)
+    return share(data), None if held_out is None else share(held_out)
+
+
+def _describe_run(
+    settings: Resolved,
+    source: Source,
+    given: Given,
+    worker: Worker,
+    objective: Objective,
+    data: Data,
+    held_out: Data | None,
+) -> RunRecord:
+    """All that makes this run the run that it is."""
     rows = settings.batch * settings.accumulate * worker.data_ranks
-    settings = with_steps(settings, data.steps_per_epoch(rows))
+    steps_per_epoch = data.steps_per_epoch(rows)
+    if not (settings.steps or settings.epochs) and steps_per_epoch < _FEW_STEPS:
+        log.info("One epoch is only %s. To train for longer, give --epochs.", plural(steps_per_epoch, "step"))
+    settings = with_steps(settings, steps_per_epoch)
     if rows > (count := data.steps_per_epoch(1)):
         taken = plural(rows, objective.unit)
         log.warning("A step takes %s, but the data fills only %d. Lower --batch or --accumulate.", taken, count)
@@ -165,6 +189,7 @@ def _describe_run(
         "objective": describe_objective(objective),
         "given_data": None if given.data is None else "records",
         "given_model": None if given.model is None else type(given.model).__name__,
+        **objective.fingerprints(),
     }
     if optimizer := given_optimizer(given, rate_schedule(settings)):
         contents["optimizer"] = describe_optimizer(optimizer)
@@ -172,7 +197,7 @@ def _describe_run(
         paths = trained_leaves(source.config, settings, adapter_spec(source.config, settings), given.trainable)
         digest = hashlib.sha256(" ".join(sorted(paths)).encode()).hexdigest()
         contents["trainable"] = f"a choice of {plural(len(paths), 'tensor')} ({digest[:8]})"
-    return RunRecord(settings, rows, contents), data, held_out
+    return RunRecord(settings, rows, contents)
 
 
 def _announce(stepper: Stepper, record: RunRecord, data: Data) -> None:
@@ -180,15 +205,18 @@ def _announce(stepper: Stepper, record: RunRecord, data: Data) -> None:
     random = f", a preset with random weights (seed {source.seed})" if source.is_preset else ""
     log.info("model: %s%s", settings.model, random)
     log.info("training: %s", stepper.weights.describe())
+    if source.config.encoders and source.is_preset and not settings.train_encoders:
+        log.warning("The encoders have random weights, and are frozen. To train them too, add --train-encoders.")
     log.info(
         "device: %s (%s)%s, %s operators, %s, %s precision",
         *(worker.device, device_name(worker.device), f" x {worker.ranks} ranks" if worker.ranks > 1 else ""),
         *(stepper.backend, settings.dtype, settings.precision),
     )
+    epochs = f"{settings.steps / data.steps_per_epoch(record.rows):.3g}"
     log.info(
-        "plan: %s of %s, %.3g epochs, peak rate %g; results in %s",
+        "plan: %s of %s, %s, peak rate %g; results in %s",
         *(plural(settings.steps, "step"), plural(record.rows, stepper.objective.unit)),
-        *(settings.steps / data.steps_per_epoch(record.rows), settings.lr, settings.out),
+        *("1 epoch" if epochs == "1" else f"{epochs} epochs", settings.lr, settings.out),
     )
     if start := record.extended_after:
         fall = "" if settings.schedule == "constant" else f" down to {settings.final_lr:g}"
@@ -200,7 +228,7 @@ def _announce(stepper: Stepper, record: RunRecord, data: Data) -> None:
 
 
 @contextmanager
-def _advice_on_memory(settings: Resolved) -> Iterator[None]:
+def _advice_on_memory(settings: Resolved, has_images: bool) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -210,6 +238,7 @@ def _advice_on_memory(settings: Resolved) -> Iterator[None]:
         remedies = {
             f"--batch 1 --accumulate {settings.batch * settings.accumulate}, which is the same run": settings.batch > 1,
             "--remat, which recomputes each layer instead of keeping its activations": not settings.remat,
+            "a lower --max-pixels": has_images,
             f"a shorter --seq-len than {settings.seq_len}": True,
             "--dtype bfloat16": settings.dtype == "float32",
             "--precision lean, for 8 bytes a parameter instead of 16": settings.precision == "mixed" and not adapts,

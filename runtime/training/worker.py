@@ -43,6 +43,12 @@ class Worker:
         self.device = device
         self.reads_late = device.type != "cpu"  # a step's metrics are read only once the next step is queued
 
+    def include_encoders(self, config: models.Config) -> None:
+        """Make room for the encoders of `config`, which are known only once the data has been read."""
+
+    def check_placement(self, spec: Tree) -> None:
+        """Refuse abstract leaves that could not be placed, before any of them is read."""
+
     def read(self, reader: LeafReader, path: str) -> Tensor:
         """This rank's part of a stored leaf, on its device."""
         return reader.read(path).to(self.device)
@@ -97,6 +103,13 @@ class MeshWorker(Worker):
         self._config = config
         self._schedule = schedule
         self._with_grad = lru_cache(1)(lambda loss: parallel.value_and_grad(loss, self.plan, True, schedule))
+
+    def include_encoders(self, config: models.Config) -> None:
+        self._config = self._config.with_encoders(config.encoders)
+        self.plan.include(models.spec(self._config))
+
+    def check_placement(self, spec: Tree) -> None:
+        self.plan.include(spec)
 
     def read(self, reader: LeafReader, path: str) -> Tensor:
         return read_shard(reader, path, self.plan)

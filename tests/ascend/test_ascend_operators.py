@@ -70,7 +70,7 @@ def test_a_new_operator_and_a_new_type_are_noticed():
 def test_the_table_holds_no_legacy_graph_operator(release):
     assert registry("oldest")["__rshift__.Scalar"] and registry("oldest")["npu_apply_adam_w"]
     served = [served_as for name, (_, served_as) in NATIVE.items() if not name.startswith("hccl::")]
-    assert not [name for name in served if registry(release).get(name, True)]
+    assert not [name for name in served if all(registry(release).get(one, True) for one in name.split("/"))]
 
 
 @pytest.mark.parametrize("settings", [{"lora_rank": 4, "lora_dropout": 0.1}, {"precision": "lean"}], ids=str)

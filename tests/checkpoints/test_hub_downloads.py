@@ -55,7 +55,7 @@ def put_in_cache(cache, files, commit, ref=None, name="owner--name"):
 @pytest.fixture
 def online(cache, commits, monkeypatch):
     """A hub with the repository owner/name. `fetched` lists each file with whether progress bars were on."""
-    hub = SimpleNamespace(refs=dict(REFS), fetched=[], files=commits)
+    hub = SimpleNamespace(refs=dict(REFS), fetched=[], unmatched=[], files=commits)
 
     def snapshot_download(repository, revision=None, **patterns):
         commit = hub.refs.get(revision or "main", revision)
@@ -65,7 +65,9 @@ def online(cache, commits, monkeypatch):
             raise error
         snapshot = cache / "models--owner--name" / "snapshots" / commit
         names = [path.relative_to(hub.files / commit).as_posix() for path in (hub.files / commit).rglob("*.*")]
-        for name in filter_repo_objects(names, **patterns):
+        matched = list(filter_repo_objects(names, **patterns))
+        hub.unmatched += [] if matched else [patterns]
+        for name in matched:
             (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(hub.files / commit / name, snapshot / name)
             hub.fetched.append((name, not are_progress_bars_disabled()))
@@ -210,3 +212,9 @@ def test_decisions_are_scored_at_the_pinned_revision(online, commits, tmp_path):
         return runtime.decide(runtime.Settings(model=model, data="case.jsonl", device="cpu", **options))[0]["noul"]
 
     assert yes("owner/name", revision="v1") == yes(commits / OLD) != yes(commits / NEW)
+
+
+def test_no_download_asks_only_for_files_that_are_missing_from_the_repository(online):
+    """From version 2, the hub's client would warn of each."""
+    runtime.load("owner/name")
+    assert online.fetched and online.unmatched == []

@@ -49,10 +49,19 @@ def test_help_does_not_import_torch():
     assert done.stdout.count("Usage: deltafold") == 1 + len(COMMANDS) and "--lora-rank" in done.stdout
 
 
+def test_a_first_run_needs_only_the_first_screen_of_help(deltafold, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    lines = deltafold("train", "--help")[1].splitlines()
+    listed = set(re.findall(r"^  (--[\w-]+)", "\n".join(lines[:24]), re.MULTILINE))
+    first_runs = re.findall(r"^deltafold train .*", (DOCS.parent / "README.md").read_text(), re.MULTILINE)
+    assert {"--lr", "--epochs", "--resume", *re.findall(r"--[\w-]+", first_runs[0])} <= listed
+    assert "..." not in deltafold("--help")[1].partition("Commands:")[2]
+
+
 def test_the_lazy_names_of_runtime_are_listed_and_typed():
     module = ast.parse(Path(runtime.__file__).read_text())
     typed = {name.name: node.module for node in ast.walk(module) if getattr(node, "level", 0) for name in node.names}
-    assert typed == runtime._HOMES and sorted(typed) == runtime.__all__
+    assert typed == runtime._HOMES and sorted(typed) == sorted(runtime.__all__)
     assert set(typed) <= set(dir(runtime))
 
 
@@ -61,7 +70,8 @@ def test_flags_are_the_settings_and_all_are_in_the_manual(parsed):
     names = {option.name for option in COMMANDS["train"].params}
     assert names == {field.name for field in dataclasses.fields(runtime.Settings)} | {"as_json"}
     manual = (DOCS / "command-line.md").read_text()
-    mentioned = set(re.findall(r"--[a-z0-9-]+", manual + (DOCS / "training.md").read_text()))
+    training = (DOCS / "training.md").read_text() + (DOCS / "post-training.md").read_text()
+    mentioned = set(re.findall(r"--[a-z0-9-]+", manual + training))
     assert {option.opts[0] for name in ("train", "eval", "doctor") for option in COMMANDS[name].params} <= mentioned
     assert [name for name in COMMANDS if f"`{name}" not in manual] == []
 
@@ -232,6 +242,7 @@ def test_train_eval_and_the_saved_settings(deltafold, tmp_path, monkeypatch):
     common = "--data", "texts.jsonl", "--seq-len", 40, "--batch", 4, "--device", "cpu"
     status, out, error = deltafold("train", "--model", "base", *common, "--lr", 0.01, "--out", "run", "--json")
     assert status == 0 and "\x1b" not in error
+    assert "One epoch is only 3 steps" in error and "3 steps of 4 rows, 1 epoch, " in error
     assert re.search(r"step 3/3 +loss \d.*tokens/s.*GiB.*left", error)
     assert json.loads(out) == {"out": "run", "folder": "run/model", **logged(Path("run"))[-1]}
     scores = [

@@ -84,6 +84,13 @@ def test_gaps_damage_and_repeated_steps(deltafold):
     assert page().count("No finite values were logged") == 4 and "<td>not finite</td>" in page()
 
 
+def test_rewards_and_margins_are_drawn_only_for_runs_that_log_them(deltafold):
+    write_run("run", [{"step": 1, "reward": 0.25}, {"step": 2, "reward": 0.75}])
+    assert deltafold("report", "run")[0] == 0
+    np.testing.assert_allclose(stretches("Reward"), [[[(1, 0.25), (2, 0.75)]]], atol=0.01)
+    assert "Preference margin" not in page()
+
+
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(deltafold):
     write_run("run", [{"step": step, "grad_norm": 1e4 if step == 12_345 else 0.1} for step in range(1, 30_001)])
     assert deltafold("report", "run")[0] == 0

@@ -13,7 +13,8 @@ from deltafold.runtime.data import files, read_records
 from deltafold.runtime.data.columns import NAMES
 from deltafold.runtime.data.documents import Encoder
 from deltafold.runtime.data.shapes import Shapes
-from support.damage import ROUNDS
+from deltafold.runtime.media import Processor
+from support.damage import ROUNDS, mutated
 from support.data_files import BYTES, assistant, call, jsonl, user
 
 quick = settings(
@@ -36,33 +37,15 @@ RECORDS = [
         "tools": [{"type": "function", "function": {"name": "f"}}],
     },
 ]
-ODD = [
-    None,
-    True,
-    0,
-    -1,
-    1.5,
-    1 << 70,
-    float("nan"),
-    "",
-    " ",
-    "[]",
-    "{}",
-    "5",
-    "\ud800",
-    "<|im_end|>",
-    [],
-    [[]],
-    {},
-    [{}],
-]
 KEYS = [*NAMES, "role", "content", "from", "type", "function", "name", "arguments", "tool_calls", "self", ""]
 
 
 def encode(path):
     shapes = Shapes({})
     try:
-        documents = list(Encoder(BYTES, shapes, 256, None).documents(read_records(path, is_header=shapes.is_header)))
+        documents = list(
+            Encoder(BYTES, shapes, 256, None, Processor()).documents(read_records(path, is_header=shapes.is_header))
+        )
     except InputError as error:
         assert path.name in str(error)
         return "refused"
@@ -70,26 +53,12 @@ def encode(path):
     return "read"
 
 
-def mutated(value, rng):
-    if not isinstance(value, dict | list) or not value or rng.random() < 0.15:
-        return rng.choice([*ODD, *RECORDS])
-    copy = value.copy()
-    key = rng.choice(list(copy)) if isinstance(copy, dict) else rng.randrange(len(copy))
-    if (action := rng.random()) < 0.1:
-        del copy[key]
-    elif action < 0.25 and isinstance(copy, dict):
-        copy[rng.choice(KEYS)] = rng.choice([copy[key], *ODD])
-    else:
-        copy[key] = mutated(copy[key], rng)
-    return copy
-
-
 def test_records_with_wrong_values_are_read_or_refused(tmp_path):
     rng, outcomes = random.Random(0), set()
     for _ in range(ROUNDS):
         record = rng.choice(RECORDS)
         for _ in range(rng.randint(1, 3)):
-            record = mutated(record, rng)
+            record = mutated(record, rng, RECORDS, KEYS)
         (tmp_path / "a.jsonl").write_text(json.dumps(record))
         outcomes.add(encode(tmp_path / "a.jsonl"))
     assert outcomes == {"read", "refused"}

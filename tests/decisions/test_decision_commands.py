@@ -56,7 +56,7 @@ def test_training_and_compare_agree_with_transformers_and_peft(run_training, dat
     questions, predictions = questions_of(*read_jsonl(data / "test.jsonl")), read_jsonl(out / "predictions.jsonl")
     for name, loss in ("base", "initial_eval_loss"), ("adapter", "eval_loss"):
         oracle = oracle if name == "base" else peft.PeftModel.from_pretrained(oracle, result.folder).eval()
-        for question, ids, row in zip(questions, encode(tokenizer, questions), predictions, strict=True):
+        for question, (ids, *_), row in zip(questions, encode(tokenizer, questions), predictions, strict=True):
             with torch.no_grad():
                 expected = oracle_logits(oracle, ids.tolist())[-1, 65 : 65 + len(question.options)].softmax(0).tolist()
             assert row[name]["probabilities_t1"] == pytest.approx(expected + [0] * (26 - len(expected)), abs=2e-5)

@@ -112,7 +112,7 @@ def test_steps_are_full_unpadded_and_see_each_question_once_an_epoch():
     seen = [question.case.id for step in steps for question in step.questions]
     assert len(set(seen[:6])) == len(set(seen[6:])) == 6 and seen[:6] != seen[6:]
     parts = steps[0].micro_batches(2)
-    assert sum(part.batch.tokens.numel() for part in parts) == sum(map(len, steps[0].prompts))
+    assert sum(part.batch.tokens.numel() for part in parts) == sum(len(prompt.ids) for prompt in steps[0].prompts)
 
 
 def test_a_held_out_share_keeps_the_questions_on_one_evidence_together():

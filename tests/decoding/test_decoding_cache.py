@@ -13,6 +13,7 @@ from deltafold.functional.testing import assert_close, assert_pure
 from deltafold.models import mtp
 from deltafold.models.inference import cache as decoding
 from deltafold.models.inference import speculative
+from deltafold.models.inference.choosing import Chooser
 from support.decoding_models import forward_logits, random_model, trained_model, words
 from support.oracles import random_documents
 
@@ -23,7 +24,7 @@ init_cache, prefill, decode = (
 
 
 def states(cache):
-    return current_state(cache["layers"][0]["delta_net"], torch.arange(len(cache["lengths"])), cache["unapplied"])
+    return current_state(cache["layers"][0]["delta_net"], torch.arange(len(cache["lengths"])), cache["logged"])
 
 
 def test_decoding_after_a_partly_filled_chunk_equals_one_forward():
@@ -105,14 +106,14 @@ def test_the_head_drafts_from_the_normed_state_as_in_training():
     config, params = ckpt.config, ckpt.params
     cache = speculative.with_generation(config, params, models.init_cache(config, params, 1, 128, drafts=3), run)
     for start, stop, following in (0, 7, text[7]), (7, 20, -1):
-        tokens, place = decoding.place_prefill(config, cache, [text[start:stop]], [0], [start], run)
-        first = speculative.read_prompts(config, params, cache, tokens, place, torch.tensor([following]), None, run)
-    text += first.tolist()
+        pieces = decoding.Pieces.of([text[start:stop]], [0], [start])
+        first, _ = speculative.read_prompts(config, params, cache, pieces, torch.tensor([following]), Chooser(run))
+    text += first.tokens[0].tolist()
     for _ in range(8):
         batch = F.pack([text])
         (expected,), _ = mtp.states(config, params, batch, models.hidden(config, params, batch), 1, False, run)
         assert_close(cache["draft_state"][0], expected[0, -2], 1e-5)
-        new = speculative.advance(config, params, cache, torch.tensor([0]), None, run)
+        new = speculative.advance(config, params, cache, torch.tensor([0]), Chooser(run)).tokens
         text += new[new >= 0].tolist()
     assert 21 + 8 < len(text) < 21 + 8 * 4
 

@@ -12,6 +12,7 @@ from deltafold import models
 from deltafold.functional.ops.sampling import Sampling
 from deltafold.models.inference import cache as decoding
 from deltafold.models.inference import speculative
+from deltafold.models.inference.choosing import Chooser
 
 
 def rounds_and_prefills():
@@ -21,14 +22,15 @@ def rounds_and_prefills():
     quantized = models.fp8.spec(config, ["layers.0.mlp.down"])
     params = F.init(quantized, dtype=torch.bfloat16, device="meta")
 
-    def serve(lengths, capacity, prefills=True):
+    def serve(lengths, capacity, prefills=True, padded=False):
         cache = models.init_cache(config, params, len(lengths), capacity, drafts=2)
         cache, slots = speculative.with_generation(config, params, cache, run), list(range(len(lengths)))
-        tokens, place = decoding.place_prefill(config, cache, [[1] * n for n in lengths], slots, lengths, run)
-        sampling = Sampling(place.slots.int(), place.slots.float())
+        pieces = decoding.Pieces.of([[1] * n for n in lengths], slots, lengths, padded).to("meta")
+        each = pieces.slots
         if prefills:
-            speculative.read_prompts(config, params, cache, tokens, place, place.slots, None, run)
-        speculative.advance(config, params, cache, place.slots, sampling, run)
+            speculative.read_prompts(config, params, cache, pieces, each, Chooser(run))
+        sampling = Sampling(each.int(), each.float(), each, each.float(), each.float())
+        speculative.advance(config, params, cache, each, Chooser(run, sampling))
 
     with compiling() as compiled:
         serve([100], 256, prefills=False)
@@ -40,6 +42,7 @@ def rounds_and_prefills():
         warm = len(compiled)
         for lengths in [3], [64], [1000], [17, 33], [5] * 7, [31] * 16, [9] * 33:
             serve(lengths, 64 * (len(lengths) + 32))
+        serve([40, 1, 23], 2048, padded=True)  # as for a graph. A meta tensor raises if the host reads it
         assert len(compiled) == warm, compiled[warm:]
 
 

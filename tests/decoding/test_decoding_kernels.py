@@ -10,12 +10,20 @@ import torch
 from deltafold import functional as F
 from deltafold import models
 from deltafold.functional.ops import fp8
-from deltafold.functional.ops.cached_recurrence import current_state
+from deltafold.functional.ops.cached_recurrence import current_state, entries_kept
 from deltafold.functional.ops.experts import grouped_linear, route
-from deltafold.functional.ops.sampling import draw, position_keys
+from deltafold.functional.ops.sampling import (
+    Adjustments,
+    Sampling,
+    adjusted_logits,
+    best_and_normalizer,
+    distribution,
+    position_keys,
+    sample,
+)
 from deltafold.functional.testing import assert_close
 from deltafold.models.config import CacheSizes
-from deltafold.models.inference.cache import place_prefill, place_step
+from deltafold.models.inference.cache import Pieces, place_prefill, place_step
 from deltafold.models.inference.layer_caches import allocate
 
 DECODING_MODULE = "ascend.delta_net" if hasattr(torch, "npu") else "cuda.decoding"
@@ -52,13 +60,16 @@ def without_projections():
 
 def placed(config, table, page, dtype, starts, counts):
     """A step if `counts` is a number, else a prefill. Sequences take the slots in reverse."""
-    cache = {"table": table, "unapplied": table.new_zeros(len(table), dtype=torch.int64)}
+    cache = {
+        "table": table,
+        **{name: table.new_zeros(len(table), dtype=torch.int64) for name in ("unapplied", "logged")},
+    }
     cache["sizes"] = CacheSizes(len(table), table.numel(), page, 0, dtype)
     slots = list(range(len(starts)))[::-1]
     if isinstance(counts, int):
         slots, starts = (torch.tensor(x, device=table.device) for x in (slots, starts))
-        return place_step(config, cache, slots, starts, counts, REFERENCE)
-    return place_prefill(config, cache, [[0] * count for count in counts], slots, starts, REFERENCE)[1]
+        return place_step(config, cache, slots, starts, counts)
+    return place_prefill(config, cache, Pieces.of([[0] * count for count in counts], slots, starts).to(table.device))
 
 
 def check_attention(
@@ -166,18 +177,20 @@ def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts,
 
     expected_cache, starts = wide(cache), [1 + 6 * row for row in range(count)]
     table = torch.zeros(count + 1, 1, dtype=torch.int32, device=device)
-    unapplied = torch.zeros(count + 1, dtype=torch.int64, device=device)
+    entries = cache["log_decays"].shape[2]
+    logged = (entries - 3 * torch.arange(count + 1, device=device)) % (entries + 1)  # so that some logs are full
+    cache["log_decays"].neg_(), expected_cache["log_decays"].neg_()
     for tokens, accepted in rounds:
-        place = dataclasses.replace(placed(config, table, 16, dtype, starts, tokens), unapplied=unapplied)
+        place = dataclasses.replace(placed(config, table, 16, dtype, starts, tokens), logged=logged)
         assert_same_outputs(place, TOLERANCE[dtype])
-        unapplied[place.slots] = torch.tensor(accepted, device=device)
+        logged[place.slots] = entries_kept(logged[place.slots], tokens, entries) + 1 + torch.tensor(accepted).to(device)
         starts = [start + kept + 1 for start, kept in zip(starts, accepted, strict=True)]
         every = torch.arange(count + 1, device=device)
-        assert_close(*([current_state(c, every, unapplied), c["window"]] for c in (cache, expected_cache)), 1e-5)
+        assert_close(*([current_state(c, every, logged), c["window"]] for c in (cache, expected_cache)), 1e-5)
 
     counts = [[35, 2, 1, 16][row % 4] for row in range(count)]
     place = placed(config, table, 4096, dtype, [starts[0], 0, *starts[2:]], counts)
-    assert_same_outputs(dataclasses.replace(place, unapplied=unapplied), TOLERANCE[dtype])
+    assert_same_outputs(dataclasses.replace(place, logged=logged), TOLERANCE[dtype])
     assert_close(cache["window"], expected_cache["window"], 0)
 
 
@@ -231,6 +244,7 @@ def test_interpreted_matmul(dtype, quantized):
     check_matmul("cpu", dtype, quantized, 3, 37, 700)
     check_matmul("cpu", dtype, quantized, 35, 40, 200)
     check_experts("cpu", dtype, quantized, [0, 18, 0, 1, 2], 20, 130)
+    check_experts("cpu", dtype, quantized, [17, 0, 33, 1], 70, 130)
     check_every_fp8_value("cpu", dtype)
 
 
@@ -250,6 +264,8 @@ def test_matmul(device, dtype, quantized):
     ):
         check_matmul(device, dtype, quantized, rows, outputs, inputs)
     check_experts(device, dtype, quantized, [0, 40, 0, 1, 2, 8, 9] + [0, 1] * 20, 1024, 2048)
+    check_experts(device, dtype, quantized, [0, 3, 1] * 5, 1024, 2048)
+    check_experts(device, dtype, quantized, [700, 0, 65, 1500], 2048, 512)
     check_every_fp8_value(device, dtype)
 
 
@@ -269,25 +285,62 @@ def test_interpreted_dispatch():
 
 @pytest.mark.device
 def test_dispatch(device):
-    for tokens in 1, 3, 32:
+    for tokens in 1, 3, 32, 250:
         check_dispatch(device, tokens, 256, 8)
 
 
-def check_draws(device, rows, vocabulary):
-    seeds = torch.randint(2**31, (rows,), dtype=torch.int32, device=device)
-    positions = torch.randint(262144, (rows, 2), device=device)
-    keys = position_keys(seeds, positions, 3, run=tuned(device))
-    assert torch.equal(keys.cpu(), position_keys(seeds.cpu(), positions.cpu(), 3))
-    spread = torch.linspace(0, 12, rows, device=device)[:, None, None]
-    weights = (spread * torch.randn(rows, 2, vocabulary, device=device)).softmax(-1)
-    assert torch.equal(draw(weights, keys[..., 1], run=tuned(device)).cpu(), draw(weights.cpu(), keys[..., 1].cpu()))
+def check_sampling(device, dtype, vocabulary, spreads):
+    """Rows of every kind of cut, with ties from rounding, and with most or no tokens forbidden."""
+    cuts = [(20, 0.8, 0), (vocabulary, 1, 0), (1, 1, 0), (vocabulary, 0.9, 0), (700, 1, 0.01), (3, 1e-9, 0)]
+    rows, run = len(cuts) * len(spreads), tuned(device)
+    spread = torch.tensor(spreads).repeat_interleave(len(cuts))[:, None, None]
+    logits = (spread * torch.randn(rows, 2, vocabulary)).to(dtype)
+    top_k, top_p, min_p = (torch.tensor(column * len(spreads)) for column in zip(*cuts, strict=True))
+    seeds, slots = torch.randint(2**31, (rows,), dtype=torch.int32), torch.randperm(rows)
+    masks = torch.randint(-(2**31), 2**31, (rows, 2, -(-vocabulary // 32)), dtype=torch.int32)
+    masks[::3], masks[1::5, :, 1:] = -1, 0
+    penalties = (torch.tensor([1.0, 0.0, 0.0])[:, None] + torch.rand(3, rows) * (slots % 2)).unbind()
+    inputs = (
+        logits,
+        Sampling(seeds, torch.linspace(0.5, 1.5, rows), top_k, top_p, min_p),
+        Adjustments(slots, *penalties, torch.randint(5, (rows, vocabulary), dtype=torch.int32), masks),
+        torch.randint(vocabulary, (rows, 1)),
+        torch.randint(262144, (rows, 2)),
+    )
+
+    def results(logits, sampling, adjustments, drafts, positions, run):
+        keys = position_keys(sampling.seed, positions, 3, run=run)
+        scores = adjusted_logits(logits, adjustments, drafts, 0, run=run)
+        plain, adjusted = (distribution(each, sampling, run=run) for each in (logits, scores))
+        tokens = [sample(keys[..., 0], plain, run=run), sample(keys[..., 1], adjusted, plain, run=run)]
+        best, normalizers = best_and_normalizer(logits, run=run)
+        return [keys, best, *tokens], [
+            normalizers,
+            scores.clamp(min=-99),
+            plain.probabilities(),
+            adjusted.probabilities(),
+        ]
+
+    on_device = F.tree.map(lambda leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf, inputs)
+    (exact, close), expected = F.tree.map(torch.Tensor.cpu, results(*on_device, run)), results(*inputs, REFERENCE)
+    assert [x.tolist() for x in exact] == [x.tolist() for x in expected[0]]
+    assert_close(close, expected[1], 1e-4)
+    broken = logits[:2].to(device).index_fill(2, torch.tensor([5], device=device), torch.nan)
+    best, normalizers = best_and_normalizer(broken, run=run)
+    cut = distribution(broken, Sampling(*(field[:2] for field in on_device[1][:5])), run=run)
+    assert normalizers.isnan().all()
+    assert max(best.max(), sample(exact[0][:2, :, 0].to(device), cut, run=run).max()) < vocabulary
 
 
 @interpreted
-def test_interpreted_draws():
-    check_draws("cpu", 5, 2500)
+def test_interpreted_sampling(monkeypatch):
+    from deltafold.functional.backends.cuda.kernels import sampling
+
+    monkeypatch.setattr(sampling, "LANES", 256)  # so that lanes hold several of the best tokens
+    check_sampling("cpu", torch.float16, 2500, [3.0])
 
 
 @pytest.mark.device
-def test_draws(device):
-    check_draws(device, 30, 248320)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_sampling(device, dtype):
+    check_sampling(device, dtype, 248320, [3.0, 6.0, 12.0])

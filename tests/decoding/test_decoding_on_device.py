@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import runtime
+from deltafold import models, runtime
 from support.decoding_models import (
     EXPERTS,
     finish,
     greedy_regret,
     in_fp8,
     moved,
+    perturbed,
     random_model,
     trained_model,
     with_adapter,
@@ -97,3 +98,44 @@ def test_an_engine_gives_back_its_memory_and_leaves_the_device_alone(device):
         assert (module.memory_allocated(), module.current_device(), module.current_stream()) == before
     finally:
         gc.enable()
+
+
+def every_option(ckpt, adapters, warm=False, **options):
+    """Requests that share prefixes and give way to each other, with every kind of setting. Then new weights."""
+    settings = [
+        {"temperature": 1.0, "seed": 1, "logprobs": 0},
+        {"adapter": "a", "presence_penalty": 1.5, "logprobs": 3},
+        {"temperature": 0.9, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.2},
+        {"prompt_logprobs": 2},
+        {"mask": lambda tokens: [token % 3 > 0 for token in range(272)] if len(tokens) % 2 else None},
+        {},
+    ]
+    sizes = {"max_batch": 4, "cache_tokens": 330, "page_size": 16, "prefill_tokens": 150}
+    with runtime.Engine(ckpt, adapters=adapters, **sizes, **options) as engine:
+        if warm:
+            engine.warm_up()
+        graphs = dict(engine._steps.runner.graphs)
+        requests = []
+        for _ in range(2):
+            for row, each in enumerate(settings):
+                requests.append(engine.submit(words(0, 100) + words(row, 3 + 9 * row), 70, stop_tokens=[], **each))
+            finish(engine)
+            engine.set_params(ckpt.params)
+            engine.set_adapter("a", F.tree.map(lambda leaf: 1.5 * leaf, adapters["a"]))
+        assert not warm or engine._steps.runner.graphs == graphs
+    assert any(request.cached_tokens for request in requests)
+    return requests
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_every_option_gives_what_it_gives_on_the_cpu_and_needs_no_graph_after_warming_up(device, drafts):
+    host = trained_model()
+    adapters = {"a": perturbed(models.lora.init(host.config, rank=4, alpha=1), seed=1)}
+    found, expected = (
+        every_option(moved(host, device), adapters, True, drafts=drafts),
+        every_option(host, adapters, drafts=drafts),
+    )
+    assert [request.tokens for request in found] == [request.tokens for request in expected]
+    for request, on_cpu in zip(found, expected, strict=True):
+        scores = [each.logprobs + each.prompt_logprobs[1:] for each in (request, on_cpu)]
+        assert scores[0] == pytest.approx(scores[1], abs=1e-3)

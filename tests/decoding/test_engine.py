@@ -3,9 +3,7 @@
 import dataclasses
 import gc
 import json
-import random
 import weakref
-from collections import Counter
 
 import pytest
 import torch
@@ -70,51 +68,17 @@ def test_the_triton_back_end_generates_the_same():
     assert greedy_regret(ckpt, request) == 0
 
 
-@pytest.mark.parametrize("drafts", range(5))
-def test_under_pressure_each_request_gets_what_it_gets_alone(drafts):
-    ckpt, draw = trained_model(), random.Random(drafts)
-    cuts = {}, {}, {"top_k": 6, "top_p": 0.9}, {"top_p": 0.8}
-    samplers = [{}] * 5 + [{"temperature": 1.2, "seed": seed, **cut} for seed, cut in enumerate(cuts)]
-    jobs = [
-        {"prompt": words(draw.random(), draw.randint(1, 45)), "max_new_tokens": draw.randint(1, 24), **sampler}
-        | {"stop_tokens": draw.choice([[], [], [ord("r")]])}
-        for sampler in samplers
-    ]
-    engine = runtime.Engine(ckpt, drafts=drafts, max_batch=4, cache_tokens=100, page_size=16, prefill_tokens=17)
-    pages, scheduler, queue, submitted, seen = (
-        engine.free_pages,
-        engine._scheduler,
-        list(range(len(jobs))),
-        {},
-        Counter(),
-    )
-    while queue or engine.busy:
-        while queue and draw.random() < 0.4:
-            number = queue.pop(draw.randrange(len(queue)))
-            submitted[engine.submit(**jobs[number])] = number
-        live = [request for request in submitted if request.finish_reason is None]
-        if live and seen["cancelled"] < 8 and draw.random() < 0.2:
-            engine.cancel(victim := draw.choice(live))
-            engine.cancel(victim)
-            queue.append(submitted[victim])
-            seen["cancelled"] += 1
-        engine.step()
-        held = [page for slot in scheduler.running.values() for page in slot.pages]
-        assert sorted(held + scheduler.free_pages) == list(range(pages))
-        seen["waited for pages"] += bool(scheduler.waiting and scheduler.free_slots)
-    assert (engine.free_pages, len(scheduler.free_slots)) == (pages, 4)
-    assert seen["cancelled"] and seen["waited for pages"]
-
-    alone = [runtime.generate(ckpt, [job.pop("prompt")], drafts=drafts, **job)[0] for job in jobs]
-    for request, number in submitted.items():
-        if request.finish_reason == "cancelled":
-            assert request.tokens == alone[number].tokens[: len(request.tokens)]
-        else:
-            assert (request.tokens, request.finish_reason) == (alone[number].tokens, alone[number].finish_reason)
-    assert all(greedy_regret(ckpt, request) == 0 for request in alone if request.temperature == 0)
-    if drafts:
-        rate = sum(len(request.tokens) - 1 for request in alone) / sum(request.rounds for request in alone)
-        assert 1.1 < rate < drafts + 0.95
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="the interpreter is off beside a device")
+def test_what_pads_the_inputs_of_graphs_changes_no_token(monkeypatch):
+    monkeypatch.setattr("deltafold.runtime.engine.runner.Graph", lambda function, *_: function)
+    monkeypatch.setattr("deltafold.runtime.engine.runner.PREFILL_TOKENS", (16,))
+    ckpt = random_model(vocab_size=16, heads=2, kv_heads=1, delta_value_heads=2, mlp_size=16)
+    engine = runtime.Engine(ckpt, max_batch=4, prefill_tokens=7, run=F.Run("triton"))
+    engine._steps.runner._pool = "a pool"
+    requests = [engine.submit(prompt, 2) for prompt in ([1, 2, 3, 4, 5, 6, 7, 8, 9], [3], [5, 4])]
+    finish(engine)
+    assert engine._steps.runner.graphs.keys() == {("prefill", 16, 0), ("round", 4, 0)}
+    assert [greedy_regret(ckpt, request) for request in requests] == [0, 0, 0]
 
 
 def test_rows_of_one_round_accept_different_numbers():
@@ -173,6 +137,13 @@ def test_seeds_repeat_and_differ():
         ([1], {"top_k": 0}, "top_k"),
         ([1], {"top_p": 0}, "top_p"),
         ([1], {"stop_tokens": "\n"}, "stop_tokens"),
+        ([1], {"min_p": 2}, "min_p"),
+        ([1], {"presence_penalty": float("inf")}, "presence_penalty"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty"),
+        ([1], {"logprobs": True}, "logprobs"),
+        ([1], {"prompt_logprobs": 21}, "at most 20"),
+        ([1], {"adapter": "other"}, "no adapter 'other'"),
+        ([1], {"mask": [1, 2]}, "must be a function"),
         ([1], {"stop": [10]}, "stop must be a string or a list of strings"),
     ],
 )
@@ -237,16 +208,28 @@ def test_nan_logits_are_an_error_and_not_a_token(drafts, steps):
     for _ in range(steps):
         engine.step()
     ckpt.params["norm"][5] = torch.nan
+    assert engine.step() == [request]
+    assert (len(request.tokens), request.finish_reason, engine.busy) == (steps, "error", False)
     with pytest.raises(FloatingPointError, match="NaN"):
-        engine.step()
-    assert len(request.tokens) == steps
+        runtime.generate(ckpt, ["a"], drafts=drafts)
+
+
+@pytest.mark.parametrize("experts", [{}, EXPERTS], ids=["dense", "moe"])
+def test_a_nan_ends_its_request_alone_and_is_not_cached(experts, caplog):
+    ckpt = random_model(**experts)
+    ckpt.params["embed"]["weight"][270] = torch.nan
+    prompts = [words(0, 9), [*words(1, 70), 270, 5], words(2, 30), [*words(1, 70), 6, 5]]
+    done = runtime.generate(ckpt, prompts, 6, drafts=2, stop_tokens=[], max_batch=3)
+    assert [request.finish_reason for request in done] == ["length", "error", "length", "length"]
+    assert [greedy_regret(ckpt, done[number]) for number in (0, 2, 3)] == [0, 0, 0]
+    assert "1 of 4 requests failed" in caplog.text
 
 
 def test_closing_or_dropping_an_engine_frees_its_cache_at_once():
     closed, dropped = (runtime.Engine(trained_model(), drafts=1) for _ in range(2))
     requests = [engine.submit("the ") for engine in (closed, dropped)]
     closed.step(), dropped.step()
-    caches = [weakref.ref(engine._runner.cache["mtp"]["attention"]["keys"]) for engine in (closed, dropped)]
+    caches = [weakref.ref(engine._steps.runner.cache["mtp"]["attention"]["keys"]) for engine in (closed, dropped)]
     gc.disable()
     try:
         closed.close()

@@ -103,7 +103,7 @@ def asked(monkeypatch):
     prompts, submit = [], runtime.Engine.submit
 
     def recording(self, prompt, *args, **options):
-        prompts.append(BYTES.decode(prompt))
+        prompts.append(BYTES.decode(getattr(prompt, "ids", prompt)))
         return submit(self, prompt, *args, **options)
 
     monkeypatch.setattr(runtime.Engine, "submit", recording)
@@ -179,7 +179,8 @@ def test_a_chat_outlives_an_interrupted_answer_and_keeps_reasoning_apart(capfd, 
         if (text := next(scripted)) is None:
             raise KeyboardInterrupt
         (request,) = engine._scheduler.waiting
-        engine._deliver(request, BYTES.encode(text + "<|im_end|>"))
+        request.receive(BYTES.encode(text + "<|im_end|>"))
+        engine._scheduler.release(request)
 
     monkeypatch.setattr(runtime.Engine, "step", step)
     monkeypatch.setattr("sys.stdin", io.StringIO("lost\none\ntwo\n"))

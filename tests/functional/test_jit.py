@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from deltafold.functional.core.capture import DeviceKey
 from deltafold.functional.core.dispatch import say_once
 from deltafold.models.losses.candidates import candidate_loss
 from deltafold.runtime.decisions.batches import Packed
+from deltafold.runtime.training.replay import should_replay
 from deltafold.runtime.training.train_step import Stepper
 from support.decoding_models import EXPERTS, perturbed, random_model, words
 
@@ -93,6 +95,17 @@ def test_on_the_cpu_it_is_just_the_function():
     calls = []
     double = F.jit(lambda x: calls.append(x) or 2 * x)
     assert [double(torch.tensor(x)).item() for x in range(4)] == [0, 2, 4, 6] and len(calls) == 4
+
+
+@pytest.mark.parametrize(("model", "is_shorter"), [("qwen3.5-0.8b", False), ("qwen3.5-4b", True)])
+def test_fp8_matmuls_get_a_larger_step_replayed_only_if_they_shorten_it(model, is_shorter):
+    config, worker = models.preset(model), SimpleNamespace(device=torch.device("cuda"), mesh=None)
+    flops = 4e12 * len(config.blocks)  # 8 ms a block at half of the peak
+    replayed = [
+        should_replay(config, runtime.Settings(matmul=matmul), worker, "triton", flops, 1e15)
+        for matmul in (None, "float8")
+    ]
+    assert replayed == [False, is_shorter]
 
 
 @pytest.fixture

@@ -10,11 +10,12 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.backends.triton.gpus import SHARED_MEMORY
+from deltafold.functional.backends.triton.gpus import HOPPER, SHARED_MEMORY
 from deltafold.functional.ops import dropout, experts, fp8
-from deltafold.functional.ops.sampling import Sampling
+from deltafold.functional.ops.sampling import Adjustments, Sampling
 from deltafold.models.inference import cache as decoding
 from deltafold.models.inference import speculative
+from deltafold.models.inference.choosing import Chooser
 
 triton = pytest.importorskip("triton")
 
@@ -64,9 +65,12 @@ def update(grads):
 def decode():
     run = decoding.for_decoding(RUN)
     cache = speculative.with_generation(CONFIG, PARAMS, models.init_cache(CONFIG, PARAMS, 1, 256, drafts=1), run)
-    tokens, place = decoding.place_prefill(CONFIG, cache, [[1] * 100], [0], [100], run)
-    speculative.read_prompts(CONFIG, PARAMS, cache, tokens, place, place.slots, None, run)
-    speculative.advance(CONFIG, PARAMS, cache, place.slots, Sampling(place.slots.int(), place.slots.float()), run)
+    pieces, each = decoding.Pieces.of([[1] * 100], [0], [100]).to("meta"), meta(1, dtype=torch.float32)
+    speculative.read_prompts(CONFIG, PARAMS, cache, pieces, pieces.slots, Chooser(run))
+    sampling = Sampling(each.int(), each, each.long(), each, each)
+    tables = meta(1, CONFIG.vocab_size, dtype=torch.int32), meta(1, 2, CONFIG.vocab_size // 32, dtype=torch.int32)
+    chooser = Chooser(run, sampling, Adjustments(pieces.slots, each, each, each, *tables))
+    speculative.advance(CONFIG, PARAMS, cache, pieces.slots, chooser)
     experts.route(meta(4, 256), 8, run=run)
     codes, scales = fp8.quantize(meta(9216, 2560))
     F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
@@ -82,6 +86,17 @@ def train_and_decode_experts():
     codes, scales = fp8.quantize(meta(256, 1024, 2048))
     for held in {"weight": meta(256, 1024, 2048)}, {"weight": codes, "scale": scales}:
         experts.grouped_linear(meta(256, 2048), held, dispatch.counts, run=decoding.for_decoding(RUN))
+
+
+def train_in_fp8():
+    """LoRA on a base that is held in FP8, and a weight that trains."""
+    config, run = dataclasses.replace(CONFIG, mtp_blocks=()), F.Run("triton", matmul="float8")
+    params = models.init(config, dtype=torch.bfloat16, device="meta")
+    base, batch = models.fp8.quantize(config, params, for_matmul=True), F.pack([[0] * 4099] * 2, device="meta")
+    adapted = lambda adapter: models.hidden(config, models.lora.attach(base, adapter), batch, run=run).sum()  # noqa: E731
+    F.value_and_grad(adapted)(models.lora.init(config, dtype=torch.bfloat16, device="meta"))
+    x, weight = meta(1 << 19, 9216).requires_grad_(), meta(2560, 9216).requires_grad_()
+    F.linear({"weight": weight}, x, run=run).sum().backward()
 
 
 def entry_kernels():
@@ -112,6 +127,7 @@ def compile_everything():
     with gpu_compiler.compiling() as compiled:
         update(train(lengths))
         train_and_decode_experts()
+        train_in_fp8()
         faults = {kernel.name: lines for kernel in compiled if (lines := offsets.wrapping_addresses(kernel, 1 << 20))}
         training = len(compiled)
         decode()
@@ -127,6 +143,8 @@ def fit_the_gpu(capability):
         update(train([1000, 77]))
         train_and_decode_experts()
         decode()
+        if capability == HOPPER:
+            train_in_fp8()
     too_large = [(kernel.name, kernel.shared) for kernel in compiled if kernel.shared > SHARED_MEMORY[capability]]
     spilling = [(kernel.name, spilled) for kernel in compiled if (spilled := kernel.resources()[1]) > MOST_SPILLED]
     assert len(compiled) > 80 and not too_large and not spilling, (too_large, spilling)

@@ -9,7 +9,7 @@ from deltafold import functional as F
 from deltafold import models
 from deltafold.models import stored_names
 from deltafold.models.families import PRESETS
-from deltafold.models.families.config_json import from_json, to_json
+from deltafold.models.families.config_json import encoder_from_json, from_json, to_json
 from deltafold.models.families.llama import llama
 
 # The published checkpoints' parameters: the text model's, and the prediction head's.
@@ -39,9 +39,14 @@ def test_every_config_survives_writing():
     unusual = [
         llama(2, 4, **sizes).with_mtp_heads(1),
         models.preset("tiny", head_dim=44, rotary_dim=30, bidirectional_prompt=True, mtp_heads=3),
+        models.preset("tiny", rope_scaling=F.RopeScaling("yarn", 4.0, 512, truncate=False)),
     ]
     for config in [*map(models.preset, PRESETS), *unusual]:
-        assert from_json(to_json(config)) == config
+        written = to_json(config)
+        assert (
+            from_json(written).with_encoders({name: encoder_from_json(written, name) for name in config.encoders})
+            == config
+        )
 
 
 def test_a_multimodal_config_keeps_what_did_not_change():
@@ -66,7 +71,7 @@ def test_older_spellings_of_rope():
     [
         ({"model_type": "interns2_mobius"}, "architecture 'interns2_mobius'"),
         ({"model_type": "qwen3_5", "text_config": TINY}, "model_type is 'qwen3_5_moe_text'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "RoPE type 'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({"rope_scaling": {"type": "linear"}}, "RoPE type 'linear'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "method 'gptq'"),
         ({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 32]}}, "weight_block_size"),

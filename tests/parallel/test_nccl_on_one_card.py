@@ -93,7 +93,7 @@ def decode(ckpt, drafts, run=F.Run()):
     with runtime.Engine(ckpt, max_batch=2, cache_tokens=400, page_size=16, drafts=drafts, run=run) as engine:
         requests = [engine.submit(words(0, 5), 6, stop_tokens=[]), engine.submit(words(1, 63), 12, stop_tokens=[])]
         finish(engine)
-        return [request.tokens for request in requests], len(engine._runner.graphs)
+        return [request.tokens for request in requests], len(engine._steps.runner.graphs)
 
 
 @on_ranks(2)

@@ -73,3 +73,22 @@ def test_every_recipe_becomes_settings(recipe, monkeypatch, capsys):
     assert (settings.model, settings.lr) == (written["model"], float(written["lr"]))
     main(["plan", str(recipe), "--json"])  # which checks the options against the model, as training would
     assert json.loads(capsys.readouterr().out)["trainable_parameters"] > 0
+
+
+def test_the_digits_example_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["digits.py", str(tmp_path / "digits"), "--steps", "1"])
+    runpy.run_path(str(EXAMPLES / "digits.py"), run_name="__main__")
+    assert " of 360 right" in capsys.readouterr().out
+
+
+def test_the_power_demand_example_learns_a_plain_rule(tmp_path, monkeypatch, capsys):
+    for part, count in ("TRAIN", 8), ("TEST", 4):  # demand rises through the day in one season, and falls in the other
+        days = (
+            ",".join(str((-1) ** n * hour ** (1 + n / 20)) for hour in range(24)) + f":{1 + n % 2}"
+            for n in range(count)
+        )
+        (tmp_path / f"ItalyPowerDemand_{part}.ts").write_text("\n".join(["@data", *days]))
+    options = "--data", str(tmp_path), "--steps", "100", "--batch", "2"
+    monkeypatch.setattr(sys, "argv", ["power_demand.py", str(tmp_path / "run"), *options])
+    runpy.run_path(str(EXAMPLES / "power_demand.py"), run_name="__main__")
+    assert "4 of 4 right" in capsys.readouterr().out

@@ -23,13 +23,13 @@ LEVELS = {
     "functional": ["testing graphs module", "backends", "optim", "ops", "batches", "core"],
     "functional.backends": ["cuda ascend cpu", "triton"],
     "models": [
-        "families testing", "inference losses", "mtp lora fp8", "transformer projections stored_names", "layers",
-        "auxiliary", "config",
+        "families testing", "inference losses", "mtp lora fp8", "transformer projections stored_names",
+        "layers encoders", "auxiliary", "config", "encoder_configs",
     ],
     "parallel": ["vmap transforms", "fsdp plans", "tensor", "sharding", "comm"],
     "runtime": [
-        "cli", "diagnostics decisions", "training", "objectives", "engine", "checkpoint data", "text", "system",
-        "settings",
+        "cli", "server", "diagnostics decisions", "training", "objectives", "engine", "checkpoint data", "media",
+        "text", "system", "settings",
     ],
 }  # fmt: skip
 EFFECTS = (

@@ -389,7 +389,7 @@ def test_a_version_1_run_resumes(tmp_path):
     torch.testing.assert_close(read_tensors(result.folder), read_tensors(fresh.folder), rtol=0, atol=1e-5)
 
     for name in "checkpoints/step-3/state.json", "run.json":
-        newer = {key: value for key, value in read_settings(out, name).items() if key != "checksum"} | {"version": 2}
+        newer = {key: value for key, value in read_settings(out, name).items() if key != "checksum"} | {"version": 3}
         (out / name).write_text(json.dumps(with_checksum(newer)))
-        with pytest.raises(F.InputError, match=f"{name} has version 2"):
+        with pytest.raises(F.InputError, match=f"{name} has version 3"):
             runtime.train(runtime.Settings(**options, out=out, resume=True))

@@ -47,7 +47,7 @@ from support.runs import logged, small_model
         ({"data_weights": "1,x"}, "must be numbers with commas between them"),
         ({"data_weights": [1, 2]}, "2 data weights cannot be matched with 1 source"),
         ({"extend": True}, "--extend continues a run"),
-        ({"objective": "dpo"}, "--objective 'dpo' is unknown"),
+        ({"objective": "ppo"}, "--objective 'ppo' is unknown"),
         ({"objective": "json:dumps"}, "must be a runtime.Objective"),
         ({"revision": "main"}, "only a hub model has revisions"),
         ({"model": "absent"}, "'absent' does not exist"),

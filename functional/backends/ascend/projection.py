@@ -21,6 +21,7 @@ from ...ops.dropout import dropout
 from ...ops.linear import Params
 from ...ops.lora import LowRank, drops_out, low_rank_updates
 from ...ops.weight_formats import dense_weight
+from ..triton.gpus import require_fp8_matmuls
 from .vendor import FLOATS
 
 
@@ -83,6 +84,9 @@ def _backward(saved: Saved, needs: Needs, d_y: Tensor) -> Grads:
 
 
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
+    if run.matmul:
+        require_fp8_matmuls(x.device)
+        return NotImplemented
     updates, drops = low_rank_updates(params), drops_out(params, run)
     specs = [update["spec"] for update in updates]
     # Under `tp`, a rank's masks are columns of wider ones.

@@ -174,10 +174,8 @@ def gated_attention(config: Config, params: Params, x: Tensor, context: Context,
         raise Declined("no channel has a rotary position")
     projected, heads = linear(params["qkv"], x, run=run), AttentionHeads.of(config, run)
     context.check(projected)
-    cos, sin = (
-        by_token(table).contiguous()
-        for table in rotary_angles(context.rotary_positions, config.rotary_dim, config.rope_theta)
-    )
+    angles = rotary_angles(context.rotary_positions, config.rotary_dim, config.rope_theta, scaling=config.rope_scaling)
+    cos, sin = (by_token(table).contiguous() for table in angles)
     q, k, v, *gate = _heads(projected.flatten(0, 1), params.get("q_norm"), params.get("k_norm"), cos, sin, heads)
     q, k, v = (rows.unflatten(0, projected.shape[:2]) for rows in (q, k, v))
     out = ops.attention(q, k, v, context, run=run, window=config.attention_window or None)

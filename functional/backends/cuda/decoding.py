@@ -11,6 +11,7 @@ from ...ops.cached_recurrence import cached_delta_rule
 from ...ops.experts import Routes, add_grouped_low_rank
 from ...ops.linear import Params, linear
 from ...ops.norms import gated_rms_norm
+from ...ops.weight_formats import FP8, PLAIN
 from ..triton.layer_shapes import AttentionHeads, Config, DeltaHeads
 from ..triton.matmuls import Weight
 from .kernels import choose_experts, paged_attention, sampling
@@ -18,9 +19,8 @@ from .kernels.recurrent_inputs import recurrent_inputs
 from .kernels.recurrent_step import recurrent_step
 from .kernels.store_heads import store_heads
 from .kernels.streamed_matmul import streamed_matmul
-from .matmuls import MOST_STREAMED_ROWS
 
-MOST_EXPERT_ROWS = 2048  # beyond this, torch's grouped matmul is faster
+MOST_EXPERT_ROWS = 2048  # beyond this, torch's grouped matmul is faster, for weights that it need not dequantise
 
 
 def _delta_net_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: Run) -> Tensor:
@@ -37,7 +37,8 @@ def _delta_net_step(config: Config, params: Params, x: Tensor, cache: Params, pl
 def _attention_step(config: Config, params: Params, x: Tensor, cache: Params, place: CachePlace, run: Run) -> Tensor:
     projected, heads = linear(params["qkv"], x, run=run), AttentionHeads.of(config, run)
     pages = cache["keys"], cache["values"]
-    q = store_heads(projected, params, *place.rotary_angles(config.rotary_dim, config.rope_theta), *pages, place, heads)
+    angles = place.rotary_angles(config.rotary_dim, config.rope_theta, config.rope_scaling)
+    q = store_heads(projected, params, *angles, *pages, place, heads)
     gate = heads.split(projected)[3]
     out = paged_attention.paged_attention(q, *pages, gate, place, config.attention_window)
     return linear(params["out"], out.flatten(2), run=run)
@@ -52,7 +53,7 @@ def _paged_attention(
 def _grouped_linear(rows: Tensor, params: Params, counts: Tensor, *, run: Run = Run()) -> Tensor:
     """With few rows, most experts need not be read."""
     weight = Weight.of(params)
-    if not run.decoding or len(rows) > MOST_EXPERT_ROWS or weight.held_as not in MOST_STREAMED_ROWS:
+    if not run.decoding or not (weight.held_as is FP8 or (weight.held_as is PLAIN and len(rows) <= MOST_EXPERT_ROWS)):
         return NotImplemented
     y = streamed_matmul(rows, weight.held, weight.side[0] if weight.side else None, counts)
     return add_grouped_low_rank(y, rows, params, counts, run)
@@ -74,6 +75,14 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "paged_attention": _paged_attention,
     "grouped_linear": _grouped_linear,
     "route": _route,
-    "draw": _without_run(sampling.draw),
-    "position_keys": _without_run(sampling.position_keys),
+    **{
+        kernel.__name__: _without_run(kernel)
+        for kernel in (
+            sampling.best_and_normalizer,
+            sampling.adjusted_logits,
+            sampling.distribution,
+            sampling.sample,
+            sampling.position_keys,
+        )
+    },
 }

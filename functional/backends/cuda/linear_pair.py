@@ -31,7 +31,7 @@ def _plain_backward(saved: Saved, needs: Needs, *cotangents: Tensor | None) -> G
     needs_dx, trains_wide, trains_narrow, _ = needs
     d_wide, d_narrow = _or_zeros(cotangents, x, wide, narrow)
     with full_precision(x.device):
-        dx = products.input_grad(d_wide, Weight(wide), add_to=d_narrow @ narrow) if needs_dx else None
+        dx = products.input_grad_plus(d_wide, Weight(wide), d_narrow, narrow) if needs_dx else None
     return dx, products.weight_grad(d_wide, x) if trains_wide else None, d_narrow.T @ x if trains_narrow else None
 
 

@@ -28,7 +28,7 @@ class _OnePass(losses.Scorer):
 
 
 def _in_one_pass(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda *args, run=Run(), **kwargs: loss(*args, scorer=_OnePass(matmuls.chosen_by(run)), **kwargs)
+    return lambda *args, run=Run(), **kwargs: loss(*args, scorer=_OnePass(matmuls.chosen_by(run.precise())), **kwargs)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {name: _in_one_pass(loss) for name, loss in losses.OPERATORS.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -12,17 +13,21 @@ from ...ops.weight_formats import FP8, PLAIN
 from ..triton.gpus import gpu_of
 from ..triton.matmuls import TORCH, Matmuls, Weight
 from .kernels import grouped_matmul
-from .kernels.streamed_matmul import streamed_matmul
+from .kernels.streamed_matmul import NARROW, streamed_matmul
 
 # Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
 MOST_STREAMED_ROWS = {PLAIN: 16, FP8: 128}
+MOST_NARROW_ROWS = 256  # a gate or a router is over so soon that starting it early matters most
 
 
 class _Streamed(Matmuls):
     """For decoding. With few rows, the time of a product is that of reading its weight."""
 
     def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
-        if add_to is None and x.shape[:-1].numel() <= MOST_STREAMED_ROWS.get(weight.held_as, -1):
+        most = MOST_STREAMED_ROWS.get(weight.held_as, -1)
+        if weight.held_as is PLAIN and weight.shape[0] <= NARROW:
+            most = MOST_NARROW_ROWS
+        if add_to is None and x.shape[:-1].numel() <= most:
             return streamed_matmul(x, weight.held, *weight.side)
         return super().forward(x, weight, add_to)
 
@@ -30,8 +35,15 @@ class _Streamed(Matmuls):
 _STREAMED = _Streamed()
 
 
+@cache
+def _in_fp8() -> Matmuls:
+    from .fp8_matmuls import Fp8Matmuls  # whose kernels cannot be imported with Ascend's Triton
+
+    return Fp8Matmuls()
+
+
 def chosen_by(run: Run) -> Matmuls:
-    return _STREAMED if run.decoding else TORCH
+    return _in_fp8() if run.matmul else _STREAMED if run.decoding else TORCH
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,8 @@ def feed_forward(config: Config, params: Params, x: Tensor, context: Context | N
         reason = f"it needs 16 bits, and LoRA of one rank up to {low_rank_swiglu.HIGHEST_RANK} on all three projections"
     elif reason is None:
         matrices = by_token(x), gate_up["weight"], down["weight"]
+        if matmuls.chosen_by(run).in_fp8(Weight.of(gate_up)):
+            return swiglu_linear(linear(gate_up, x, run=run), None, down, run=run)
         if are_plain(x, run, gate_up, down) and matmul_swiglu.fits(*matrices):
             return _plain(*matrices, matmuls.chosen_by(run)).unflatten(0, x.shape[:-1])
         reason = matmul_swiglu.NEEDS

@@ -135,6 +135,11 @@ class Projection:
     def result(self, x: Tensor, thin: Tensor) -> Tensor:
         """The result, given `thin = x @ a.T`."""
         outputs = self.weight.shape[0]
+        if self.matmuls.adds_low_rank(self.weight, thin.shape[1]):
+            stacked = thin.new_zeros(thin.shape[1], outputs).T
+            for spec, b, columns in zip(self.specs, self.b, stacked.split_with_sizes(self.ranks, 1), strict=True):
+                torch.mul(b, spec.scale, out=columns.narrow(0, spec.start, len(b)))
+            return self.matmuls.forward_plus(x, self.weight, thin, stacked)
         covered = sum(b.shape[0] for b in self.b) == outputs
         y = (x.new_empty if covered else x.new_zeros)((x.shape[0], outputs))
         self.apply_b(y, thin)
@@ -174,7 +179,7 @@ class Projection:
     def pulled_back(self, dy: Tensor, a: Tensor, d_thin: Tensor) -> Tensor:
         """The gradient of `x`, given that of `thin = x @ a.T`."""
         if not self._masks:
-            return self.matmuls.input_grad(dy, self.weight, add_to=d_thin @ a)
+            return self.matmuls.input_grad_plus(dy, self.weight, d_thin, a)
         dx = dy.new_empty((len(dy), a.shape[1]))
         for number, (factor, mask, columns) in enumerate(self._masked(d_thin)):
             low_rank_dropout.input_grad(columns, factor, mask, dx, add=number > 0)
@@ -225,7 +230,7 @@ def _without_gradient(x: Tensor, params: Params, products: Matmuls) -> Tensor:
 def matmul(x: Tensor, params: Params, *, run: Run = Run()) -> Tensor:
     if run.decoding:
         return _without_gradient(x, params, matmuls.chosen_by(run))
-    if not is_adapted(params) and not Weight.of(params).held_as.quantized:
+    if not (is_adapted(params) or Weight.of(params).held_as.quantized or run.matmul):
         return NotImplemented
     if reason := _dropout_obstacle(x, params, run):
         note_unfused("LoRA", reason)

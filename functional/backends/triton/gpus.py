@@ -13,7 +13,7 @@ import torch
 
 from ...core.errors import InputError
 
-AMPERE, HOPPER = 80, 90
+AMPERE, ADA, HOPPER = 80, 89, 90
 # The bytes that one program may use, on each architecture for which the tests compile every launch.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 
@@ -51,3 +51,14 @@ def gpu_of(device: torch.device) -> Gpu:
     if (capability := _overridden()) is None:
         return gpu
     return Gpu(capability, min(gpu.shared_memory, SHARED_MEMORY.get(capability, min(SHARED_MEMORY.values()))))
+
+
+def require_fp8_matmuls(device: torch.device) -> None:
+    """Refuse a device that has none. The CPU stands in for one, slowly, so that results can be checked there."""
+    if device.type == "npu":
+        raise InputError("FP8 matmuls need an NVIDIA GPU: Ascend's 910 series has none. Leave out matmul float8.")
+    if (capability := gpu_of(device).capability) < ADA:
+        raise InputError(
+            f"FP8 matmuls need compute capability 8.9 (Ada) or above, and {device} has {capability / 10}. "
+            "Leave out matmul float8."
+        )

@@ -39,6 +39,21 @@ class Weight(NamedTuple):
 class Matmuls:
     """torch's own products, for rows `x` [N, in] and `dy` [N, out]. With `add_to`, each adds to it in place."""
 
+    def in_fp8(self, weight: Weight) -> bool:
+        return False
+
+    def adds_low_rank(self, weight: Weight, rank: int) -> bool:
+        """Whether `forward_plus` and `input_grad_plus` spare a pass over their result."""
+        return False
+
+    def forward_plus(self, x: Tensor, weight: Weight, thin: Tensor, b: Tensor) -> Tensor:
+        """`x @ weight.T + thin @ b.T`."""
+        return self.forward(x, weight, thin @ b.T)
+
+    def input_grad_plus(self, dy: Tensor, weight: Weight, d_thin: Tensor, a: Tensor) -> Tensor:
+        """`dy @ weight + d_thin @ a`."""
+        return self.input_grad(dy, weight, d_thin @ a)
+
     def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
         """`x @ weight.T`."""
         matrix = weight.dense(x.dtype)

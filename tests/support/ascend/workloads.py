@@ -151,11 +151,11 @@ def train_and_decode(name, dtype):
         run = decoding.for_decoding(F.Run())
         cache = decoding.init_cache(config, params, 256, 4096, drafts=3, page_size=128)
         for start in (0, 100):
-            tokens, place = decoding.place_prefill(config, cache, [[0] * 100, [0] * 900], [0, 1], [start] * 2, run)
-            decoding.extend(config, params, cache, tokens, place, run)
+            pieces = decoding.Pieces.of([[0] * 100, [0] * 900], [0, 1], [start] * 2).to("meta")
+            decoding.extend(config, params, cache, pieces.tokens, decoding.place_prefill(config, cache, pieces), run)
         for sequences, count in ((1, 1), (256, 4)):
             slots = torch.arange(sequences, device="meta")
-            place = decoding.place_step(config, cache, slots, slots, count, run)
+            place = decoding.place_step(config, cache, slots, slots, count)
             decoding.extend(config, params, cache, place.positions, place, run)
 
 
@@ -164,6 +164,34 @@ def lora_step(config):
     return training_step(config, packed(1200, 700), lora_rank=16, mtp_depth=0)
 
 
+def media_prompt(config):
+    """The ids and items of two images, a clip and two series, all of different sizes."""
+    vision, series = config.vision, config.time_series
+    items = [vision.image(np.zeros((*size, 3), np.uint8)) for size in ((256, 320), (64, 96))]
+    items += [vision.video(np.zeros((3, 64, 64, 3), np.uint8))]
+    items += [series.series(np.zeros((steps, 2)), rate) for steps, rate in ((900, 100), (45, 10))]
+    return [token for item in items for token in (0, *[item.token] * item.token_count)] + [0, 0], items
+
+
+def media_step(**settings):
+    ids, items = media_prompt(MULTIMODAL)
+    return training_step(MULTIMODAL, F.pack([ids, [0] * 700], 2048, media=[items, []]), **settings)
+
+
+def media_generation():
+    ids, items = media_prompt(MULTIMODAL)
+    with recording() as record:
+        engine = runtime.Engine(checkpoint(MULTIMODAL), drafts=1, prefill_tokens=64)
+        engine.submit(ids, 4, stop_tokens=(), media=items)
+        while engine.busy:
+            engine.step()
+    return record
+
+
+RELEASED_ENCODERS = models.preset("intern-s2-preview", encoders=True).encoders
+MULTIMODAL = two_blocks(
+    "qwen3.5-4b", **{name: dataclasses.replace(sizes, layers=1) for name, sizes in RELEASED_ENCODERS.items()}
+)
 DENSE, EXPERTS, BATCH = two_blocks("qwen3.5-4b"), two_blocks("qwen3.5-35b-a3b"), packed(1200, 1, 700, 1500)
 
 # All that the table of native operators is held against. A feature that runs on the device belongs here.
@@ -178,6 +206,8 @@ TRAINING = {
     "experts": partial(training_step, EXPERTS, BATCH, router_z_weight=1e-3),
     "LoRA on experts": partial(training_step, EXPERTS, BATCH, lora_rank=8, lora_targets="all-linear,experts"),
     "sliding window": partial(training_step, two_blocks("qwen3.5-4b", attention_window=64), BATCH),
+    "frozen encoders": partial(media_step, lora_rank=8),
+    "trained encoders": partial(media_step, train_encoders=True, remat=True),
     "decisions": partial(decision_gradients, DENSE),
     "scoring": partial(scoring, DENSE),
     "fsdp, sp, tp": partial(step_on_a_mesh, DENSE, "dp=2,fsdp=2,sp=2,tp=4", 32),
@@ -189,5 +219,6 @@ WAITING = {
     "float16, adapter": partial(generation, DENSE, adapter=True, dtype=torch.float16),
     "top-k": partial(generation, DENSE, temperature=0.7, top_k=20),
     "top-p, drafts, experts": partial(generation, EXPERTS, drafts=3, temperature=0.7, top_p=0.9),
+    "media": media_generation,
     "greedy drafts": partial(generation, DENSE, drafts=1),
 }

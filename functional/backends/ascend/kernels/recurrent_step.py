@@ -45,16 +45,16 @@ def step_convolve(
 
 @triton.jit
 def _gates(Gates, ALog, DtBias, head, HV: tl.constexpr):
-    """The decay and the write strength of one token and head."""
+    """The log decay and the write strength of one token and head."""
     a = tl.load(Gates + HV + head).to(tl.float32) + tl.load(DtBias + head).to(tl.float32)
     softplus = tl.maximum(a, 0.0) + tl.log(1.0 + tl.exp(-tl.abs(a)))
     beta = 1.0 / (1.0 + tl.exp(-tl.load(Gates + head).to(tl.float32)))
-    return tl.exp(-tl.exp(tl.load(ALog + head).to(tl.float32)) * softplus), beta
+    return -tl.exp(tl.load(ALog + head).to(tl.float32)) * softplus, beta
 
 
 @triton.jit(do_not_specialize=["tasks", "count", "entries"])
 def step_recur(
-    Mixed, Gates, ALog, DtBias, State, LogKeys, LogUpdates, LogDecays, Out, Slots, Unapplied,
+    Mixed, Gates, ALog, DtBias, State, LogKeys, LogUpdates, LogDecays, Out, Slots, Logged,
     gates_stride, entries, tasks, count, scale,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, PK: tl.constexpr, BV: tl.constexpr,
 ):  # fmt: skip
@@ -63,31 +63,33 @@ def step_recur(
     for task in range(tl.program_id(0), tasks, tl.num_programs(0)):
         first, head, slot = tl.cast(task // HV, tl.int64) * count, task % HV, tl.load(Slots + task // HV).to(tl.int64)
         owner, query = slot * HV + head, head // (HV // HK) * DK
+        filled = tl.load(Logged + slot).to(tl.int32)
+        kept = tl.where(filled + count > entries, 0, filled)
         for column in range(0, DV, BV):
             state = load_tile(State + owner * DK * DV + column, DV, DK, DV - column, PK, BV)
-            for entry in range(tl.load(Unapplied + slot).to(tl.int32)):
+            for entry in range(filled):
                 logged = owner * entries + entry
                 old_key = load_row(LogKeys + logged * DK, DK, PK)
                 old_update = load_row(LogUpdates + logged * DV + column, DV - column, BV)
-                state = state * tl.load(LogDecays + logged) + old_key[:, None] * old_update[None, :]
+                state = state * tl.exp(tl.load(LogDecays + logged)) + old_key[:, None] * old_update[None, :]
+            if kept < filled:
+                store_tile(State + owner * DK * DV + column, DV, DK, DV - column, state)
             for token in range(count):
                 row = (first + token) * CHANNELS
                 q, k = load_row(Mixed + row + query, DK, PK), load_row(Mixed + row + HK * DK + query, DK, PK)
                 v = load_row(Mixed + row + 2 * HK * DK + head * DV + column, DV - column, BV)
-                decay, beta = _gates(Gates + (first + token) * gates_stride, ALog, DtBias, head, HV)
+                log_decay, beta = _gates(Gates + (first + token) * gates_stride, ALog, DtBias, head, HV)
+                decay = tl.exp(log_decay)
                 update = (v - tl.sum(state * k[:, None], 0) * decay) * beta
                 state = state * decay + k[:, None] * update[None, :]
                 out = tl.sum(state * q[:, None], 0) * scale
                 store_row(Out + ((first + token) * HV + head) * DV + column, DV - column, out)
-                if token == 0:
-                    store_tile(State + owner * DK * DV + column, DV, DK, DV - column, state)
-                else:
-                    store_row(LogUpdates + (owner * entries + token - 1) * DV + column, DV - column, update)
-        for token in range(1, count):
+                store_row(LogUpdates + (owner * entries + kept + token) * DV + column, DV - column, update)
+        for token in range(count):
             new_key = load_row(Mixed + (first + token) * CHANNELS + HK * DK + query, DK, PK)
-            store_row(LogKeys + (owner * entries + token - 1) * DK, DK, new_key)
+            store_row(LogKeys + (owner * entries + kept + token) * DK, DK, new_key)
             new_decay, _ = _gates(Gates + (first + token) * gates_stride, ALog, DtBias, head, HV)
-            tl.store(LogDecays + owner * entries + token - 1, new_decay)
+            tl.store(LogDecays + owner * entries + kept + token, new_decay)
 
 
 def step(qkv: Tensor, gates: Tensor, params: Params, cache: Params, place: CachePlace, heads: DeltaHeads) -> Tensor:
@@ -105,7 +107,7 @@ def step(qkv: Tensor, gates: Tensor, params: Params, cache: Params, place: Cache
     tasks, log = sequences * value_heads, [cache[name] for name in ("log_keys", "log_updates", "log_decays")]
     launch_tasks(
         step_recur, tasks, mixed, gates, params["a_log"], params["dt_bias"], cache["state"], *log, out, slots,
-        place.unapplied, gates.stride(0), log[0].shape[2], tasks,
+        place.logged, gates.stride(0), log[0].shape[2], tasks,
         scale=key_dim**-0.5, PK=padded(key_dim), BV=min(VALUE_TILE, padded(value_dim)), **sizes,
     )  # fmt: skip
     return out

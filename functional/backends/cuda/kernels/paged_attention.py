@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....ops.cache_place import CachePlace
-from ...triton.gpus import AMPERE, SHARED_MEMORY, gpu_of
+from ...triton.gpus import AMPERE, HOPPER, SHARED_MEMORY, gpu_of
 from ...triton.launch import ASCEND, ceil_div, launch, power_of_two
 from .dependent_launch import admit_next, await_previous, overlapped
 
@@ -33,10 +33,12 @@ def tiles_for(step_rows: int | None, dim: int, dtype: torch.dtype, device: torch
     """`step_rows` are the tokens times the group's heads of a step, and None for a prefill."""
     if ASCEND or dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 0 if step_rows is None else 64)
+    gpu = gpu_of(device)
+    if step_rows is None and gpu.capability == HOPPER:
+        return Tiles(128, 64, 8, 2, 0)
     if step_rows is None:
-        fits = dim <= 128 or gpu_of(device).shared_memory >= SHARED_MEMORY[AMPERE]
-        return Tiles(64, 64 if fits else 32, 4, 2, 0)
-    return Tiles(16 if step_rows <= 16 else 32, 32, 4, 3, 256)
+        return Tiles(64, 64 if dim <= 128 or gpu.shared_memory >= SHARED_MEMORY[AMPERE] else 32, 4, 2, 0)
+    return Tiles(16 if step_rows <= 16 else 32, 32, 4, 2, 256)
 
 
 @triton.jit(do_not_specialize=["table_width", "splits"])

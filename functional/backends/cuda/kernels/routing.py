@@ -32,7 +32,7 @@ def combine_rows(Rows, Slots, Y, count, PICKS: tl.constexpr, D: tl.constexpr, BL
 def _move(kernel: triton.JITFunction, source: Tensor, slots: Tensor, rows: int) -> Tensor:
     (count, picks), width = slots.shape, source.shape[1]
     target = source.new_empty((rows, width))
-    tiles = {"PICKS": picks, "D": width, "BLOCK": min(power_of_two(width), 1024)}
+    tiles = {"PICKS": picks, "D": width, "BLOCK": min(power_of_two(width), 2048)}
     launch(kernel, (programs(count, 1),), source.contiguous(), slots.contiguous(), target, count, **tiles)
     return target
 

@@ -15,6 +15,8 @@ from ....ops.fp8 import BLOCK
 from ...triton.launch import ceil_div, launch, power_of_two
 from .dependent_launch import admit_next, await_previous, is_hopper, overlapped, prefetch
 
+NARROW = 256  # outputs
+
 
 class Tiles(NamedTuple):
     rows: int
@@ -28,11 +30,24 @@ def tiles_for(rows: int, outputs: int, dtype: torch.dtype, fp8: bool) -> Tiles:
     """Timed on an H100 at the 4B's shapes. A wide projection has programs enough, so each can be smaller."""
     if dtype == torch.float32:
         return Tiles(16, 16, 2, 2)
+    if outputs <= NARROW and not fp8:
+        return Tiles(8, 16, 4, 3)
     if outputs <= 8192:
         return Tiles(8, 16, 4, 4 if fp8 else 3) if rows <= 8 else Tiles(16 if rows <= 16 else 32, 32, 4, 3)
     if rows <= 8:
         return Tiles(8, 16, 2, 3 if outputs > 16384 else 4, ahead=2) if fp8 else Tiles(8, 16, 1, 4, ahead=4)
-    return Tiles(128, 64, 0, 3) if fp8 and rows > 64 else Tiles(16 if rows <= 16 else 32, 32, 2, 4)
+    if fp8 and rows > 32:
+        return Tiles(64 if rows <= 64 else 128, 64, 0, 4 if rows <= 64 else 3)
+    return Tiles(16 if rows <= 16 else 32, 32, 2, 4)
+
+
+def expert_tiles(rows: int, experts: int, inputs: int, outputs: int, dtype: torch.dtype, fp8: bool) -> Tiles:
+    """Timed at the 35B-A3B's shapes. Every program must find its rows first, so FP8's are made as wide as fit."""
+    if dtype == torch.float32 or not fp8:
+        return tiles_for(min(ceil_div(rows, experts), 16), outputs, dtype, fp8)
+    if rows > 8 * experts:
+        return Tiles(64, 64, 0, 3)
+    return Tiles(8, 32, 4, 3) if inputs > 512 else Tiles(8, 64, 2, 3)
 
 
 @triton.jit
@@ -78,6 +93,18 @@ def _begin(weight, first_column, outputs, width, COLUMNS: tl.constexpr, AHEAD: t
     admit_next(OVERLAP)
 
 
+@triton.jit
+def _tile_of_expert(counts, tile, EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr, ROWS: tl.constexpr):
+    """A tile's expert, its first row, and where that expert's rows end. Beyond the last tile, there is no expert."""
+    experts = tl.arange(0, EXPERT_TILE)
+    sizes = tl.load(counts + experts, experts < EXPERTS, 0).to(tl.int32)
+    tiles = tl.cdiv(sizes, ROWS)
+    ends = tl.cumsum(tiles, 0)
+    expert = tl.sum((ends <= tile).to(tl.int32))
+    first_row = tile * ROWS + tl.sum(tl.where(ends <= tile, sizes - tiles * ROWS, 0))
+    return expert, first_row, tl.sum(tl.where(ends - tiles <= tile, sizes, 0))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _streamed_matmul(
     x, weight, scale, counts, out, rows, outputs, width,
@@ -89,14 +116,9 @@ def _streamed_matmul(
     first_line = tl.cast(first_column, tl.int64)
     _begin(weight, first_column, outputs, width, COLUMNS, AHEAD, OVERLAP)
     if EXPERTS > 0:
-        # There is a program for each row. The one at the start of a tile of its expert's rows does the whole tile.
-        first_row, experts = tl.program_id(1), tl.arange(0, EXPERT_TILE)
-        sizes = tl.load(counts + experts, experts < EXPERTS, 0).to(tl.int32)
-        before = tl.cumsum(sizes, 0) <= first_row
-        expert, begin = tl.sum(before.to(tl.int32)), tl.sum(tl.where(before, sizes, 0))
-        if (first_row - begin) % ROWS != 0:
+        expert, first_row, end = _tile_of_expert(counts, tl.program_id(1), EXPERTS, EXPERT_TILE, ROWS)
+        if expert >= EXPERTS:
             return
-        end = begin + tl.sum(tl.where(experts == expert, sizes, 0))
         first_line += tl.cast(expert, tl.int64) * outputs
     else:
         first_row, end = tl.program_id(1) * ROWS, rows
@@ -125,22 +147,35 @@ def _streamed_matmul(
 
 @triton.jit(do_not_specialize=["rows"])
 def _tiled_fp8_matmul(
-    x, weight, scale, out, rows, outputs, width,
+    x, weight, scale, counts, out, rows, outputs, width,
+    EXPERTS: tl.constexpr, EXPERT_TILE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STAGES: tl.constexpr, BLOCK: tl.constexpr,
     AHEAD: tl.constexpr, BITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """For dozens of rows, where arithmetic begins to count. Programs that share a weight tile are neighbours."""
-    first_column = tl.program_id(1) * COLUMNS
+    if EXPERTS > 0:
+        tile, first_column = tl.program_id(1), tl.program_id(0) * COLUMNS
+    else:
+        tile, first_column = tl.program_id(0), tl.program_id(1) * COLUMNS
     _begin(weight, first_column, outputs, width, COLUMNS, AHEAD, OVERLAP)
-    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
-    inner, line, is_row, is_column = tl.arange(0, BLOCK), column.to(tl.int64), row < rows, column < outputs
+    column = first_column + tl.arange(0, COLUMNS)
+    inner, line, is_column = tl.arange(0, BLOCK), column.to(tl.int64), column < outputs
+    if EXPERTS > 0:
+        expert, first_row, end = _tile_of_expert(counts, tile, EXPERTS, EXPERT_TILE, ROWS)
+        if expert >= EXPERTS:
+            return
+        line += tl.cast(expert, tl.int64) * outputs
+    else:
+        first_row, end = tile * ROWS, rows
+    row = first_row + tl.arange(0, ROWS)
+    is_row, row = row < end, row.to(tl.int64)
     weights, inputs = weight + line[:, None] * width + inner[None, :], x + row[None, :] * width + inner[:, None]
-    scales, total = scale + line * tl.cdiv(width, BLOCK), tl.zeros((COLUMNS, ROWS), tl.float32)
+    total = tl.zeros((COLUMNS, ROWS), tl.float32)
     for start in tl.range(0, width, BLOCK, num_stages=STAGES):
         is_inner = inner < width - start
         w = tl.load(weights + start, is_column[:, None] & is_inner[None, :], 0)
         a = tl.load(inputs + start, is_row[None, :] & is_inner[:, None], 0.0)
-        factor = tl.load(scales + start // BLOCK, is_column, 0.0).to(tl.float32)
+        factor = tl.load(scale + line * tl.cdiv(width, BLOCK) + start // BLOCK, is_column, 0.0).to(tl.float32)
         total += tl.dot(_widen(w, a.dtype, BITS), a) * factor[:, None]
     target = out + row[None, :] * outputs + column[:, None]
     tl.store(target, total.to(out.dtype.element_ty), is_column[:, None] & is_row[None, :])
@@ -150,22 +185,24 @@ def streamed_matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None, coun
     """[..., in] -> [..., out]. With `counts`, `weight` is [E, out, in], and expert e has the next `counts[e]` rows."""
     (outputs, inputs), rows = weight.shape[-2:], x.shape[:-1].numel()
     experts = 0 if counts is None else len(counts)
-    tiles = tiles_for(min(ceil_div(rows, experts), 16) if experts else rows, outputs, x.dtype, scale is not None)
+    kind = x.dtype, scale is not None
+    tiles = expert_tiles(rows, experts, inputs, outputs, *kind) if experts else tiles_for(rows, outputs, *kind)
     x, weight, out = x.contiguous(), weight.contiguous(), x.new_empty(*x.shape[:-1], outputs)
     if scale is not None:
         weight, scale = weight.view(torch.int8), scale.contiguous()
-    column_tiles, row_tiles = ceil_div(outputs, tiles.columns), ceil_div(rows, tiles.rows)
+    column_tiles = ceil_div(outputs, tiles.columns)
+    row_tiles = min(rows // tiles.rows + experts, rows) if experts else ceil_div(rows, tiles.rows)
     shared = {
         "ROWS": tiles.rows, "COLUMNS": tiles.columns, "STAGES": tiles.stages, "BLOCK": BLOCK,
+        "EXPERTS": experts, "EXPERT_TILE": power_of_two(experts),
         "AHEAD": 0 if experts else tiles.ahead, "BITS": is_hopper(x.device) and x.dtype == torch.bfloat16,
-        "num_warps": tiles.blocks or tiles.columns // 16, **overlapped(x.device),
+        "num_warps": tiles.blocks or 4, **overlapped(x.device),
     }  # fmt: skip
+    arguments = x, weight, scale, counts, out, rows, outputs, inputs
     if tiles.blocks:
-        launch(
-            _streamed_matmul, (column_tiles, rows if experts else row_tiles),
-            x, weight, scale, counts, out, rows, outputs, inputs,
-            EXPERTS=experts, EXPERT_TILE=power_of_two(experts), BLOCKS=tiles.blocks, **shared,
-        )  # fmt: skip
+        launch(_streamed_matmul, (column_tiles, row_tiles), *arguments, BLOCKS=tiles.blocks, **shared)
     else:
-        launch(_tiled_fp8_matmul, (row_tiles, column_tiles), x, weight, scale, out, rows, outputs, inputs, **shared)
+        launch(
+            _tiled_fp8_matmul, (column_tiles, row_tiles) if experts else (row_tiles, column_tiles), *arguments, **shared
+        )
     return out
