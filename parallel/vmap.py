@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..functional import Batch, InputError, pack, tree, unpack
 from ..functional.batches.batch import ID
+from ..functional.core.context import require_unpadded
 from ..functional.core.tree import Tree
 
 
@@ -78,6 +79,7 @@ def per_example(f: Callable[..., Tree], chunk: int | None = None) -> Callable[..
     """
 
     def over_documents(params: Tree, batch: Batch, *args: Any, **kwargs: Any) -> Tree:
+        require_unpadded(batch.context, "parallel.per_example")
         if not batch.context.documents:
             raise InputError("this batch is all padding, so it has no examples")
         columns = {"tokens": batch.tokens, "labels": batch.labels, "per_token": batch.per_token}

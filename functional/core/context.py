@@ -126,6 +126,11 @@ def document_segments(context: Context) -> Sequence[int]:
     return context.documents if context.padding is None else context.document_index.tolist()
 
 
+def real_documents(context: Context) -> Tensor:
+    """[documents] bool: False for the empty ones that `F.pad_batches` has added. The host need not wait for it."""
+    return context.cu_seqlens[context.document_index + 1] > context.cu_seqlens[context.document_index]
+
+
 def longest_segment(context: Context) -> int:
     """A bound on the segments' lengths, for which the host need not wait."""
     return max(context.lengths) if context.padding is None else context.length

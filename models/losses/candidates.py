@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ... import functional as F
+from ...functional.core.context import real_documents
 from ...functional.core.numerics import widen
 from ...functional.ops.linear import Params
 from ..config import Config
@@ -55,7 +56,9 @@ def candidate_loss(
     default this batch is the step. `soft_target_mode_agreement` is how often the target's favourite is the answer.
     """
     logits = candidate_logits(config, params, batch, letters, run=run)
-    shares = 1 / len(targets) if weights is None else weights
+    if (shares := weights) is None:
+        is_real = real_documents(batch.context).to(logits.dtype)
+        shares = is_real / is_real.sum().clamp(min=1)
     ce = (shares * candidate_cross_entropy(logits, targets)).sum()
     agrees = logits.masked_fill(targets < 0, -torch.inf).argmax(-1) == targets.argmax(-1)
     return ce, {"ce": ce, "soft_target_mode_agreement": (shares * agrees).sum()}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ... import functional as F
 from ...functional.batches.batch import IGNORE
+from ...functional.core.context import real_documents
 
 
 class Documents:
@@ -15,6 +16,7 @@ class Documents:
         starts, ends = (context.cu_seqlens[context.document_index + side, None] for side in (0, 1))
         places = torch.arange(batch.tokens.numel(), device=starts.device)
         self.labelled = batch.labels != IGNORE
+        self.is_real = real_documents(context)
         self._inside = (starts <= places) & (places < ends)  # [documents, B * T]
 
     def __len__(self) -> int:

@@ -117,7 +117,7 @@ def policy_loss(
         by_token["kl"] = (_exp(distance) - distance - 1) * _exp(change)
         losses = losses + beta * by_token["kl"]
 
-    count = max(len(documents) if answers is None else answers, 1)
+    count = documents.is_real.sum().clamp(min=1) if answers is None else max(answers, 1)
     if kind in ("grpo", "gspo"):
         loss = (documents.sum(losses * documents.labelled) / lengths).sum() / count
     elif kind == "dr_grpo":

@@ -71,8 +71,11 @@ def preference_loss(
     else:  # an answer that is certain would have infinite odds
         losses = -beta * logsigmoid(_gap(means - (-means.clamp(max=-1e-7).expm1()).log()))
 
-    count = max(len(sums) if pairs is None else pairs, 1)
-    labels = documents.sum(documents.labelled)[::2].sum().clamp(min=1) if chosen_tokens is None else chosen_tokens
+    is_pair = documents.is_real[::2]
+    if pairs is None or chosen_tokens is None:
+        count, labels = (x.sum().clamp(min=1) for x in (is_pair, documents.sum(documents.labelled)[::2]))
+    else:
+        count, labels = (losses.new_full((), max(x, 1)) for x in (pairs, chosen_tokens))
     sft = -documents.sum(logprobs)[::2].sum() / labels
     rewards = beta * (sums if kind in WITH_REFERENCE else means).detach()
     by_pair = {
@@ -82,7 +85,7 @@ def preference_loss(
         "rejected_reward": rewards[:, 1],
     }
     metrics = {name: values.sum() / count for name, values in by_pair.items()}
-    return losses.sum() / count + sft_weight * sft, metrics | {"sft": sft.detach()}
+    return (losses * is_pair).sum() / count + sft_weight * sft, metrics | {"sft": sft.detach()}
 
 
 def _gap(sides: Tensor) -> Tensor:

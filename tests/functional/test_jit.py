@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from deltafold import functional as F
-from deltafold import models, runtime
+from deltafold import models, parallel, runtime
 from deltafold.functional import graphs
 from deltafold.functional.core.capture import DeviceKey
 from deltafold.functional.core.dispatch import say_once
@@ -84,9 +84,49 @@ def test_padded_questions_keep_their_loss(both_ways):
     F.testing.assert_close(got, expected, 1e-5)
 
 
+def preference(config, params, batch, **options):
+    reference = batch.per_token["scores"] if options["kind"] in ("dpo", "ipo") else None
+    return models.preference_loss(config, params, batch, reference, sft_weight=0.5, **options)
+
+
+def policy(config, params, batch, **options):
+    advantages, old = batch.per_document["advantages"], batch.per_token["scores"]
+    return models.policy_loss(config, params, batch, advantages, old=old, max_new_tokens=9, **options)
+
+
+def questions(config, params, batch):
+    return candidate_loss(config, params, batch, torch.tensor([65, 66]), batch.per_document["targets"])
+
+
+LOSSES_BY_DOCUMENT = {
+    **{kind: partial(preference, kind=kind) for kind in ("dpo", "ipo", "simpo", "orpo")},
+    "dpo in a larger step": partial(preference, kind="dpo", pairs=5, chosen_tokens=70),
+    **{kind: partial(policy, kind=kind) for kind in ("dapo", "grpo", "dr_grpo", "gspo", "cispo")},
+    "questions": questions,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES_BY_DOCUMENT)
+def test_the_empty_documents_of_padding_count_in_no_mean_over_documents(name):
+    ckpt, documents = random_model(), [words(seed, length) for seed, length in enumerate([9, 14, 11, 6])]
+    batch = F.pack(
+        documents,
+        24,
+        per_token={"scores": [torch.full((len(ids),), -5.5) for ids in documents]},
+        per_document={"advantages": [1.0, -1.0, 0.5, -0.25], "targets": [[0.3, 0.7], [0.9, 0.1]] * 2},
+    )
+    grad_fn = partial(F.value_and_grad(partial(LOSSES_BY_DOCUMENT[name], ckpt.config), has_aux=True), ckpt.params)
+    F.testing.assert_close(grad_fn(*F.pad_batches([batch])), grad_fn(batch), 1e-5)
+
+
 def test_padding_comes_last():
     (padded,) = F.pad_batches([random_batch(0)])
-    for later in partial(F.split, padded, 2), partial(F.normalize, [padded]), partial(F.pad_batches, [padded]):
+    for later in (
+        partial(F.split, padded, 2),
+        partial(F.normalize, [padded]),
+        partial(F.pad_batches, [padded]),
+        partial(parallel.per_example(lambda params, batch: batch.weights.sum()), {}, padded),
+    ):
         with pytest.raises(F.InputError, match="Pad last"):
             later()
 
