@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core import tree
+from ..core.compat import transforming
 from ..core.context import Context
 from ..core.errors import InputError
 from ..core.tree import Tree
@@ -163,8 +164,10 @@ def _lay_out(by_document: Sequence[Any], name: str, batch: Batch) -> Tensor:
 
 
 def _as_ids(values: Any, name: str) -> np.ndarray:
+    if isinstance(values, Tensor):
+        values = values.tolist() if transforming() else values.cpu()  # NumPy cannot read a tensor under a transform
     try:
-        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+        array = np.asarray(values)
     except ValueError:  # nested to uneven depths
         array = np.asarray(None)
     if array.ndim == 1 and not array.size:
@@ -212,7 +215,9 @@ def _assemble(
 def _with_media(batch: Batch, documents: list[np.ndarray], media: MediaLists) -> Batch:
     if not isinstance(media, list | tuple) or len(media) != len(documents):
         raise InputError(f"`media` must hold a list of items for each of the {len(documents)} documents")
-    rope, placed = np.tile(batch.context.positions.flatten().numpy(), (3, 1)), {}
+    # These are `context.positions`, which NumPy could not read under a transform.
+    offsets = np.concatenate([np.arange(length, dtype=np.int32) for length in batch.context.lengths])
+    rope, placed = np.tile(offsets, (3, 1)), {}
     for number, (ids, items, (start, end)) in enumerate(zip(documents, media, batch.context.spans, strict=True)):
         if indices := locate(ids, items, f"document {number}"):
             rope[:, start:end], _ = rotary_positions(len(ids), items, indices)

@@ -33,9 +33,15 @@ class Documents:
     def at_labels(self, values: Tensor, name: str) -> Tensor:
         """A caller's constant `values` [B, T], with 0 where there is no label."""
         if not isinstance(values, Tensor) or values.shape != self.labelled.shape:
-            found = tuple(values.shape) if isinstance(values, Tensor) else f"a {type(values).__name__}"
-            raise F.InputError(f"`{name}` must be {tuple(self.labelled.shape)}, like the batch's tokens, not {found}")
+            raise F.InputError(
+                f"`{name}` must be {tuple(self.labelled.shape)}, like the batch's tokens, not {shape_of(values)}"
+            )
         return torch.where(self.labelled, values.detach(), 0)
+
+
+def shape_of(values: object) -> str:
+    """What a message calls an argument that should have been a tensor of another shape."""
+    return str(tuple(values.shape)) if isinstance(values, Tensor) else f"a {type(values).__name__}"
 
 
 def check_kind(kind: str, kinds: tuple[str, ...]) -> None:

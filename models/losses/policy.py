@@ -10,7 +10,7 @@ from ...functional.ops.losses import linear_divergence
 from ..config import Config
 from ..layers.moe import unrouted
 from ..transformer import head, hidden
-from .documents import Documents, check_kind
+from .documents import Documents, check_kind, shape_of
 from .language_model import Supervised, tempered, token_logprobs
 
 # Each loss's usual (low, high): ratios are clipped to [1 - low, 1 + high], and by cispo only to at most `high`.
@@ -24,8 +24,8 @@ def group_advantages(rewards: Tensor, scale: str = "group") -> Tensor:
 
     NaN stands for an answer that has no reward. It is left out of the statistics, and its advantage is 0.
     """
-    if scale not in SCALES or rewards.ndim != 2:
-        raise F.InputError(f"group_advantages takes rewards [groups, G], and a scale among: {', '.join(SCALES)}.")
+    if scale not in SCALES or not isinstance(rewards, Tensor) or rewards.ndim != 2:
+        raise F.InputError(f"group_advantages takes a tensor [groups, G], and a scale among: {', '.join(SCALES)}.")
     rewards = widen(rewards)
     centred = _centred(rewards)
     if scale == "none":
@@ -86,8 +86,14 @@ def policy_loss(
     """
     check_kind(kind, tuple(CLIPS))
     documents = Documents(batch)
-    if advantages.shape != (len(documents),):
-        raise F.InputError(f"`advantages` must be ({len(documents)},), one a document, not {tuple(advantages.shape)}")
+    if not isinstance(advantages, Tensor) or advantages.shape != (len(documents),):
+        raise F.InputError(
+            f"`advantages` must be a tensor of {len(documents)}, one a document, not {shape_of(advantages)}"
+        )
+    if clip is not None and not (isinstance(clip, tuple | list) and len(clip) == 2 and min(clip) >= 0):
+        raise F.InputError(f"`clip` must be two numbers of at least 0, such as {CLIPS[kind]}, not {clip!r}")
+    if not beta >= 0:
+        raise F.InputError(f"beta must be at least 0, not {beta}")
     if beta and reference is None:
         raise F.InputError("a KL term needs the `reference` model's log-probabilities")
     if kind == "dr_grpo" and not max_new_tokens:
