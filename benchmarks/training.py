@@ -158,19 +158,8 @@ def options(name: str, *variants: dict[str, Any]) -> None:
         time_steps(f"{name} {label}", stepper_for(name, **changes), random_batches(WORKLOADS[name].rows, steps=7))
 
 
-def wider_models() -> None:
-    loads = {"qwen3.5-2b": (0, random_documents(2, 8192, 2500)), "qwen3.5-9b": (16, random_batches(2))}
-    for preset, (rank, batches) in loads.items():
-        settings = settings_with(lora_rank=rank, batch=2)
-        stepper = Stepper(models.preset(preset), settings)
-        for batch in batches:  # cuDNN plans for each new length
-            stepper.step(batch).wait()
-        time_steps(preset, stepper, batches)
-        del stepper
-
-
 def fp8_matmuls(listed: int) -> None:
-    """The workloads and the wider models, without and with FP8 matmuls."""
+    """The workloads, the 9B and the 2B, without and with FP8 matmuls."""
     loads = {name: (each.config, each.lora_rank, random_batches(each.rows)) for name, each in WORKLOADS.items()}
     loads["lora-9b"] = models.preset("qwen3.5-9b"), 16, random_batches(2)
     loads["train-2b"] = models.preset("qwen3.5-2b"), 0, random_documents(2, 8192, 2500)
@@ -245,7 +234,7 @@ def padded_experts() -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    names = "a workload, images, mixer, experts, options, mixed, remat, dropout, default, wider, fp8, attention"
+    names = "a workload, images, mixer, experts, options, mixed, remat, dropout, default, fp8, attention"
     parser.add_argument("parts", nargs="*", help=names)
     parser.add_argument("--chats", type=Path, help="the output of `deltafold data FILE --json`")
     parser.add_argument("--profile", action="store_true", help="list each workload's longest kernels")
@@ -260,7 +249,6 @@ def main() -> int:
         "remat": recomputed_lora,
         "dropout": partial(options, "lora-4b", {"lora_rank": 64, "lora_dropout": 0.05}),
         "default": lambda: [default_step(*model, args.chats) for model in DEFAULT_LORA_RANKS.items()],
-        "wider": wider_models,
         "fp8": partial(fp8_matmuls, 45 * args.profile),
         "attention": packed_attention,
     }

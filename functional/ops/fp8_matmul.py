@@ -22,7 +22,8 @@ MULTIPLE = 16
 
 def gains(outputs: int, inputs: int) -> bool:
     """Whether a projection of this shape runs in FP8. One that does not is logged once."""
-    if outputs * inputs >= LEAST_GAINFUL_WIDTH * (outputs + inputs) and not outputs % MULTIPLE + inputs % MULTIPLE:
+    is_aligned = outputs % MULTIPLE == 0 and inputs % MULTIPLE == 0
+    if is_aligned and outputs * inputs >= LEAST_GAINFUL_WIDTH * (outputs + inputs):
         return True
     say_once(
         f"projections of {inputs:,} inputs and {outputs:,} outputs would not gain from FP8, and do not use it",

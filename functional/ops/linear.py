@@ -26,15 +26,8 @@ from . import fp8_matmul
 from .lora import LowRank, add_low_rank
 from .weight_formats import Params, dense_weight
 
-__all__ = [
-    "Around",
-    "LowRank",
-    "Params",
-    "check_ids",
-    "embed",
-    "linear",
-    "matmul",
-]  # pickled adapters look for LowRank here
+# Pickled adapters look for LowRank here.
+__all__ = ["Around", "LowRank", "Params", "check_ids", "embed", "linear", "matmul"]
 
 
 @tree.static
@@ -53,9 +46,8 @@ _KEYS = {"weight", "scale", "format", "bias", "lora", "stacked", "exchange"}
 
 def linear(params: Params, x: Tensor, *, run: Run = Run()) -> Tensor:
     """`x @ weight.T`, with whatever else `params` holds: [..., in] -> [..., out]."""
-    if len(params) == 1 and not (
-        run.decoding or run.matmul
-    ):  # no back end beats torch here, and compilers can follow it
+    # No back end beats torch on a plain weight, and compilers can follow this path.
+    if len(params) == 1 and not (run.decoding or run.matmul):
         return torch.nn.functional.linear(x, params["weight"])
     if not params.keys() <= _KEYS:
         _warn_of_misspelt(tuple(params))

@@ -10,7 +10,8 @@ from ..core.numerics import scramble, widen
 from ..core.run import Run
 
 TOKEN, DRAFT, VERDICT = range(3)  # the independent random keys of each position
-COLDEST, TRACE = 1e-30, 1e-20
+COLDEST = 1e-30  # the lowest temperature, which stands in for 0 as a divisor
+TRACE = 1e-20  # a share of the probability that is too small to be drawn unless nothing else is left
 
 
 class Distribution(NamedTuple):
@@ -44,6 +45,11 @@ class Sampling(NamedTuple):
     min_p: Tensor
     candidates: int | None = None  # no sequence keeps more tokens, unless it has neither top-k nor top-p
 
+    def of(self, rows: slice) -> "Sampling":
+        """The settings of some of the sequences."""
+        seed, temperature, top_k, top_p, min_p, candidates = self
+        return Sampling(seed[rows], temperature[rows], top_k[rows], top_p[rows], min_p[rows], candidates)
+
     def keys(self, positions: Tensor, run: Run = Run()) -> Tensor:
         """[n, T, 3] int32, for the tokens that follow `positions` [n, T]."""
         return position_keys(self.seed, positions, 3, run=run)
@@ -58,6 +64,11 @@ class Adjustments(NamedTuple):
     frequency: Tensor
     counts: Tensor  # [all slots, V] int32: twice the times that a token was generated, plus 1 if the prompt has it
     masks: Tensor | None  # [all slots, K + 1, V / 32] int32: token t is allowed if bit t % 32 of word t // 32 is set
+
+    def of(self, rows: slice) -> "Adjustments":
+        """Those of some of the sequences. The tables stay whole."""
+        slots, repetition, presence, frequency, counts, masks = self
+        return Adjustments(slots[rows], repetition[rows], presence[rows], frequency[rows], counts, masks)
 
 
 @operator()

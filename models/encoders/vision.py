@@ -65,7 +65,7 @@ def encode(sizes: Vision, params: Params, slices: Sequence[F.Media], run: F.Run)
 
     context = segments([item.token_count * per_token for item in slices], table.device, bidirectional=True)
     shape = (context.rows, context.length, -1)
-    # Half of a head's channel pairs turn with the patch's row, and half with its column.
+    # Half of a head's channel pairs rotate with the patch's row, and half with its column.
     angles = F.rotary_angles(
         torch.cat(coordinates), sizes.hidden_size // sizes.heads // 2, ROPE_THETA, dtype=table.dtype
     )

@@ -79,7 +79,7 @@ def read(name: str, settings: Mapping[str, Any], text: Json, decoder: Config) ->
 
 
 def _check_axes(rope: Json, frequencies: int) -> None:
-    """Text cannot show how the frequencies are dealt to the three axes, but images do. Ours go round in turn."""
+    """Refuse any M-RoPE but the interleaved one, in which frequency j follows axis j % 3. Only media can tell."""
     choice(rope, "mrope_interleaved", (True,))
     counts = rope.get("mrope_section")
     match counts:

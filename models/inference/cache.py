@@ -71,9 +71,8 @@ def init_cache(
     sizes = CacheSizes(sequences, sequences * width if pages is None else pages, page_size, drafts, dtype)
     cache = empty_cache(config, params, sizes, width, run)
     if pages is None:
-        cache["table"] += torch.arange(sequences * width, dtype=torch.int32, device=cache["table"].device).view(
-            -1, width
-        )
+        in_order = torch.arange(sequences * width, dtype=torch.int32, device=cache["table"].device)
+        cache["table"] += in_order.view(sequences, width)
     return cache
 
 
@@ -247,9 +246,8 @@ def prefill(
     prompts = _with_media(config, params, documents, media)
     pieces = pieces.to(cache["table"].device)
     if "offsets" in cache:
-        added = send(
-            torch.tensor([prompt.media.offset if prompt.media else 0 for prompt in prompts]), pieces.slots.device
-        )
+        offsets = [prompt.media.offset if prompt.media else 0 for prompt in prompts]
+        added = send(torch.tensor(offsets), pieces.slots.device)
         cache["offsets"].index_copy_(0, pieces.slots, cache["offsets"][pieces.slots] * resume + added)
     with full_precision(pieces.tokens.device):  # the cache has the parameters' dtype
         vectors = merged(config, params, prompts, run)

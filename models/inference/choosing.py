@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -74,10 +74,11 @@ class Chooser:
             counts.view(-1).index_add_(0, cells.flatten(), 2 * (tokens >= 0).int().flatten())
 
     def _of(self, rows: slice) -> "Chooser":
-        def cut(settings: Any, count: int) -> Any:
-            return settings and type(settings)(*(field[rows] for field in settings[:count]), *settings[count:])
-
-        return dataclasses.replace(self, sampling=cut(self.sampling, 5), adjustments=cut(self.adjustments, 4))
+        return dataclasses.replace(
+            self,
+            sampling=self.sampling and self.sampling.of(rows),
+            adjustments=self.adjustments and self.adjustments.of(rows),
+        )
 
     def _scores(self, logits: Tensor, drafts: Tensor, depth: int) -> Tensor:
         if self.banned is not None:
@@ -98,10 +99,8 @@ class Chooser:
         has_drafts = drafts.shape[1] > 0
         accepted = ops.count_leading(tokens[:, :-1] == drafts) if has_drafts else tokens[:, :0].flatten()
         if self.sampling is not None:
-            wanted, keys = (
-                ops.distribution(scores, self.sampling, run=self.run),
-                self.sampling.keys(positions, self.run),
-            )
+            wanted = ops.distribution(scores, self.sampling, run=self.run)
+            keys = self.sampling.keys(positions, self.run)
             samples = self.sampling.temperature > 0
             if proposal.source is None:
                 drawn = ops.sample(keys[..., TOKEN], wanted, run=self.run)

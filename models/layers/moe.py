@@ -18,9 +18,8 @@ from ..config import CacheSizes, Config, Layer, Paged
 from .mlp import MLP, mlp_spec
 from .specs import projection
 
-ROUTES = (
-    "routes"  # in `Batch.per_token`: [B, T, layers with experts, k], the experts to use in place of the routers' choice
-)
+# In `Batch.per_token`: [B, T, layers with experts, k], the experts to use in place of the routers' choice.
+ROUTES = "routes"
 
 
 class _RouterOptions(Protocol):

@@ -13,7 +13,7 @@ def _forget_the_gpu():
         gpu_of,
         delta_rule._kind,
         delta_tiles._layout,
-        dependent_launch.is_hopper,
+        dependent_launch.takes_hopper_ptx,
         hopper_matmul.dtypes_served,
     ):
         cached.cache_clear()

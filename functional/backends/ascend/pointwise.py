@@ -1,4 +1,4 @@
-"""Norms, rotary positions and SwiGLU. They are our own kernels wherever torch_npu's would need casts round them."""
+"""Norms, rotary positions and SwiGLU. They are our own kernels wherever torch_npu's would need casts around them."""
 
 from collections.abc import Callable
 from typing import Any

@@ -14,7 +14,7 @@ from ..triton.matmuls import Matmuls, Weight
 from .kernels import float8
 
 Cast = tuple[Tensor, Tensor]  # codes and their scales
-LowRank = tuple[Tensor, Tensor] | None
+Factors = tuple[Tensor, Tensor] | None  # `thin` [N, r] and `wide` [M, r], whose product is added
 
 
 class Fp8Matmuls(Matmuls):
@@ -27,16 +27,15 @@ class Fp8Matmuls(Matmuls):
     def adds_low_rank(self, weight: Weight, rank: int) -> bool:
         return self.in_fp8(weight) and _gains_from_adding(rank, *weight.shape)
 
-    def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None, low_rank: LowRank = None) -> Tensor:
+    def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None, low_rank: Factors = None) -> Tensor:
         if not (self.in_fp8(weight) and x.numel()):
             return super().forward(x, weight, add_to)
         require_fp8_matmuls(x.device)
-        rows = x.reshape(-1, x.shape[-1])
-        return _product(float8.cast_rows(rows), _by_row(weight, x.dtype), x.dtype, add_to, low_rank).view(
-            *x.shape[:-1], -1
-        )
+        rows = float8.cast_rows(x.reshape(-1, x.shape[-1]))
+        y = _product(rows, _by_row(weight, x.dtype), x.dtype, add_to, low_rank)
+        return y.view(*x.shape[:-1], -1)
 
-    def input_grad(self, dy: Tensor, weight: Weight, add_to: Tensor | None = None, low_rank: LowRank = None) -> Tensor:
+    def input_grad(self, dy: Tensor, weight: Weight, add_to: Tensor | None = None, low_rank: Factors = None) -> Tensor:
         if not (self.in_fp8(weight) and dy.numel()):
             return super().input_grad(dy, weight, add_to)
         is_held = weight.held_as is FP8
@@ -82,7 +81,7 @@ def _by_row(weight: Weight, dtype: torch.dtype) -> Cast:
     return float8.cast_rows(weight.held if weight.held_as is PLAIN else weight.dense(dtype))
 
 
-def _product(x: Cast, weight: Cast, dtype: torch.dtype, add_to: Tensor | None, low_rank: LowRank) -> Tensor:
+def _product(x: Cast, weight: Cast, dtype: torch.dtype, add_to: Tensor | None, low_rank: Factors) -> Tensor:
     rows, columns = len(x[0]), len(weight[0])
     if gpu_of(x[0].device).capability == HOPPER and dtype.itemsize == 2:
         out = x[0].new_empty((rows, columns), dtype=dtype) if add_to is None else add_to

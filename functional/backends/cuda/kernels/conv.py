@@ -125,18 +125,9 @@ def _plan(x: Tensor, weight: Tensor, norm_dim: int | None, tuned: dict[str, int]
     count, channels = x.shape
     dim = norm_dim or min(power_of_two(channels), 128)
     walk = {**tuned, "ROWS": 32, "STEPS": 4} if INTERPRETED else tuned  # the interpreter pays for steps, not for rows
-    shape = {
-        "CHANNELS": channels,
-        "D": dim,
-        "WIDTH": weight.shape[1],
-        "NORM": bool(norm_dim),
-        "BLOCK": power_of_two(dim),
-    }
-    return (
-        ceil_div(count, walk["ROWS"] * walk["STEPS"]),
-        ceil_div(channels, dim),
-        {**shape, **walk, "NORM": bool(norm_dim)},
-    )
+    shape = {"CHANNELS": channels, "D": dim, "WIDTH": weight.shape[1], "BLOCK": power_of_two(dim)}
+    tiles, heads = ceil_div(count, walk["ROWS"] * walk["STEPS"]), ceil_div(channels, dim)
+    return tiles, heads, {**shape, **walk, "NORM": bool(norm_dim)}
 
 
 def forward(x: Tensor, weight: Tensor, positions: Tensor, norm_dim: int | None = None) -> Tensor:

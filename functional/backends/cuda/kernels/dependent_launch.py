@@ -15,14 +15,14 @@ from ...triton.launch import ASCEND, INTERPRETED
 
 
 @cache
-def is_hopper(device: torch.device) -> bool:
+def takes_hopper_ptx(device: torch.device) -> bool:
     """Whether kernels for `device` may hold the PTX of compute capability 9.0."""
     return not (ASCEND or INTERPRETED) and gpu_of(device).capability >= HOPPER
 
 
 def overlapped(device: torch.device, wanted: bool = True) -> dict[str, bool]:
     """The launch constants of a kernel with an `OVERLAP` parameter."""
-    return {"OVERLAP": True, "launch_pdl": True} if wanted and is_hopper(device) else {"OVERLAP": False}
+    return {"OVERLAP": True, "launch_pdl": True} if wanted and takes_hopper_ptx(device) else {"OVERLAP": False}
 
 
 @triton.jit

@@ -13,14 +13,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...triton.gpus import HOPPER, gpu_of
 from ...triton.tiling import ALIGNMENT, whole_units
-from .dependent_launch import is_hopper
+from .dependent_launch import takes_hopper_ptx
 
 DEPTH = 64  # of one step along the summed axis
 
 
 @cache
 def dtypes_served(device: torch.device) -> tuple[torch.dtype, ...]:
-    tuned = is_hopper(device) and gpu_of(device).capability == HOPPER
+    tuned = takes_hopper_ptx(device) and gpu_of(device).capability == HOPPER
     return (torch.bfloat16,) if tuned else ()
 
 

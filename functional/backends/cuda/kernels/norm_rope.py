@@ -26,7 +26,7 @@ def _halves(First, Second, live, cols, HALF: tl.constexpr):
 
 @triton.jit
 def _partners(At, live, cols, HALF: tl.constexpr):
-    """For each channel, the one that it turns with."""
+    """For each channel, the one that it rotates with."""
     Earlier = At - tl.minimum(cols, HALF) if ON_ASCEND else At - HALF  # it refuses a fixed negative offset
     above, below = _halves(At + HALF, Earlier, live, cols, HALF)
     return above + below

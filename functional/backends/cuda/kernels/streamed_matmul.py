@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....ops.fp8 import BLOCK
 from ...triton.launch import ceil_div, launch, power_of_two
-from .dependent_launch import admit_next, await_previous, is_hopper, overlapped, prefetch
+from .dependent_launch import admit_next, await_previous, overlapped, prefetch, takes_hopper_ptx
 
 NARROW = 256  # outputs
 
@@ -195,7 +195,7 @@ def streamed_matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None, coun
     shared = {
         "ROWS": tiles.rows, "COLUMNS": tiles.columns, "STAGES": tiles.stages, "BLOCK": BLOCK,
         "EXPERTS": experts, "EXPERT_TILE": power_of_two(experts),
-        "AHEAD": 0 if experts else tiles.ahead, "BITS": is_hopper(x.device) and x.dtype == torch.bfloat16,
+        "AHEAD": 0 if experts else tiles.ahead, "BITS": takes_hopper_ptx(x.device) and x.dtype == torch.bfloat16,
         "num_warps": tiles.blocks or 4, **overlapped(x.device),
     }  # fmt: skip
     arguments = x, weight, scale, counts, out, rows, outputs, inputs
