@@ -140,16 +140,17 @@ class StoredTensors:
         yield stored_names.scale_name(name), narrow if torch.equal(narrow.float(), scales) else scales
 
     def _carried(self, written: set[str]) -> Named:
-        """Vision and time-series tensors, and MTP heads that the parameters lack, byte for byte."""
+        """The source's encoders and MTP heads that the parameters lack, and its unknown tensors, byte for byte."""
         tensors = self._source.tensors
         for name, stored in tensors.items():
+            weight = name.removesuffix("_scale_inv")  # a scale shares the fate of its weight
             ours = stored_names.in_backbone(name) or (stored_names.in_mtp(name) and self._config.mtp_blocks)
-            if name in written or (ours and not name.endswith("inv_freq")):
+            if weight in written or (ours and not name.endswith("inv_freq")):
                 continue
             scale = tensors.get(stored_names.scale_name(name))
             if scale and not self.fp8:
                 yield stored.name, self._expanded(stored, scale)
-            elif self.fp8 or not (name.endswith("_scale_inv") and name.removesuffix("_scale_inv") in tensors):
+            elif self.fp8 or weight == name or weight not in tensors:
                 yield stored.name, self._read(stored).clone()
 
     @cached_property

@@ -99,9 +99,12 @@ def load(
     if plan:
         plan.include(F.tree.merge(reader.spec, models.lora.spec_of(found.config, adapter_params)))
         adapter_params = parallel.shard(plan, adapter_params)
-    params = F.tree.map_with_path(place, reader.spec)
-    params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), adapter_params))
-    return Checkpoint(found.config, params, found.tokenizer, found)
+    return _assembled(found, F.tree.map_with_path(place, reader.spec), adapter_params, device)
+
+
+def _assembled(source: Source, base: Params, adapter: Params, device: torch.device | str) -> Checkpoint:
+    params = models.lora.attach(base, F.tree.map(lambda leaf: leaf.to(device), adapter))
+    return Checkpoint(source.config, params, source.tokenizer, source)
 
 
 def _encoder_names(encoders: bool | Collection[str], source: Source) -> Collection[str]:
@@ -140,9 +143,7 @@ def load_unread(found: Source, device: torch.device | str, adapter: Location | N
     def place(path: str, param: F.Param) -> Unread:
         return Unread(param.shape, reader.dtype(path), lambda: reader.read(path).to(device))
 
-    params = F.tree.map_with_path(place, reader.spec)
-    params = models.lora.attach(params, F.tree.map(lambda leaf: leaf.to(device), adapter_params))
-    return Checkpoint(found.config, params, found.tokenizer, found)
+    return _assembled(found, F.tree.map_with_path(place, reader.spec), adapter_params, device)
 
 
 def fp8_serves(device: torch.device | str) -> bool:

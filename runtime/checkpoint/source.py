@@ -55,7 +55,7 @@ class Source:
     revision: str | None = None  # that snapshot's commit; on ModelScope, the branch, tag or commit that was asked for
     # It knows every encoder that is stored. `config` has only those that are to be loaded.
     processor: Processor = field(default=Processor(), repr=False)
-    own_encoders: tuple[str, ...] = field(default=(), repr=False)  # of a preset or a config: those that it always has
+    own_encoders: tuple[str, ...] = field(default=(), repr=False)  # those that it always has, if it has no folder
 
     @classmethod
     def in_memory(cls, config: models.Config, tokenizer: Tokenizer | None = None, seed: int | None = None) -> "Source":
@@ -276,6 +276,7 @@ def origin(name: str, source: Source, heads: int, mesh: parallel.Mesh | None = N
         "fingerprint": fingerprint(source, mesh),
         "mtp_heads": heads,
         "template": source.tokenizer and source.tokenizer.given_template,
+        "encoders": " ".join(source.config.encoders),
     }
 
 
@@ -300,7 +301,9 @@ def _describe_trained(folder: Path, weights: bool) -> Source:
     if (folder / ADAPTER_CONFIG).exists():
         return dataclasses.replace(source, adapter_folder=folder)
     trained = {path.removeprefix("params."): stored for path in stored.tensors if path.startswith("params.")}
-    source = dataclasses.replace(source, name=str(folder), trained={**base.trained, **trained})
+    # A preset has no files from which to copy the frozen encoders that the run used.
+    encoders = tuple(dict.fromkeys([*base.own_encoders, *str(began.get("encoders", "")).split()]))
+    source = dataclasses.replace(source, name=str(folder), trained={**base.trained, **trained}, own_encoders=encoders)
     return source.with_encoders(source.unstored_encoders)
 
 

@@ -20,7 +20,7 @@ _SAMPLE_BYTES = 512
 
 
 def read_origin(state: StoredState) -> dict[str, Any]:
-    """What the checkpoint keeps under the key `origin`, to find the frozen part of its model again."""
+    """The values that `source.origin` gave when the checkpoint was saved."""
     origin = {path.removeprefix("origin."): value for path, value in state.values.items()}
     if not origin.keys() >= {"model", "seed", "fingerprint", "mtp_heads", "template"}:
         raise InputError(f"{state.folder} is a saved state, but no run's checkpoint. Read it with runtime.load_state.")
