@@ -70,11 +70,13 @@ def _bytes(text: str | None) -> float | None:
 
 def _facts(estimate: "Estimate", room: float | None) -> dict[str, Any]:
     settings = estimate.settings
-    options = [f"--mesh {estimate.layout}", *(["--remat"] if settings.remat else [])]
+    options = [f"--mesh {estimate.layout}", *settings.given("remat")]
+    if settings.given("sync"):
+        options.append(f"--sync {settings.sync}")
     return {
         "mesh": str(estimate.layout),
         "devices": estimate.layout.ranks,
-        "options": " ".join(options + [f"--sync {settings.sync}"] * bool(settings.given("sync"))),
+        "options": " ".join(options),
         "step_tokens": estimate.step_tokens,
         "peak_gib": estimate.peak / GIB,
         **({} if room is None else {"fits": estimate.fits(room)}),

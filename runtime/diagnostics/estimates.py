@@ -1,7 +1,9 @@
 """The memory and traffic of one rank of a training run, from shapes alone; and the meshes that would fit.
 
 Weights, gradients and optimizer state come from the placements that a real run uses. Activations are those that the
-fused operators keep; the reference operators keep several times as much.
+fused operators keep; the reference operators keep several times as much. Encoders' activations are not counted, nor is
+the cache of a sampler, which shrinks to the memory that is free. Traffic is that of one update, without any sampling or
+scoring before it.
 """
 
 import dataclasses
@@ -40,12 +42,12 @@ class _Leaf(NamedTuple):
 
 
 class _Unit(NamedTuple):
-    """A rank's part of `alike` layers of one kind, or of the embedding or LM head. Sizes are one's bytes."""
+    """A rank's part of a layer, the embedding, the LM head or an encoder. Sizes are the bytes of one copy."""
 
     name: str
-    alike: int
+    copies: int  # the layers of this kind
     weights: float
-    state: float
+    state: float  # the optimizer's
     gathered: float  # the sharded leaves, whole
     shard_grads: float  # in their weights' dtype
     whole_grads: float  # those of the sharded leaves, before they are scattered
@@ -83,12 +85,21 @@ def _tokens(settings: Resolved) -> int:
     return settings.batch * settings.seq_len * (2 if settings.preference_loss else settings.group or 1)
 
 
+def _on_npu(settings: Resolved) -> bool:
+    return str(settings.device).startswith("npu")
+
+
+def _quantizes(settings: Resolved) -> bool:
+    """Whether `--dtype float8` holds frozen weights in FP8. An NPU expands them."""
+    return settings.dtype == "float8" and not _on_npu(settings)
+
+
 def _teacher_bytes(settings: Resolved) -> int:
     """Each rank holds the teacher whole, without its MTP heads."""
     if settings.teacher is None:
         return 0
     config = describe(settings.teacher, weights=False).config.with_mtp_heads(0)
-    spec = models.fp8.spec(config, models.fp8.chosen_on_loading(config) if settings.dtype == "float8" else ())
+    spec = models.fp8.spec(config, models.fp8.chosen_on_loading(config) if _quantizes(settings) else ())
     dtype = compute_dtype(settings)
     return sum(math.prod(param.shape) * (param.dtype or dtype).itemsize for param in F.tree.leaves(spec))
 
@@ -97,10 +108,15 @@ class Estimator:
     """For one model and one kind of training. `settings` have their defaults filled in."""
 
     def __init__(self, source: Source, settings: Resolved) -> None:
-        self.config, self.settings = config_with_heads(source.config, settings), settings
-        self.width, self.depth = compute_dtype(settings).itemsize, settings.mtp_depth
-        self._is_fp8, self._teacher_bytes = source.fp8, _teacher_bytes(settings)
-        self.on_npu = str(settings.device).startswith("npu")
+        self.on_npu = _on_npu(settings)
+        if self.on_npu and settings.matmul:
+            raise F.InputError("--matmul float8 needs an NVIDIA GPU, and the plan is for an NPU. Leave it out.")
+        self.config = config_with_heads(source.config, settings)
+        self.settings = settings
+        self.itemsize = compute_dtype(settings).itemsize
+        self.depth = settings.mtp_depth
+        self._is_fp8 = source.fp8
+        self._teacher_bytes = _teacher_bytes(settings)
         self.adapter = adapter_spec(source.config, settings)
         self._trained = trained_leaves(source.config, settings, self.adapter)
         by_unit: dict[str, list[_Leaf]] = {}
@@ -115,21 +131,24 @@ class Estimator:
         self.leaves = {name: by_unit[name] for name in self.counts}
         self.trainable = sum(math.prod(leaf.param.shape) for unit in by_unit.values() for leaf in unit if leaf.trains)
         self.adapts_experts = any(".experts." in path for path in F.tree.paths(self.adapter))
-        self.projections = {
-            layer: [held["weight"] for held in projections(layer.spec(self.config.for_layer(layer))).values()]
-            for layer in {layer for block in (*self.config.blocks, *self.config.mtp_blocks) for layer in block}
-        }
+        layers = {layer for block in (*self.config.blocks, *self.config.mtp_blocks) for layer in block}
+        self.projections = {layer: self._matrices(layer) for layer in layers}
         schedule_of(settings).check({leaf.path: leaf.param for unit in by_unit.values() for leaf in unit})
+
+    def _matrices(self, layer: models.Layer) -> list[F.Param]:
+        """The weights of its projections. A user's layer may also call a vector `weight`, as a norm's gain."""
+        weights = (held["weight"] for held in projections(layer.spec(self.config.for_layer(layer))).values())
+        return [weight for weight in weights if len(weight.shape) > 1]
 
     def _leaves(self) -> Iterator[_Leaf]:
         candidates: set[str] = set()
-        if self.settings.dtype == "float8" or self.settings.matmul:
+        if _quantizes(self.settings) or self.settings.matmul:
             only_wide = self.settings.dtype != "float8" and not self._is_fp8
             candidates = models.fp8.chosen_on_loading(self.config, only_wide)
         quantized = {path for path in candidates if f"{path}.weight" not in self._trained}
         spec = F.tree.merge(models.fp8.spec(self.config, quantized), self.adapter)
         for path, param in F.tree.paths({**spec, "mtp": spec.get("mtp", [])[: self.depth]}).items():
-            yield _Leaf(path, param, param.dtype.itemsize if param.dtype else self.width, path in self._trained)
+            yield _Leaf(path, param, param.dtype.itemsize if param.dtype else self.itemsize, path in self._trained)
 
     def _unit(self, name: str, layout: Layout) -> _Unit:
         totals: Counter[str] = Counter()
@@ -186,13 +205,14 @@ class Estimator:
         saved, working = self._activations(layout, settings)
         in_flight_batches = 2 if schedule.interleave else 1
         # Each head's loss finds its gradient in the forward, in float32, and keeps it until the backward.
-        logits = min(LOGIT_BYTES, _tokens(settings) / layout.batch.size * self.config.vocab_size * self.width)
+        logits = min(LOGIT_BYTES, _tokens(settings) / layout.batch.size * self.config.vocab_size * self.itemsize)
         loss = (
             logits * (settings.objective != "decision")
-            + head_grad / self.width * 4 * (1 + self.depth) * in_flight_batches
+            + head_grad / self.itemsize * 4 * (1 + self.depth) * in_flight_batches
         )
         fresh = 0 if accumulates and layout.ranks > 1 else _total("shard_grads", units)
-        moments = [  # gradients, gathered weights, activations and the loss
+        # Gradients, gathered weights, activations and the loss: at the loss, and as the backward starts and ends.
+        phases = [
             (
                 sums + head_grad,
                 layer + head.gathered * (head.name in schedule.release),
@@ -202,9 +222,11 @@ class Estimator:
             (sums + head_grad + in_flight, 2 * layer, (saved + working) * in_flight_batches, 0),
             (sums + fresh + outer_grads + in_flight, 2 * layer, working * in_flight_batches, 0),
         ]
-        if self.on_npu and self.width < 4:  # the gradient's norm is taken from float32 copies, a piece at a time
-            moments.append((sums + fresh + min(NPU_NORM_BYTES, max(unit.shard_sums for unit in units)), 0, 0, 0))
-        gradients, gathered, activations, loss = max(moments, key=sum)
+        if self.on_npu and self.itemsize < 4:  # the gradient's norm is taken from float32 copies, a piece at a time
+            phases.append((sums + fresh + min(NPU_NORM_BYTES, max(unit.shard_sums for unit in units)), 0, 0, 0))
+        if settings.max_new_tokens:  # to sample, a rank gathers all layers at once
+            phases.append((0, _total("gathered", units) - resident, 0, 0))
+        gradients, gathered, activations, loss = max(phases, key=sum)
         weights = _total("weights", units) + self._teacher_bytes
         if settings.policy_loss and settings.beta and not settings.lora_rank:
             weights += _total("shard_grads", units)  # GRPO's reference model is a copy of the leaves that train
@@ -227,7 +249,7 @@ class Estimator:
         saved = hidden * backbone if settings.remat else sum(kept[:backbone])
         saved += hidden * (1 + self.depth) * (3 + layout.sp)  # the final states, and all ranks' for the loss
         working = max(kept) * (2 if settings.remat or settings.mtp_only else 1) + 2 * config.experts_per_token * hidden
-        return saved * tokens * self.width, working * tokens * self.width
+        return saved * tokens * self.itemsize, working * tokens * self.itemsize
 
     def _layer_features(self, layer: models.Layer, layout: Layout) -> float:
         """The numbers that a layer keeps for each token: its input twice, and the results of its wide projections."""
@@ -241,7 +263,7 @@ class Estimator:
         elif layer.apply == models.ATTENTION.apply:
             features += ((3 if layout.batch.size > 1 else 2) * config.heads + config.kv_heads) * config.head_dim
         elif layer.apply == models.MOE.apply:
-            features += tp * (config.hidden_size + config.experts * 12 / self.width)
+            features += tp * (config.hidden_size + config.experts * 12 / self.itemsize)
             if layout.ep > 1 or self.adapts_experts or self.on_npu:
                 features += config.experts_per_token * (tp * config.hidden_size + config.expert_size)
         if self.on_npu:  # CUDA recomputes the last projection's input and the convolution, but Ascend keeps them
@@ -282,11 +304,11 @@ class Estimator:
             for axis, size in zip(weight.axes, weight.shape, strict=True)
             if axis == "heads"
         )
-        per_feature = _tokens(settings) * accumulate / layout.sp * self.width
+        per_feature = _tokens(settings) * accumulate / layout.sp * self.itemsize
         stream = per_feature * config.hidden_size
         routers = sum(count for layer, count in passes.items() if layer.apply == models.MOE.apply)
         return {
-            "weights": sum(unit.alike * unit.gathering * gathers(unit) for unit in units) - spared,
+            "weights": sum(unit.copies * unit.gathering * gathers(unit) for unit in units) - spared,
             "gradients": _total("scattering", units) * (rounds if schedule.lean else 1) + _total("summing", units),
             "sp": (per_feature * by_head / layout.batch.size + 2 * (1 + self.depth) * stream) * (layout.sp - 1),
             "tp": 2 * (passes.total() + routers) * stream * (1 - 1 / layout.tp),
@@ -328,4 +350,4 @@ def _cost(estimate: Estimate) -> float:
 
 
 def _total(field: str, units: list[_Unit]) -> float:
-    return sum(unit.alike * getattr(unit, field) for unit in units)
+    return sum(unit.copies * getattr(unit, field) for unit in units)

@@ -9,12 +9,13 @@ from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.parallel.comm.layout import Layout
 from deltafold.runtime import Settings
-from deltafold.runtime.checkpoint import describe
+from deltafold.runtime.checkpoint import Source, describe
 from deltafold.runtime.cli import main
 from deltafold.runtime.diagnostics.estimates import Estimator
 from deltafold.runtime.training.defaults import with_defaults
 from deltafold.runtime.training.train_step import Stepper
 from deltafold.runtime.training.worker import open_worker
+from support.post_training import REWARDS
 from support.ranks import on_ranks
 from support.traffic import watching
 
@@ -79,6 +80,7 @@ def test_it_says_when_nothing_fits(capsys):
         ("--devices 4 --nproc 8", "not a multiple"),
         ("--devices 4 --mesh fsdp=8", "needs 8"),
         ("--mesh tp=3", "[1, 2, 4]"),
+        ("--device npu --matmul float8", "needs an NVIDIA GPU"),
     ],
 )
 def test_mistakes(options, message, capsys):
@@ -94,3 +96,32 @@ def test_the_estimate_of_the_state_follows_muon_and_frozen_leaves(precision):
     held = sum(leaf.nbytes for leaf in F.tree.leaves(stepper.state) if leaf.ndim)
     estimator = Estimator(source, with_defaults(settings, source, torch.device("cpu")))
     assert estimator.estimate(Layout()).memory["optimizer"] == held
+
+
+def test_a_run_that_samples_needs_room_for_the_gathered_model(capsys):
+    model = "--model qwen3.5-35b-a3b --lora-rank 16 --remat --devices 8 --device-memory 64"
+    whole = planned("--model qwen3.5-35b-a3b --lora-rank 16", capsys)["memory_gib"]["weights"]
+    report = planned(f"{model} --objective grpo --reward {REWARDS}:even_share", capsys)
+    assert report["memory_gib"]["gathered_weights"] == pytest.approx(whole, rel=0.01)
+    assert planned(model, capsys)["fits"] and not report["fits"]
+    layout = Layout.parse(report["suggestion"]["mesh"])
+    assert report["suggestion"]["fits"] and layout.tp * layout.ep > 1
+
+
+def test_an_npu_holds_fp8_weights_expanded(capsys):
+    def weights(options):
+        return planned(f"--lora-rank 4 --objective distill --teacher tiny {options}", capsys)["memory_gib"]["weights"]
+
+    assert weights("--dtype float8") < weights("--dtype bfloat16") == weights("--dtype float8 --device npu")
+
+
+def test_a_users_layer_may_call_a_vector_its_weight():
+    def spec(config):
+        return {"gain": {"weight": F.Param((config.hidden_size,), (None,))}}
+
+    layer = models.Layer("gain", spec, lambda config, params, x, context, run: params["gain"]["weight"] * x)
+    config = models.Config(vocab_size=272, hidden_size=64, mlp_size=128, blocks=((layer, models.MLP),))
+    source = Source.in_memory(config)
+    estimator = Estimator(source, with_defaults(Settings(), source, torch.device("cpu")))
+    held = sum(leaf.nbytes for leaf in F.tree.leaves(models.init(config)))
+    assert estimator.estimate(Layout()).memory["weights"] == held
