@@ -9,11 +9,14 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from ..settings import user_path
+from ..settings import ALTERNATIVES, user_path
 from ..system.terminal import print_error
 
 MAX_YAML_BYTES = 1 << 20
 YAML_PATH = "deltafold.yaml"  # the key of the file's path in the context's `meta`
+# Typing the first option drops the file's value for the second. A file's revision is that of the file's model.
+_OVERRIDES = (*ALTERNATIVES, *(pair[::-1] for pair in ALTERNATIVES), ("model", "revision"))
+TYPED, FROM_FILE, DEFAULT = "COMMANDLINE", "DEFAULT_MAP", "DEFAULT"  # click's names for where a value came from
 _PATH_METAVARS = ("PATH", "FILE", "FILE...", "FOLDER", "RUN...")
 _UsageError: Any = typer.BadParameter.__base__  # click's, which typer does not export and newer versions hold a copy of
 
@@ -39,6 +42,9 @@ class Command(TyperCommand):
             _refuse(f"{error.format_message().rstrip('.')}. {see_help}")
         if extra:
             _refuse(f"{extra[0]!r} belongs to no option. Put one before each value, and quote spaces. {see_help}")
+        for typed, filed in _OVERRIDES:
+            if (source_of(ctx, typed), source_of(ctx, filed)) == (TYPED, FROM_FILE):
+                ctx.params[filed] = None
         return extra
 
     def invoke(self, ctx: Any) -> Any:
@@ -99,6 +105,11 @@ class Command(TyperCommand):
         for title, records in sections.items():
             with formatter.section(title):
                 formatter.write_dl(records)
+
+
+def source_of(ctx: Any, name: str) -> str | None:
+    """`TYPED`, `FROM_FILE` or `DEFAULT`; or None if the command has no such option."""
+    return getattr(ctx.get_parameter_source(name), "name", None)
 
 
 def _expanded(value: Any, name: str) -> Any:

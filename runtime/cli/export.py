@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ..settings import user_path
 from ..system.terminal import printable
 from .options import Adapter, AsJson, Backend, Device, Dtype, Mesh, Nproc, Revision, option
 
@@ -40,7 +39,7 @@ def export(
         checkpoint.export(model, out, adapter, dtype, rank.device, seed, rank.mesh, Run(backend), revision)
     if not rank.leads:
         return
-    tensors = model_headers(Path(user_path(out))).values()
+    tensors = model_headers(out).values()
     size = sum(file.stat().st_size for file in {tensor.file for tensor in tensors})
     dtypes = sorted({tensor.dtype for tensor in tensors})
     if as_json:

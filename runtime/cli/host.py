@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..settings import MAX_NPROC
+from .options import AsJson
 
 
 def affinity(
@@ -18,7 +19,7 @@ def affinity(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the plan here, for `train --affinity FILE`.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show the cores near each accelerator. They are split among the local ranks, and nothing is bound."""
     from ...functional.core.errors import InputError
@@ -59,7 +60,7 @@ def irq(
         Path | None, typer.Option(metavar="FILE", help="Follow this file from `deltafold affinity --out`.")
     ] = None,
     apply: Annotated[bool, typer.Option("--apply", help="Change the host. Needs root; lasts until reboot.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON alone.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show which core should serve each NPU's interrupts. Changes nothing without --apply."""
     from ...functional.core.errors import InputError

@@ -10,16 +10,15 @@ from array import array
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import wraps
-from itertools import permutations
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
-from ..settings import ALTERNATIVES, RULES, Settings, flag
+from ..settings import RULES, Settings, flag
 from ..system.terminal import command_output
-from .command import YAML_PATH
+from .command import DEFAULT, FROM_FILE, YAML_PATH, source_of
 
 _FIRST_SECTION = "For a first run"
 _PARSED_AS: dict[Any, Any] = {list: list[str], tuple: list[str], array: list[str], os.PathLike: str}
@@ -105,15 +104,9 @@ def takes_settings(
 
 def _settings(context: typer.Context, values: dict[str, Any]) -> Settings:
     """Only the parser knows which values were typed, which stood in the YAML file, and which are its defaults."""
-    sources = {name: getattr(context.get_parameter_source(name), "name", None) for name in values}
-    named = {name: value for name, value in values.items() if sources[name] != "DEFAULT" and value not in ([], ())}
-    for pair in ALTERNATIVES:
-        for typed, filed in permutations(pair):
-            if (sources.get(typed), sources.get(filed)) == ("COMMANDLINE", "DEFAULT_MAP"):
-                named.pop(filed, None)
-    if (sources.get("model"), sources.get("revision")) == ("COMMANDLINE", "DEFAULT_MAP"):
-        named.pop("revision", None)  # it was the other model's
-    if sources.get("out") == "DEFAULT_MAP" and "out" in named:
+    sources = {name: source_of(context, name) for name in values}
+    named = {name: value for name, value in values.items() if sources[name] != DEFAULT and value not in (None, [], ())}
+    if sources.get("out") == FROM_FILE and "out" in named:
         named["out"] = _out_of_file(context.meta[YAML_PATH], named["out"])
     settings = Settings(**named)
     if YAML_PATH in context.meta:
@@ -133,7 +126,7 @@ def _refuse_code_of_a_run(path: Path, settings: Settings, sources: dict[str, str
     from ..training.resuming import code_named_by
     from ..training.run_record import RECORD
 
-    filed = [flag(name) for name in code_named_by(settings) if sources[name] == "DEFAULT_MAP"]
+    filed = [flag(name) for name in code_named_by(settings) if sources[name] == FROM_FILE]
     if filed and (path.parent / RECORD).exists():
         raise InputError(
             f"{path} is in a run's folder, and a folder cannot name code to run. Read what it gives for "

@@ -96,6 +96,13 @@ def test_a_flag_also_overrides_the_files_other_way_to_say_it(parsed):
     assert (parsed("run.yaml").revision, parsed("run.yaml", "--model", "folder").revision) == ("v1", None)
 
 
+def test_a_typed_model_drops_the_files_revision_in_commands_without_settings(deltafold):
+    Path("run.yaml").write_text("model: owner/name\nrevision: v1\n")
+    assert deltafold("export", "run.yaml", "--model", "tiny", "--out", "exported")[0] == 0
+    status, _, error = deltafold("export", "run.yaml", "--model", "tiny", "--revision", "v2", "--out", "other")
+    assert status == 2 and "'v2' cannot apply to tiny" in error
+
+
 def test_a_bare_resume_heeds_options_that_are_typed_at_their_defaults(deltafold, tmp_path):
     model, data = small_model(tmp_path / "base"), phrases(tmp_path / "texts.jsonl")
     options = "--model", model, "--data", data, "--seq-len", 40, "--steps", 1, "--seed", 5, "--remat", "--device", "cpu"

@@ -1,4 +1,4 @@
-"""The machine round the accelerators: which cores and interrupts are near which device."""
+"""Host topology: which cores and interrupts are near which device."""
 
 from .binding import bound_to_device
 
