@@ -48,7 +48,7 @@ def doctor(
         print(printable(_as_text(report)), flush=True)
         if check:
             print(f"\nChecks on {report['device']} in {dtype}, against the reference in float32 on the CPU")
-            results = reports.all_checks(report["device"] if nproc == 1 else device, backend, dtype, nproc)
+            results = reports.all_checks(report, device, backend, dtype, nproc)
             status = reports.overall_status(report, _show_each(results))
     if status in (checks.FAILED, checks.NOT_CHECKED):
         raise typer.Exit(1 if status == checks.FAILED else 3)

@@ -48,7 +48,7 @@ def diagnose(
     report = survey(device, backend)
     if not check:
         return report
-    results = list(all_checks(device, backend, dtype, nproc))
+    results = list(all_checks(report, device, backend, dtype, nproc))
     status = overall_status(report, results)
     checks = [
         asdict(result)
@@ -68,8 +68,9 @@ def check_nproc(check: bool, nproc: int, device: str) -> None:
     launch.must_start(checked_number("--nproc", nproc, int, least=1), None, device)
 
 
-def all_checks(device: str, backend: str, dtype: str, nproc: int) -> Iterator[Check]:
-    yield from run_checks(device, backend, dtype)
+def all_checks(report: dict[str, Any], device: str, backend: str, dtype: str, nproc: int) -> Iterator[Check]:
+    """Those of the surveyed device, which is the CPU if `auto` met a broken stack; then those of the ranks' devices."""
+    yield from run_checks(report["device"], backend, dtype)
     if launch.rank_count(nproc) == 1:
         return
     try:

@@ -10,6 +10,7 @@ from deltafold.functional.core import dispatch
 from deltafold.models.testing import layer_calls
 from deltafold.parallel.comm.collectives import Group
 from deltafold.runtime.diagnostics import checks, collective_checks, doctor
+from deltafold.runtime.system import devices
 from support.ranks import on_ranks, quick_start
 
 CHECK = "doctor", "--check", "--device", "cpu", "--dtype", "float32"
@@ -34,13 +35,16 @@ def test_report_names_every_operator(deltafold, tuned):
     assert deltafold("doctor", "--backend", "tpu")[0] == deltafold(*CHECK, "--dtype", "float8")[0] == 2
 
 
-def test_a_broken_npu_stack_is_a_note(deltafold, monkeypatch):
+def test_a_broken_npu_stack_is_a_note(deltafold, tuned, monkeypatch):
     def count(kind):
         raise F.InputError("torch_npu is installed but does not load")
 
     monkeypatch.setattr(doctor, "device_count", count)
+    monkeypatch.setattr(devices, "device_count", count)
     status, out, _ = deltafold("doctor")
     assert status == 0 and "Note: torch_npu is installed but does not load" in out
+    status, out, _ = deltafold("doctor", "--check", "--dtype", "float32", "--json")
+    assert (status, json.loads(out)["device"], json.loads(out)["status"]) == (3, "cpu", "not checked")
 
 
 def checks_of(out):
