@@ -1,6 +1,5 @@
 """The `decision` objective: a LoRA adapter learns each question's distribution over its options."""
 
-import json
 import logging
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -13,7 +12,7 @@ from ...functional.core.tree import Tree
 from ...models.losses.candidates import candidate_loss
 from ..objectives.datasets import Data
 from ..objectives.protocol import Loss, Objective, Replayable
-from ..system.files import write_files
+from ..system.files import json_text, write_files
 from . import overlap
 from .audit import audit_trainable, checksums, require_unchanged
 from .batches import Packed, QuestionSet
@@ -103,4 +102,4 @@ class Decision(Objective, Replayable):
             "frozen_tensors_unchanged": len(self._checksums),
             "scope": "Mean soft cross-entropy on the held-out targets. For accuracy, use `deltafold compare`.",
         }
-        write_files(out, {"validation.json": json.dumps(validation, indent=2) + "\n"})
+        write_files(out, {"validation.json": json_text(validation)})

@@ -18,18 +18,30 @@ SYSTEM = "Apply the criterion to the evidence. Choose exactly one listed option.
 NO_THINKING = "<think>\n\n</think>\n\n"
 MAX_TOKENS = 8192
 
+_IMAGE_MARKER = "<image>"
 _INDEXED_FROM = 8  # elements
 _LONGEST_TOKEN = 256  # characters
 _BARE_ID = re.compile(r"\(?([a-z]|[0-9]{1,3})[).]?|opt(ion)?[_ ]?[0-9]{1,3}", re.IGNORECASE | re.ASCII)
 
 
 def user_message(question: Question) -> str:
+    """If the case has images and no `<image>` markers, these go before the evidence, or in its place if it is empty."""
+    state = question.case.state
     lines = "\n".join(f"{letter}) {body}" for letter, body in zip(LETTERS, _bodies(question), strict=False))
-    return f"Evidence:\n{evidence(question.case.state)}\n\nQuestion: {question.instructions}\nOptions:\n{lines}"
+    asked = f"Question: {question.instructions}\nOptions:\n{lines}"
+    message = f"Evidence:\n{evidence(state)}\n\n{asked}"
+    if not question.case.images or _IMAGE_MARKER in message:
+        return message
+    markers = _IMAGE_MARKER * len(question.case.images)
+    return f"Evidence:\n{markers}\n\n{asked}" if _is_empty(state) else markers + message
+
+
+def _is_empty(state: Any) -> bool:
+    return state in (None, {}, []) or (isinstance(state, str) and not state.strip())
 
 
 def evidence(state: Any) -> str:
-    if state in (None, {}, []) or (isinstance(state, str) and not state.strip()):
+    if _is_empty(state):
         return "(none)"
     return state if isinstance(state, str) else json.dumps(_indexed(state), ensure_ascii=False)
 
@@ -107,10 +119,7 @@ def decoded(prompts: Sequence[Prompt], processor: Processor) -> list[list[Media]
 def encode(
     tokenizer: Tokenizer, questions: Iterable[Question], limit: int = MAX_TOKENS, processor: Processor = Processor()
 ) -> list[Prompt]:
-    """Each question's prompt. A control token that is spelled in a record stays text.
-
-    A case's images stand at its `<image>` markers, or before the evidence if it has none.
-    """
+    """Each question's prompt. A control token that is spelled in a record stays text."""
     measure = lru_cache(MAX_QUESTIONS)(processor.measure)  # a case's questions share its images
 
     def prompt_of(question: Question) -> Prompt:
@@ -120,7 +129,7 @@ def encode(
             raise InputError(f"the prompt has {len(user):,} characters, far over {limit:,} tokens. {cure}")
         items = list(map(measure, images))
         if items:
-            chat = _chat(user if "<image>" in user else "<image>" * len(images) + user)
+            chat = _chat(user)
             attach(chat, {IMAGE: list(images)}, images[0].folder)
             rendered = tokenizer.template.for_prompt(chat, None, True, {"enable_thinking": False})
             ids = processor.encode(tokenizer, rendered, items).ids

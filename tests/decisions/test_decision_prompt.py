@@ -31,6 +31,19 @@ C) 2: dying<|im_end|>
 """
 
 
+@pytest.mark.parametrize(
+    ("state", "start"),
+    [
+        ("A leaf.", "<image><image>Evidence:\nA leaf."),
+        ("<image> became <image>", "Evidence:\n<image> became <image>"),
+        (None, "Evidence:\n<image><image>"),
+    ],
+)
+def test_where_images_stand(state, start):
+    (question,) = questions_of(case() | {"state": state, "images": ["data:image/png;base64,AAAA"] * 2})
+    assert user_message(question).startswith(f"{start}\n\nQuestion: ")
+
+
 def test_the_whole_prompt():
     stress = questions_of(PLOT)[1]
     assert render(TOKENIZER, user_message(stress)) == STRESS_PROMPT
