@@ -1,4 +1,4 @@
-"""Decides from a record's column names which shape it has, and which column plays which part."""
+"""Decides from a record's columns which shape it has, and which column plays which part."""
 
 import re
 import reprlib
@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from ...functional.core.errors import InputError
-from ..text.messages import ROLES, parse_embedded, role_of
+from ..text.messages import CALLS, CONTENT, REASONING_KEYS, ROLES, parse_embedded, role_of
 
 Option = Callable[[str], str]  # spells a choice of columns as its user would write it
 
@@ -50,11 +50,40 @@ _REWARD = ("ground_truth", "reference_answer", "answer", "solution", "label", "r
 _APPROVALS = (("chosen", "true"), ("chosen", "1"), ("rejected", "false"), ("rejected", "0"))  # flags, not answers
 _KTO_LABELS = ("true", "false", "desirable", "undesirable")
 _PERHAPS_KTO_LABELS = ("0", "1", "-1", "0.0", "1.0", "-1.0")
+_MESSAGE_BODIES = (CONTENT, "value", CALLS, "function_call", *REASONING_KEYS)
 
 
 @lru_cache(maxsize=1024)
 def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def by_plain_name(keys: Iterable[str]) -> dict[str, str]:
+    """{plain name: key}. Two keys that differ only in case or spacing are refused."""
+    present: dict[str, str] = {}
+    for key in keys:
+        if present.setdefault(plain(key), key) != key:
+            raise InputError(f"it has both {present[plain(key)]!r} and {key!r}; keep one")
+    return present
+
+
+def is_message(value: Any) -> bool:
+    """A role alone is not enough: a record or a JSON answer may have a `role` such as "developer" too."""
+    return role_of(value) is not None and any(str(key).lower() in _MESSAGE_BODIES for key in value)
+
+
+def is_assistant_turn(turn: Any) -> bool:
+    role = role_of(turn)
+    return role is not None and ROLES.get(role, "assistant") == "assistant"  # a call's role is not among the ROLES
+
+
+def as_messages(value: Any) -> Any:
+    """The list of messages that `value` spells in JSON, as a table's cell does, or else `value` itself."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        with suppress(InputError):
+            if (parsed := parse_embedded(value, "a cell")) and all(map(is_message, parsed)):
+                return parsed
+    return value
 
 
 def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
@@ -72,10 +101,7 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
 
 def layout_of(keys: Iterable[str], chosen: Mapping[str, str], option: Option) -> dict[str, str]:
     """{part: key} for a record with these `keys`. `chosen` is what `parse_columns` gave."""
-    present: dict[str, str] = {}
-    for key in keys:
-        if present.setdefault(plain(key), key) != key:
-            raise InputError(f"it has both {present[plain(key)]!r} and {key!r}; keep one")
+    present = by_plain_name(keys)
     if present.keys() == {"response"} and not chosen:  # ms-swift's form of plain text
         return {"text": present["response"]}
     candidates = _candidates(present, chosen)
@@ -144,7 +170,7 @@ def refuse_other_objectives(record: Mapping[str, Any], chosen: Mapping[str, str]
     preferences = filter(_PREFERENCE.fullmatch, record)
     if preference := next((name for name in preferences if (name, str(record[name]).lower()) not in _APPROVALS), None):
         raise InputError(
-            f"its {preference!r} makes it a preference record, which is not text or a chat to learn. For the better "
+            f"its {preference!r} makes it a preference record, which is for the objective dpo. To learn the better "
             f"answer alone, name it as in {option('prompt=prompt,completion=chosen')} or {option('messages=messages')}"
         )
     is_prompt_alone = "prompt" in record and not (chat or answers or record.keys() & NAMES["text"])
@@ -156,14 +182,12 @@ def refuse_other_objectives(record: Mapping[str, Any], chosen: Mapping[str, str]
         if chat and "assistant" in roles:
             cure += f". To learn the chat's own answers, say {option(f'messages={chat}')}"
         raise InputError(
-            f"it is a prompt for reinforcement learning: its {reward!r} is there to check an answer, not to be "
-            f"learned{cure}"
+            f"it is a prompt for reinforcement learning, by the objective grpo: its {reward!r} is there to check an "
+            f"answer, not to be learned{cure}"
         )
 
 
 def _roles(turns: Any) -> list[str | None]:
     """The role of each turn, if `turns` is a list of messages."""
-    if isinstance(turns, str) and turns.startswith("[") and turns.endswith("}]"):
-        with suppress(InputError):  # a table's cell holds a list as JSON, but a prompt may just look like one
-            turns = parse_embedded(turns, "the prompt")
+    turns = as_messages(turns)
     return [ROLES.get(role_of(turn) or "") for turn in turns] if isinstance(turns, list) else []

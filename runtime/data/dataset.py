@@ -27,7 +27,7 @@ from .records import Record, place
 from .store import Store
 
 
-class Stored(NamedTuple):
+class StoredDocument(NamedTuple):
     """A document, as it is read for a batch."""
 
     tokens: np.ndarray
@@ -36,7 +36,7 @@ class Stored(NamedTuple):
     where: str  # its record's file and line, if it has media
 
 
-Row = list[Stored]
+Row = list[StoredDocument]
 
 
 class Share(NamedTuple):
@@ -149,9 +149,9 @@ class Dataset:
 
     def decoding(self, share: Share) -> Dataset:
         """The same data for one rank, in whose batches the media of other ranks' rows have no values."""
-        own = copy.copy(self)
-        own._share = share
-        return own
+        dataset = copy.copy(self)
+        dataset._share = share
+        return dataset
 
     def packed(self, chosen: Iterable[Row], rows: int) -> Batch:
         filled = list(chosen)
@@ -213,9 +213,9 @@ class Dataset:
         order, starts = self._rows
         return [self._read(index) for index in self._members[order[starts[number] : starts[number + 1]]]]
 
-    def _read(self, index: int) -> Stored:
+    def _read(self, index: int) -> StoredDocument:
         media = self._store.media(index)
-        return Stored(*self._store.read(index), media, place(*self._place(index)) if media else "")
+        return StoredDocument(*self._store.read(index), media, place(*self._place(index)) if media else "")
 
 
 class Mixture:
@@ -265,9 +265,9 @@ class Mixture:
         return self._whole.in_order(rows)
 
     def decoding(self, share: Share) -> Mixture:
-        own = copy.copy(self)
-        own._whole = self._whole.decoding(share)
-        return own
+        mixture = copy.copy(self)
+        mixture._whole = self._whole.decoding(share)
+        return mixture
 
 
 def with_media(counts: Mapping[str, int]) -> str:

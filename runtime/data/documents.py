@@ -88,9 +88,8 @@ class Encoder:
         self._text: np.ndarray | None = None  # the tokens of the current plain text that fill no row yet
         self._text_has_rows = False
         self._text_ends = tokenizer.text_ends if tokenizer else ([], [])
-        self.events: dict[
-            str, tuple[int, RecordPlace]
-        ] = {}  # what happened: to how many records, and the first of them
+        # What happened: to how many records, and the first of them.
+        self.events: dict[str, tuple[int, RecordPlace]] = {}
 
     def documents(self, records: Iterable[Record]) -> Iterator[Document]:
         waiting: list[tuple[_Item, RecordPlace]] = []

@@ -83,7 +83,8 @@ def _data_files_in(folder: Path) -> list[Path]:
     data: list[Path] = []
     others: list[Path] = []
     for path in sorted(folder.rglob("*")):
-        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts):
+        is_searched = path.is_dir() and not path.is_symlink()  # a link to a folder is not followed, so it is reported
+        if not is_searched and not any(part.startswith(".") for part in path.relative_to(folder).parts):
             is_data = named_format(path) and path.stem.lower() not in _METADATA and path.is_file()
             (data if is_data else others).append(path)
     if not data:

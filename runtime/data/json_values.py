@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ...functional.core.errors import InputError
 from ..system.files import nests_deeper
-from ..text.messages import role_of
+from .columns import is_message
 from .files import MAX_RECORD
 
 MAX_DEPTH = 64
@@ -57,7 +57,7 @@ def _records_or_chat(reader: "_Reader") -> Iterator[tuple[int, Any]]:
     first = next(elements, None)
     if first is None:
         return
-    if not role_of(first[1]):
+    if not is_message(first[1]):
         yield first
         yield from elements
         return
@@ -179,7 +179,8 @@ class _Reader:
         problem = next(
             (cause for sign, cause in _CAUSES.items() if re.compile(sign).match(self._text, error.pos)), problem
         )
-        return f"the record is not valid JSON: {problem}, near {near!r}" + (f" on line {line}" * (line != self.line))
+        where = "" if line == self.line else f" on line {line}"
+        return f"the record is not valid JSON: {problem}, near {near!r}{where}"
 
     def _read_more(self) -> bool:
         """Doubles what is unread, so that parsing a long record again and again stays linear."""

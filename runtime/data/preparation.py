@@ -28,7 +28,7 @@ from .shapes import Shapes
 logger = logging.getLogger("deltafold")
 
 # Part of every cache entry's key. Raise it when the same records would give other ids, labels or warnings.
-READING_RULES = 2
+READING_RULES = 3
 
 
 def prepare(

@@ -13,7 +13,7 @@ from ...functional.core.errors import InputError
 from ..text.attachments import COLUMNS, Attachment, attach, attachments, has_marker, media_columns
 from ..text.marks import Report, Unlearned, join_split_answers, learned_answers
 from ..text.messages import ROLES, Message, Turn, normalize_tools, parse_embedded, read_turns, refuse_audio, role_of
-from .columns import REQUIRED, Option, layout_of, plain, refuse_other_objectives
+from .columns import REQUIRED, Option, as_messages, is_assistant_turn, layout_of, plain, refuse_other_objectives
 from .json_values import SpelledFloat
 from .records import PlainText
 
@@ -148,6 +148,8 @@ def _chat(parts: dict[str, Any], report: Report) -> Chat | PlainText:
         if entries and all(role_of(entry) == "pretrain" for entry in entries):  # xtuner's form of plain text
             return _as_text(read_turns([entry | {"role": "assistant"} for entry in entries]), report)
         parts = parts | {"messages": entries}
+    elif any(as_messages(parts[part]) is not parts[part] for part in ("prompt", "completion")):
+        report("whose prompt or completion spells a list of messages in JSON, which stays text")
     turns, tools, variables = read_chat(parts)
     is_bare = not tools and not any(turn.message.keys() & {"reasoning_content", "tool_calls"} for turn in turns)
     if is_bare and [turn.message["role"] for turn in turns] == ["assistant"]:  # ms-swift's form of plain text
@@ -227,16 +229,16 @@ def _history(parts: dict[str, Any]) -> list[Message]:
 
 def _prompt(parts: dict[str, Any]) -> list[Message]:
     context = _text(parts.get("input", ""), "input")
-    if isinstance(parts["prompt"], list) and not context:  # the turns so far, as TRL has them: not to be learned
+    if isinstance(parts["prompt"], list):  # the turns so far, as TRL has them: not to be learned
+        if context:
+            raise InputError(
+                "its prompt is a list of messages, so no input or context can be added to it. "
+                "Move that text into a message, or rename its column"
+            )
         if not parts["prompt"]:
             raise InputError("its prompt is an empty list. Give one or more messages")
-        return [turn | {"weight": 0} if _is_answer(turn) else turn for turn in parts["prompt"]]
+        return [turn | {"weight": 0} if is_assistant_turn(turn) else turn for turn in parts["prompt"]]
     return [{"role": "user", "content": "\n".join(filter(None, [_text(parts["prompt"], "prompt"), context]))}]
-
-
-def _is_answer(turn: Any) -> bool:
-    role = role_of(turn)
-    return role is not None and ROLES.get(role, "assistant") == "assistant"  # a call's role is not among the ROLES
 
 
 def _completion(parts: dict[str, Any]) -> list[Message]:

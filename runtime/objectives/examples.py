@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -57,9 +57,11 @@ class Tally:
         self._cures = cures
         self._events: dict[str, tuple[int, str]] = {}
 
-    def note(self, event: str, record: Record) -> None:
-        count, first = self._events.get(event, (0, record.where))
-        self._events[event] = count + 1, first
+    def note(self, events: Iterable[str], record: Record) -> None:
+        """Count `record` once for each kind of event."""
+        for event in dict.fromkeys(events):
+            count, first = self._events.get(event, (0, record.where))
+            self._events[event] = count + 1, first
 
     def reported(self, kept: Sequence[Any]) -> Examples:
         """The examples that were `kept`, once the user has been told about the others."""

@@ -1,7 +1,8 @@
 """Reads preference pairs in the shapes of TRL, LLaMA-Factory and ms-swift."""
 
+import logging
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,18 @@ from ...functional import InputError
 from ...functional.batches.batch import IGNORE
 from ..checkpoint import Source
 from ..data import documents as events
-from ..data.columns import NAMES, plain
+from ..data.columns import NAMES, as_messages, by_plain_name, is_assistant_turn, plain
 from ..data.documents import Document, Encoder
 from ..data.records import Record, read_records
 from ..data.shapes import Chat, Example, ReadyIds, Shapes
 from ..media import Item
 from ..text.attachments import ATTACHED, COLUMNS
 from ..text.marks import Report
-from ..text.messages import ROLES, parse_embedded, role_of
+from ..text.messages import parse_embedded, role_of
 from ..text.tokenizer import check_unicode
-from .examples import Examples, Tally, log
+from .examples import Examples, Tally
+
+log = logging.getLogger("deltafold")
 
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages")
@@ -29,6 +32,8 @@ _NO_PROMPT = "it has answers, but no prompt. Give a 'prompt', or the user's turn
 _EQUAL = "skipped, as both answers are the same"
 _EMPTY = "skipped, as an answer is empty"
 _CUT_AWAY = "skipped, as truncation leaves no answer, or two that are the same"
+_WHOLE_TEXTS = "read as two whole texts, as none of the other columns is known as a prompt"
+_WITH_REASONING = "with a reasoning column, which is not used, as it belongs to neither answer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,29 +63,31 @@ class _AlreadyShaped(Shapes):
 def read_pairs(data: Any, model: Source, length: int) -> Examples:
     """Pairs whose sides have at most `length` tokens each."""
     cure = f"Raise --seq-len from {length} to keep more."
-    tally = Tally("pair", dict.fromkeys((events.TRUNCATED, _CUT_AWAY, events.SKIPPED_INSIDE_MEDIA), cure))
-    shapes, pairs = Shapes({}, lambda choice: "a file that has only one of them"), []
+    cures = dict.fromkeys((events.TRUNCATED, _CUT_AWAY, events.SKIPPED_INSIDE_MEDIA), cure)
+    tally = Tally("pair", cures | {_WHOLE_TEXTS: "If one of them is the prompt, rename it to 'prompt'."})
+    # One for each side, so that their notes count pairs. Those of the rejected side would say the same.
+    shapes = [Shapes({}, lambda choice: "a file that has only one of them") for _ in range(2)]
+    pairs = []
     for record in read_records(data, is_header=lambda names: any(plain(name) in _REJECTED for name in names)):
-        findings: dict[str, None] = {}
+        findings: list[str] = []
         try:
-            sides = _sides(record, shapes, model, lambda event: findings.setdefault(event))  # noqa: B023
+            sides = _sides(record, shapes, model, findings.append)
         except InputError as error:
             raise InputError(f"{record.where}: {error}") from None
         pair = sides if isinstance(sides, str) else _encoded(record, sides, model, length, findings)
-        for event in [pair] if isinstance(pair, str) else findings:
-            tally.note(event, record)
+        tally.note([pair] if isinstance(pair, str) else findings, record)
         if isinstance(pair, Pair):
             pairs.append(pair)
-    for note in shapes.notes():
+    for note in shapes[0].notes():
         log.warning("%s", note)
     return tally.reported(pairs)
 
 
-def _encoded(record: Record, sides: list[Example], model: Source, length: int, findings: dict[str, None]) -> Pair | str:
+def _encoded(record: Record, sides: list[Example], model: Source, length: int, findings: list[str]) -> Pair | str:
     """The pair, or why it is skipped."""
     encoder = Encoder(model.tokenizer, _AlreadyShaped({}), length, model.config.vocab_size, model.processor)
     documents = list(encoder.documents(record._replace(value=side) for side in sides))
-    findings.update(dict.fromkeys(encoder.events))
+    findings.extend(encoder.events)
     if events.SKIPPED_INSIDE_MEDIA in findings:
         return events.SKIPPED_INSIDE_MEDIA
     if len(documents) < 2:
@@ -91,10 +98,10 @@ def _encoded(record: Record, sides: list[Example], model: Source, length: int, f
     return Pair((chosen, rejected), record.where)
 
 
-def _sides(record: Record, shapes: Shapes, model: Source, report: Callable[[str], None]) -> list[Example] | str:
+def _sides(record: Record, shapes: Sequence[Shapes], model: Source, report: Report) -> list[Example] | str:
     """The chosen and the rejected example, in which only the answers are learned; or why the record is skipped."""
     columns = record.value if isinstance(record.value, dict) else {}
-    named = {plain(key): value for key, value in columns.items()}
+    named = {name: columns[key] for name, key in by_plain_name(columns).items()}
     rest = {name: value for name, value in named.items() if name not in (*_CHOSEN, *_REJECTED) and value is not None}
     chosen, rejected = (_first(named, names) for names in (_CHOSEN, _REJECTED))
     is_in_chat = chosen is None and "rejected" not in named  # ms-swift: the record itself has the chosen answer
@@ -107,15 +114,20 @@ def _sides(record: Record, shapes: Shapes, model: Source, report: Callable[[str]
         return _EMPTY
     if other := next((name for name in rest if name.removeprefix("rejected_") in COLUMNS.keys() - {name}), None):
         raise InputError(f"it has {other!r}, but both answers must be to the same prompt, with the same media")
+    if [name for name in NAMES["reasoning"] if rest.pop(name, None)]:  # often a judge's reasons for the preference
+        report(_WITH_REASONING)
     if not rest.keys() & {*NAMES["prompt"], *NAMES["messages"]}:
         if isinstance(chosen, str) and isinstance(rejected, str):
+            if media := next((name for name in COLUMNS if rest.get(name)), None):
+                raise InputError(f"it has {media!r}, but no prompt in which media could stand. Give a 'prompt'")
+            if rest:
+                report(_WHOLE_TEXTS)
             return _whole_texts(chosen, rejected, model)
-        if not all(isinstance(side, list) and not _is_answer(side[0]) for side in (chosen, rejected)):
+        if not all(_is_whole_chat(side) for side in (chosen, rejected)):
             raise InputError(_NO_PROMPT)
 
     records = [rest if is_in_chat else _answered(rest, chosen), _answered(rest, rejected)]
-    chats = [shapes.example(side, report, record.path.parent) for side in records]
-    first, second = chats
+    first, second = (each.example(side, report, record.path.parent) for each, side in zip(shapes, records, strict=True))
     if not isinstance(first, Chat) or not isinstance(second, Chat):
         raise InputError(_NO_PROMPT)
     shared = _common_start(_comparable(first), _comparable(second))
@@ -146,26 +158,16 @@ def _common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def _first(named: dict[str, Any], names: Sequence[str]) -> Any:
-    return _as_messages(next((named[name] for name in names if named.get(name) is not None), None))
-
-
-def _as_messages(value: Any) -> Any:
-    """A table's cell holds a list of messages as JSON."""
-    if isinstance(value, str) and value.startswith("[{") and value.endswith("}]"):
-        try:
-            parsed = parse_embedded(value, "a cell")
-        except InputError:
-            return value
-        return parsed if all(map(role_of, parsed)) else value
-    return value
+    return as_messages(next((named[name] for name in names if named.get(name) is not None), None))
 
 
 def _is_blank(answer: Any) -> bool:
     return answer is None or answer == [] or (isinstance(answer, str) and not answer.strip())
 
 
-def _is_answer(turn: Any) -> bool:
-    return ROLES.get(role_of(turn) or "", "assistant") == "assistant"  # a call's role is not among the ROLES
+def _is_whole_chat(side: Any) -> bool:
+    """Whether a side holds the prompt too, and not just the answer."""
+    return isinstance(side, list) and role_of(side[0]) is not None and not is_assistant_turn(side[0])
 
 
 def _answered(record: dict[str, Any], answer: Any) -> dict[str, Any]:
@@ -174,8 +176,8 @@ def _answered(record: dict[str, Any], answer: Any) -> dict[str, Any]:
     chat = next((name for name in NAMES["messages"] if name in record), None)
     turns = answer if isinstance(answer, list) else [answer]
     turns = [turn if isinstance(turn, dict) else {"role": "assistant", "content": turn} for turn in turns]
-    prompt = _as_messages(record.get("prompt"))
-    if not _is_answer(turns[0]) and not (isinstance(prompt, list) and turns[: len(prompt)] != prompt):
+    prompt = as_messages(record.get("prompt"))
+    if _is_whole_chat(turns) and not (isinstance(prompt, list) and turns[: len(prompt)] != prompt):
         asking = (*NAMES["messages"], *NAMES["prompt"])  # the answer is a whole chat, which repeats these
         return {name: value for name, value in others.items() if name not in asking} | {"messages": turns}
     if chat is None:
@@ -183,7 +185,7 @@ def _answered(record: dict[str, Any], answer: Any) -> dict[str, Any]:
     earlier = parse_embedded(record[chat], f"its {chat}")
     if not isinstance(earlier, list) or not earlier:
         raise InputError(f"its {chat} must be a list of messages, not {reprlib.repr(earlier)}")
-    return others | {chat: [*(earlier[:-1] if _is_answer(earlier[-1]) else earlier), *turns]}
+    return others | {chat: [*(earlier[:-1] if is_assistant_turn(earlier[-1]) else earlier), *turns]}
 
 
 def _whole_texts(chosen: str, rejected: str, model: Source) -> list[Example] | str:

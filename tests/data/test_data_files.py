@@ -109,6 +109,21 @@ def test_a_doubtful_reading_is_reported_also_from_the_cache(tmp_path, caplog, na
         assert warning in caplog.text
 
 
+def test_a_list_of_records_that_have_a_role_is_no_chat(tmp_path):
+    records = [{"role": role, "instruction": "Q", "output": "A"} for role in ("developer", "teacher")]
+    (tmp_path / "a.json").write_text(json.dumps(records))
+    assert [record.value for record in read_records(tmp_path / "a.json")] == records
+
+
+def test_a_link_to_a_folder_is_reported_as_not_read(tmp_path, caplog):
+    for name in "data", "elsewhere":
+        (tmp_path / name).mkdir()
+        jsonl(tmp_path / name, [{"text": name}])
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    assert [record.value for record in read_records(tmp_path / "data")] == [{"text": "data"}]
+    assert f"Not read as data in {tmp_path / 'data'}: more" in caplog.text
+
+
 def test_records_know_their_lines(tmp_path):
     for name, text, lines in [
         ("a.jsonl", "\n" + JSONL.replace("\n", "\n\n"), [2, 4, 6]),

@@ -2,7 +2,7 @@
 
 import csv
 import json
-import random
+from functools import partial
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -14,7 +14,7 @@ from deltafold.runtime.data.columns import NAMES
 from deltafold.runtime.data.documents import Encoder
 from deltafold.runtime.data.shapes import Shapes
 from deltafold.runtime.media import Processor
-from support.damage import ROUNDS, mutated
+from support.damage import assert_read_or_refused, damaged, mutants
 from support.data_files import BYTES, assistant, call, jsonl, user
 
 quick = settings(
@@ -40,28 +40,21 @@ RECORDS = [
 KEYS = [*NAMES, "role", "content", "from", "type", "function", "name", "arguments", "tool_calls", "self", ""]
 
 
-def encode(path):
+def encode(path, content):
+    path.write_bytes(content)
     shapes = Shapes({})
+    records = read_records(path, is_header=shapes.is_header)
     try:
-        documents = list(
-            Encoder(BYTES, shapes, 256, None, Processor()).documents(read_records(path, is_header=shapes.is_header))
-        )
+        documents = list(Encoder(BYTES, shapes, 256, None, Processor()).documents(records))
     except InputError as error:
         assert path.name in str(error)
-        return "refused"
+        raise
     assert all(2 <= len(document.tokens) <= 256 for document in documents)
-    return "read"
 
 
 def test_records_with_wrong_values_are_read_or_refused(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    for _ in range(ROUNDS):
-        record = rng.choice(RECORDS)
-        for _ in range(rng.randint(1, 3)):
-            record = mutated(record, rng, RECORDS, KEYS)
-        (tmp_path / "a.jsonl").write_text(json.dumps(record))
-        outcomes.add(encode(tmp_path / "a.jsonl"))
-    assert outcomes == {"read", "refused"}
+    contents = (json.dumps(record).encode() for record in mutants(RECORDS, keys=KEYS))
+    assert_read_or_refused(partial(encode, tmp_path / "a.jsonl"), contents)
 
 
 @pytest.mark.parametrize(
@@ -74,16 +67,8 @@ def test_records_with_wrong_values_are_read_or_refused(tmp_path):
     ids=["json", "csv", "text"],
 )
 def test_files_with_wrong_bytes_are_read_or_refused(tmp_path, name, clean):
-    rng, outcomes = random.Random(0), set()
     splinters = [b"", b"\xff\xfe", b"\x1f\x8b", *(bytes([byte]) for byte in b'\0\xc3\r\n\t",;\\[]{}: 9')]
-    for _ in range(ROUNDS):
-        content = bytearray(clean.encode())
-        for _ in range(rng.randint(1, 3)):
-            start = rng.randrange(len(content) + 1)
-            content[start : start + rng.choice([0, 0, 1, 5, 999])] = rng.choice(splinters)
-        (tmp_path / name).write_bytes(content)
-        outcomes.add(encode(tmp_path / name))
-    assert outcomes == {"read", "refused"}
+    assert_read_or_refused(partial(encode, tmp_path / name), damaged(clean.encode(), splinters))
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

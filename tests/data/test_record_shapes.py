@@ -90,6 +90,12 @@ def test_answers_inside_a_prompt_are_not_learned(tmp_path):
     assert lessons(jsonl(tmp_path, [record])) == [(BYTES.render([*EARLIER, *PAIR]), "A<|im_end|>")]
 
 
+def test_a_completion_that_spells_messages_stays_text_with_a_warning(tmp_path, caplog):
+    spelled = '[{"role": "assistant", "content": "A"}]'
+    assert lessons(jsonl(tmp_path, [{"prompt": "Q", "completion": spelled}]))[0][1] == f"{spelled}<|im_end|>"
+    assert "1 record whose prompt or completion spells a list of messages" in caplog.text
+
+
 def test_numbers_keep_their_spelling(tmp_path):
     spellings = ["1.50", "1e3", "0.1", "12345678901234567890123", "0"]
     (tmp_path / "a.jsonl").write_text("".join(f'{{"question": "Q", "answer": {n}}}\n' for n in spellings))

@@ -13,6 +13,7 @@ from deltafold import runtime
 from deltafold.runtime.checkpoint import describe
 from deltafold.runtime.data import GivenRecords
 from deltafold.runtime.objectives.pairs import read_pairs
+from deltafold.runtime.objectives.prompts import read_tasks
 from support.data_files import assistant, jsonl, user
 from support.post_training import PAIRS, PROMPTS, REWARDS, samples
 from support.runs import assert_identical, command, leaves, logged, small_model
@@ -91,12 +92,61 @@ def test_useless_pairs_are_counted_and_leave_the_others_alone(files, caplog):
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt"),
         (SHAPES["ms-swift"] | {"rejected_images": ["b.png"]}, "with the same media"),
         ({"chosen": "yes", "rejected": "no"}, "no common start"),
+        ({"chosen": "Q: A", "rejected": "Q: B", "images": ["a.png"]}, "'images', but no prompt"),
+        ({"prompt": "Q", "chosen": "A", "Chosen": "Z", "rejected": "B"}, "both 'chosen' and 'Chosen'"),
+        (SHAPES["TRL"] | {"context": "C"}, "list of messages, so no input or context"),
         ({"prompt": "a", "chosen": "b", "rejected": "b"}, "nothing to learn. 1 pair skipped"),
     ],
 )
 def test_records_that_are_no_pairs_are_refused(files, record, message):
     with pytest.raises(F.InputError, match=message):
         pairs_of(files, [record])
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"reasoning": "The first is kinder."}, "1 pair with a reasoning column, which is not used"),
+        ({"chosen": '[{"name": "Bob", "role": "developer"}]'}, ""),
+        ({"chosen": None, "response": "A", "rejected_response": "B"}, ""),
+    ],
+)
+def test_the_answers_of_a_pair_are_learned_as_they_were_written(files, caplog, changes, warning):
+    record = {"prompt": "Q", "chosen": "A"} | changes | ({} if "response" in changes else {"rejected": "B"})
+    (pair,) = pairs_of(files, [record])
+    learned = [runtime.Tokenizer.byte_level().decode(side.labels[side.labels != -100].tolist()) for side in pair.sides]
+    assert learned == [f"{record['chosen'] or 'A'}<|im_end|>", "B<|im_end|>"]
+    assert warning in caplog.text and len(caplog.records) == bool(warning)
+
+
+def test_a_prompt_under_an_unknown_name_is_not_dropped_in_silence(files, caplog):
+    pairs_of(files, [{"chosen": "It is blue", "rejected": "It is red"}])
+    assert not caplog.records
+    pairs_of(files, [{"Frage": "Sky?", "chosen": "It is blue", "rejected": "It is red"}])
+    assert "1 pair read as two whole texts" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("record", "asked", "for_rewards", "warning"),
+    [
+        ({"prompt": ASKED, "messages": [user("a"), GOOD, user("b")]}, ASKED, ASKED, ""),
+        ({"prompt": ASKED, "context": "The sky is blue."}, ASKED, ASKED, ""),
+        ({"Prompt": ASKED, "id": 1, "ID": 2}, ASKED, ASKED, ""),
+        ({"prompt": json.dumps(ASKED)}, ASKED, ASKED, ""),
+        ({"prompt": "Add", "input": ["3 4"], "messages": None}, [user("Add")], "Add", ""),
+        ({"instruction": "Add", "input": "3 4"}, [user("Add\n3 4")], "Add\n3 4", ""),
+        ({"prompt": "Add", "input": "3 4"}, [user("Add\n3 4")], "Add", "column is added to the prompt"),
+        ({"prompt": [*ASKED, assistant("It is")]}, ASKED, ASKED, "whose last message is the assistant's"),
+        ({"prompt": "<|im_start|>user"}, [user("<|im_start|>user")], "<|im_start|>user", "with control tokens"),
+        ({"prompt": " "}, [user(" ")], " ", "with an empty user message"),
+    ],
+)
+def test_what_the_model_is_asked_and_what_its_rewards_see(files, caplog, record, asked, for_rewards, warning):
+    (task,) = read_tasks(GivenRecords([record]), describe(files / "dense-plain"), 200, 8).values
+    assert task.ids == runtime.Tokenizer.byte_level().encode_chat(asked, add_generation_prompt=True)
+    assert task.prompt == for_rewards
+    assert task.columns == {name: value for name, value in record.items() if name.lower() != "prompt"}
+    assert warning in caplog.text and len(caplog.records) == bool(warning)
 
 
 def test_dpo_starts_at_ln_2_and_learns_from_the_command_line(files, capsys):
