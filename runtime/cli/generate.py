@@ -122,10 +122,8 @@ def generate(
     from ..system.launch import ranks
 
     penalties = presence_penalty, frequency_penalty, repetition_penalty
-    settings, files = (
-        _sampling(max_new_tokens, temperature, top_k, top_p, min_p, seed, *penalties),
-        _files(image, video, time_series),
-    )
+    settings = _sampling(max_new_tokens, temperature, top_k, top_p, min_p, seed, *penalties)
+    files = _files(image, video, time_series)
     if bool(prompt) == (prompts is not None):
         raise F.InputError("Give --prompt TEXT or --prompts FILE" + (", not both." if prompt else "."))
     if raw and (system is not None or think is not None):
@@ -191,10 +189,8 @@ def chat(
     from ..system.launch import rank_count, ranks
 
     penalties = presence_penalty, frequency_penalty, repetition_penalty
-    settings, files = (
-        _sampling(max_new_tokens, temperature, top_k, top_p, min_p, seed, *penalties),
-        _files(image, video, time_series),
-    )
+    settings = _sampling(max_new_tokens, temperature, top_k, top_p, min_p, seed, *penalties)
+    files = _files(image, video, time_series)
     if rank_count(1) > 1:
         raise F.InputError("chat runs on one device. Start it without torchrun, or use generate.")
     run = F.Run(backend)
@@ -225,6 +221,8 @@ def _talk(conversation: "Conversation", files: list[tuple[str, str]]) -> None:
                 conversation.messages, files = [], []
             elif command in _PART_TYPES and path:
                 files = [*files, (_PART_TYPES[command], path.strip())]
+            elif command in _PART_TYPES:
+                log.warning("%s needs a file, as in: %s FILE", command, command)
             elif re.fullmatch(r"/[a-z]+", message.strip()):
                 log.warning("%s is no command. %s", message.strip(), _CHAT_HELP)
             elif message.strip():
@@ -289,20 +287,13 @@ def _describe(
 ) -> tuple[str, "Source", "Tokenizer"]:
     """The model's name and what it holds, checked against the options before any weights are read."""
     from ...functional.core.errors import InputError
-    from .. import checkpoint
-    from ..engine.engine import check_drafts
+    from ..engine.loading import describe_model
     from ..engine.stop_strings import stop_strings
 
-    if model is None:
-        if adapter is None:
-            raise InputError("Give --model, or an --adapter that names its base model.")
-        model = checkpoint.base_of(adapter)
-    source = checkpoint.describe(model, adapter=adapter, revision=revision)
-    if source.tokenizer is None:
-        raise InputError(f"--model {model} has no tokenizer.json, so it cannot read text. Add one to its folder.")
+    model, source = describe_model(model, adapter, revision, drafts)
+    assert source.tokenizer is not None
     if not raw and not source.tokenizer.has_template:
         raise InputError(f"--model {model} has no chat template. To continue a text as it is, use generate --raw.")
-    check_drafts(drafts, len(source.config.mtp_blocks))
     stop_strings(stop, source.tokenizer)
     return model, replace(source, processor=source.processor.changed(max_pixels)), source.tokenizer
 
@@ -311,22 +302,12 @@ def _load(
     model: str, source: "Source", adapter: str | None, revision: str | None, dtype: str | None, rank: "Rank", run: "Run"
 ) -> tuple["Checkpoint", "Run"]:
     from ... import models
-    from .. import checkpoint
-    from ..system.devices import choose_dtype
+    from ..engine.loading import load_model, on_this_rank
 
     plan = rank.plan(models.spec(source.config))
-    fp8 = "keep" if not dtype and rank.device.type == "cuda" else None
-    ckpt = checkpoint.load(
-        model, choose_dtype(dtype, rank.device), rank.device, adapter, plan, fp8=fp8, revision=revision
-    )
-    ckpt = replace(ckpt, source=ckpt.source and replace(ckpt.source, processor=source.processor))
-    if plan is None:
-        return ckpt, run
-    plan.mesh.host_barrier()
-    if plan.mesh.layout.tp * plan.mesh.layout.ep == 1:
-        log.warning("every rank will repeat the same work. --mesh tp=N splits the model over N ranks.")
-    params, run = plan.local(ckpt.params, run)
-    return replace(ckpt, params=params), run
+    ckpt = load_model(model, adapter, revision, dtype, rank.device, plan)
+    ckpt = replace(ckpt, source=ckpt.source and replace(ckpt.source, processor=source.processor))  # for --max-pixels
+    return on_this_rank(ckpt, plan, run)
 
 
 def _encode(prompt: "ChatPrompt", tokenizer: "Tokenizer", prompter: "Prompter | None") -> "EncodedPrompt":

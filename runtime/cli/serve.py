@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .generate import BaseModel, Drafts, MaxPixels, _describe
+from .generate import BaseModel, Drafts, MaxPixels
 from .options import Adapter, Backend, Device, Dtype, Mesh, Nproc, Revision
 
 log = logging.getLogger("deltafold")
@@ -41,7 +41,7 @@ def serve(
         int | None, Option(min=1, metavar="N", help="The cache's size.", show_default="what free memory allows")
     ] = None,
     images: Annotated[
-        bool, Option("--images/--no-images", help="Whether to load the vision encoder, if the model has one.")
+        bool, Option("--images/--no-images", help="Whether to take images, if the model has a vision encoder.")
     ] = True,
     max_pixels: MaxPixels = None,
     adapter: Adapter = None,
@@ -54,6 +54,7 @@ def serve(
 ) -> None:
     """Serve a model and its adapters with OpenAI's HTTP protocol."""
     from ...functional.core.errors import InputError
+    from ..engine.loading import describe_model
     from ..settings import Settings
     from ..system.launch import ranks
     from ..system.signals import deferred_signals
@@ -72,7 +73,7 @@ def serve(
     loras = _named_folders(lora or [], name)
     with ranks(nproc, mesh, device) as rank, ExitStack() as stack:
         listener = stack.enter_context(bind(host, port, key is not None)) if rank.leads else None
-        model, source, _ = _describe(model, adapter, revision, drafts, None, True, None)
+        model, source = describe_model(model, adapter, revision, drafts)
         settings = Settings(
             model=model, adapter=adapter, revision=revision, dtype=dtype, backend=backend, max_pixels=max_pixels
         )

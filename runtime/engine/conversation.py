@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import functional as F
+from ...functional.core.dispatch import say_once
 from ..checkpoint import Checkpoint
 from ..checkpoint.loading import with_encoders
 from ..data.prompts import ChatPrompt, EncodedPrompt, read_messages
@@ -12,6 +13,8 @@ from ..media import Processor
 from ..text import Tokenizer
 from ..text.messages import CONTENT, REASONING, Message
 from ..text.omissions import holds
+from ..text.reasoning import THINK_END, THINK_START, opens_reasoning
+from ..text.tokenizer import template_mentions
 from .engine import TOKENS_PER_REQUEST, Engine
 from .request import Request
 from .streaming import GrowingText
@@ -44,6 +47,8 @@ class Prompter:
     def encode(self, prompt: ChatPrompt) -> EncodedPrompt:
         if self._system and prompt.messages[0]["role"] == "system":
             raise F.InputError("it has a system message already. Remove that, or leave out --system")
+        if prompt.tools and not template_mentions(self._tokenizer, "tools"):
+            say_once("The chat template leaves out the tools that a prompt has.")
         messages = [*self._system, *prompt.messages]
         variables = prompt.variables | self._variables
         return ChatPrompt(messages, prompt.tools, variables).encode(self._tokenizer, self._processor)
@@ -105,7 +110,7 @@ def _as_message(request: Request) -> Message:
     """The reasoning goes under its own key, since the prompt may have opened it, and templates may drop it later."""
     assert request.tokenizer is not None
     text = (request.text or "").strip()
-    if not (text.startswith("<think>") or request.tokenizer.decode(request.prompt[-8:]).rstrip().endswith("<think>")):
+    if not (text.startswith(THINK_START) or opens_reasoning(request.tokenizer, request.prompt)):
         return {"role": "assistant", CONTENT: text}
-    thought, _, answer = text.removeprefix("<think>").partition("</think>")
+    thought, _, answer = text.removeprefix(THINK_START).partition(THINK_END)
     return {"role": "assistant", CONTENT: answer.strip(), REASONING: thought.strip()}

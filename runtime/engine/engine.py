@@ -184,6 +184,8 @@ class Engine:
             )
         if not (mask is None or callable(mask)) or not isinstance(cache_salt, str | None):
             raise F.InputError("`mask` must be a function of the new tokens, and `cache_salt` a string.")
+        if not isinstance(media, Sequence | None):
+            raise F.InputError(f"`media` must be a list of F.Media, not a {type(media).__name__}.")
         vocabulary, tokenizer = self._config.vocab_size, self._tokenizer
         encoded = encode_prompt(prompt, tokenizer, self._processor, vocabulary)
         check_fits(len(encoded.ids), max_new_tokens, self._config.max_positions, self.cache_tokens)
@@ -242,7 +244,7 @@ class Engine:
 
     def set_adapter(self, name: str, adapter: Any) -> None:
         """Give one of the engine's `adapters` another tree or folder. Otherwise it is like `set_params`."""
-        if name is None or name not in self._open().runner.weights.numbers:
+        if not isinstance(name, str) or name not in self._open().runner.weights.numbers:
             raise F.InputError(f"this engine has no adapter {name!r}. The names are fixed when an engine is made.")
         self._replace_weights(None, {name: self._adapter(adapter)})
 

@@ -124,23 +124,28 @@ class Request:
             self.prompt_logprobs += scores.logprobs
             self.prompt_top_logprobs += [scores.top(n, self.prompt_top_count or 0) for n in range(len(scores.tokens))]
 
-    def allowed_after(self, drafts: list[int], vocabulary: int) -> Tensor:
-        """What `mask` says of the token after `drafts`, as words of 32 bits."""
+    def allowed_after(self, drafts: list[int], producible: np.ndarray, vocabulary: int) -> Tensor:
+        """What `mask` says of the token after `drafts`, as a bitmask. It must allow one of the bitmask `producible`."""
         assert self.mask is not None
-        words, allowed = -(-vocabulary // 32), self.mask(self.tokens + drafts)
+        words, allowed = len(producible), self.mask(self.tokens + drafts)
         if allowed is None:
             return torch.full((words,), -1, dtype=torch.int32)
         allowed = np.asarray(allowed.cpu() if isinstance(allowed, Tensor) else allowed)
         if (allowed.dtype, allowed.shape) == (np.bool_, (vocabulary,)):
-            allowed = np.packbits(np.pad(allowed, (0, -vocabulary % 32)), bitorder="little").view(np.int32)
+            allowed = as_bitmask(allowed)
         if (allowed.dtype, allowed.shape) != (np.int32, (words,)):
             raise InputError(
                 f"a mask must give None, {vocabulary} booleans or {words} int32 words, "
                 f"not {allowed.dtype} of the shape {allowed.shape}"
             )
-        if not allowed.any():
-            raise InputError("the mask allows no token")
+        if not (allowed & producible).any():
+            raise InputError("the mask allows no token that the model can generate")
         return torch.from_numpy(allowed.copy())
+
+
+def as_bitmask(allowed: np.ndarray) -> np.ndarray:
+    """Booleans [V] as int32 [ceil(V / 32)], in which token t is bit t % 32 of word t // 32."""
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
 
 
 def check_settings(max_new_tokens: Any, temperature: Any, top_k: Any, top_p: Any, seed: Any) -> None:

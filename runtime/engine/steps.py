@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ...models.inference.choosing import NO_TOKEN, NOT_A_NUMBER
-from .request import Request, Scores
+from .request import Request, Scores, as_bitmask
 from .runner import OnItsWay, Runner
 from .scheduler import Chunk, Scheduler, Slot
 
@@ -30,6 +31,9 @@ class Steps:
         self.looks_ahead = looks_ahead
         self._prefill_tokens = prefill_tokens
         self._drafts = runner.cache["sizes"].drafts
+        config = runner.config
+        banned = list(config.placeholder_tokens) if config.encoders else []
+        self._producible = as_bitmask(~np.isin(np.arange(config.vocab_size), banned))
         self._ahead: _Round | None = None
         self._failed: list[Request] = []
 
@@ -76,7 +80,7 @@ class Steps:
 
     def _asked(self, slot: Slot, drafts: list[int]) -> Tensor | None:
         try:
-            return slot.request.allowed_after(drafts, self.runner.config.vocab_size)
+            return slot.request.allowed_after(drafts, self._producible, self.runner.config.vocab_size)
         except Exception as error:
             self._fail(slot.request, error)
             return None

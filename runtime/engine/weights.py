@@ -1,5 +1,6 @@
 """The tree that an engine computes with: its caller's weights, and all adapters stacked into one."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -97,6 +98,11 @@ def _with_stacked_adapters(params: Params, named: list[Params]) -> tuple[Params,
             if path not in held or projection.keys() != {"lora"}:
                 raise F.InputError(f"an adapter holds {path}, which is no LoRA of a projection of this model")
             updates.setdefault(path, []).extend((number, pair) for pair in low_rank_updates(held[path] | projection))
+        if len(F.tree.leaves(adapter)) != len(F.tree.leaves(projections(adapter))):
+            raise F.InputError(
+                f"an adapter with the keys {reprlib.repr(list(adapter))} is not a tree such as models.lora.init makes. "
+                "For one in PEFT's files, give its folder."
+            )
 
     def equip(path: str, projection: Params) -> Params:
         if path not in updates:

@@ -84,7 +84,7 @@ class Preprocessing:
         return self._fitted(height, width, frames, round(frames / pair) * pair, self.video.least, most)
 
     def frame_indices(self, frames: int, rate: float, fps: float | None = None) -> list[int]:
-        count = min(max(int(frames / rate * (fps or self.fps)), self.min_frames), self.max_frames, frames)
+        count = int(min(max(frames / rate * (fps or self.fps), self.min_frames), self.max_frames, frames))
         return np.linspace(0, frames - 1, count).round().astype(int).tolist()
 
     def _fitted(self, height: int, width: int, frames: int, counted: int, least: int, most: int) -> tuple[int, int]:

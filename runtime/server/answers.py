@@ -41,7 +41,7 @@ class Choice:
         self._text = self._tokenizer.stream(after=keywords["prompt"])
         self._pending = ""  # what may still become a stop string
         self._parser = OutputParser(job.is_thinking, job.tools, job.has_format)
-        self._think_end = self.ticket.rule and self.ticket.rule.think_end
+        self._think_end = self.ticket.constraint and self.ticket.constraint.think_end
         self._parser.reads_tags = self._think_end is None
         self._calls = 0
         self._is_first = True
@@ -94,9 +94,8 @@ class Choice:
             else:
                 delta[kind] = delta.get(kind, "") + value
         if REASONING in delta:
-            delta["reasoning_content"] = delta[
-                REASONING
-            ]  # clients of vLLM read one name, and those of SGLang the other
+            # Clients of vLLM read one name, and those of SGLang the other.
+            delta["reasoning_content"] = delta[REASONING]
         return delta
 
     def _logprobs(self, request: Request, start: int, end: int, is_first: bool) -> Body:
@@ -164,7 +163,8 @@ class Answer:
             message = choice.pop("delta")
             for call in message.get("tool_calls", ()):
                 del call["index"]
-            is_unanswered = "tool_calls" in message or (self._job.is_thinking and choice["finish_reason"] == "length")
+            has_reasoned = self._job.is_thinking or REASONING in message
+            is_unanswered = "tool_calls" in message or (has_reasoned and choice["finish_reason"] == "length")
             choice["message"] = {CONTENT: None if is_unanswered else "", **message}
         return self.head | {"choices": choices, "usage": self._usage()}
 

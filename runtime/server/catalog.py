@@ -10,15 +10,15 @@ from ... import models, parallel
 from ...functional.ops.linear import Params
 from .. import checkpoint
 from ..checkpoint import Checkpoint, Source
-from ..checkpoint.peft_reading import read_adapter
+from ..checkpoint.peft_reading import read_adapter, with_adapted_encoders
 from ..checkpoint.source import Location
 from ..decisions.model import DecisionModel
 from ..engine import Engine
 from ..engine.engine import cache_sizes
+from ..engine.loading import load_model, on_this_rank
 from ..engine.storage import affordable_tokens
 from ..media import Processor
 from ..settings import Settings
-from ..system.devices import choose_dtype
 from ..system.files import read_json
 from ..system.launch import Rank
 from ..text import Tokenizer
@@ -85,6 +85,7 @@ class Catalog:
     models: dict[str, Model]
     drafts: int = 0
     scorers: Mapping[str, tuple[Params, Worker]] = field(default_factory=dict)  # each model as `decide` holds it
+    images: bool = True  # with False, none is taken even if an adapter has brought the vision encoder along
 
     @property
     def base(self) -> Model:
@@ -114,7 +115,9 @@ def load_catalog(
     images: bool,
 ) -> Catalog:
     """`source` describes `settings.model`. What can be refused is, before the base's weights are read."""
-    encoders = ["vision"] if images and "vision" in source.processor.encoders else []
+    encoders = {"vision"} if images and "vision" in source.processor.encoders else set()
+    for folder in loras.values():  # an adapter is loaded whole, even if no request can reach some part of it
+        encoders |= with_adapted_encoders(source, folder).config.encoders.keys()
 
     def model_of(name: str, source: Source, adapter: Location | None, is_adapter: bool) -> Model:
         processor = source.processor.changed(settings.max_pixels)
@@ -134,11 +137,7 @@ def load_catalog(
 
     worker = new_worker(source.config)
     plan, run = worker.plan, F.Run(settings.backend)
-    ckpt = checkpoint.load(
-        settings.model, choose_dtype(settings.dtype, rank.device), rank.device, settings.adapter, plan,
-        fp8="keep" if not settings.dtype and rank.device.type == "cuda" else None,
-        revision=settings.revision, encoders=encoders,
-    )  # fmt: skip
+    ckpt = load_model(settings.model, settings.adapter, settings.revision, settings.dtype, rank.device, plan, encoders)
     worker.include_encoders(ckpt.config)
     base, scorers = models.lora.split(ckpt.params)[1], {name: (ckpt.params, worker)}
     for lora, tree in adapters.items():
@@ -146,16 +145,11 @@ def load_catalog(
         adapted = models.lora.attach(base, placer.place(tree))
         scorers[lora] = adapted, placer
         adapters[lora] = models.lora.split(placer.plan.local(adapted)[0] if rank.mesh else adapted)[0]
-    if plan is not None:
-        worker.host_barrier()
-        if plan.mesh.layout.tp * plan.mesh.layout.ep == 1:
-            log.warning("every rank will repeat the same work. --mesh tp=N splits the model over N ranks.")
-        params, run = plan.local(ckpt.params, run)
-        ckpt = replace(ckpt, params=params)
+    ckpt, run = on_this_rank(ckpt, plan, run)
     tokens = cache_tokens or _affordable(ckpt, max_batch, drafts, run, rank)
     sizes: dict[str, Any] = {"max_batch": max_batch, "cache_tokens": tokens, "prefill_tokens": PREFILL_TOKENS}
     engine = Engine(ckpt, drafts=drafts, run=run, adapters=adapters, **sizes)
-    return Catalog(engine, ckpt.config, served, drafts, scorers)
+    return Catalog(engine, ckpt.config, served, drafts, scorers, images)
 
 
 def _affordable(ckpt: Checkpoint, max_batch: int, drafts: int, run: F.Run, rank: Rank) -> int | str:

@@ -13,7 +13,7 @@ from ...functional.core.errors import InputError
 from ..engine import Engine, Request
 from ..engine.request import Mask
 from ..system.devices import is_out_of_memory
-from .grammar import Grammars, Rule
+from .grammar import Constraint, Grammars
 
 # Each report of a stream costs a write, during which the event loop holds the GIL that the engine needs to launch its
 # kernels. Beyond this many a second, streams get their tokens several at a time. First and last tokens never wait.
@@ -28,7 +28,7 @@ class Ticket:
     """The keywords of `Engine.submit`, or with `is_scoring` those of a pass over decision prompts."""
 
     keywords: dict[str, Any]
-    rule: Rule | None = None
+    constraint: Constraint | None = None
     mask: Mask | None = None
     is_scoring: bool = False
     number: int = field(default_factory=lambda: next(_numbers))
@@ -39,7 +39,7 @@ class Ticket:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A matcher cannot be pickled, so the other ranks compile their own."""
-        return Ticket, (self.keywords, self.rule, None, self.is_scoring, self.number)
+        return Ticket, (self.keywords, self.constraint, None, self.is_scoring, self.number)
 
 
 class Report(NamedTuple):
@@ -116,8 +116,8 @@ class EngineLoop:
         if ticket.is_scoring:
             self._scoring.append(ticket)
             return
-        if ticket.rule is not None and ticket.mask is None:
-            (ticket.mask,) = self._grammars.masks(ticket.rule, 1)
+        if ticket.constraint is not None and ticket.mask is None:
+            (ticket.mask,) = self._grammars.masks(ticket.constraint, 1)
         try:
             ticket.request = request = self._engine.submit(**ticket.keywords, mask=ticket.mask)
         except InputError as error:

@@ -1,19 +1,23 @@
 """`response_format` and `tool_choice` as llguidance grammars, and the masks that hold a request to one."""
 
 import json
+import logging
 import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
 
 from ...functional.core.errors import InputError
+from ..engine.request import as_bitmask
+from ..text.reasoning import THINK_END, THINK_START
 from ..text.tokenizer import Tokenizer, as_json
-from .parsing import THINK_END
 from .protocol import Body, field, refuse
 from .tools import CALL_END, CALL_START, XML, Schema, Tools, alternatives
+
+log = logging.getLogger("deltafold")
 
 MAX_SCHEMA_BYTES = 256 << 10
 MAX_GRAMMAR_BYTES = 4 << 20  # definitions are repeated for each parameter
@@ -27,11 +31,12 @@ _STRING_KEYWORDS = {"type", "enum", "const", "pattern", "minLength", "maxLength"
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 
 
-class Rule(NamedTuple):
+class Constraint(NamedTuple):
     """What every rank needs to make the same masks."""
 
     grammar: str
-    think_end: int | None  # the token after which the grammar binds; None if it does so at once
+    think_start: int | None  # the token with which the model may open its reasoning; None if that is not its choice
+    think_end: int | None  # the token that ends the reasoning, after which the grammar binds; None without reasoning
     ends: tuple[int, ...]  # the request's stop tokens
 
 
@@ -52,31 +57,52 @@ def format_of(body: Body) -> Schema | None:
 
 
 class Grammars:
-    """A model's vocabulary as llguidance sees it."""
+    """A model's vocabulary as llguidance sees it. If llguidance cannot read it, only constraints are refused."""
 
     def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
         self._tokenizer = tokenizer
         self._size = vocabulary
+        self._vocabulary: Any = None
         ends = [token for token in tokenizer.stop_tokens if token < vocabulary]
-        self._vocabulary = llguidance.LLTokenizer(
-            as_json(tokenizer), n_vocab=max(vocabulary, tokenizer.vocab_size), eos_token=ends or None
-        )
+        try:
+            self._vocabulary = llguidance.LLTokenizer(
+                as_json(tokenizer), n_vocab=max(vocabulary, tokenizer.vocab_size), eos_token=ends or None
+            )
+        except ValueError as error:
+            log.warning("llguidance cannot read this tokenizer (%s). Formats and forced calls are refused.", error)
 
     def bytes_of(self, token: int) -> bytes:
+        if self._vocabulary is None:
+            return self._tokenizer.decode([token]).encode()
         return self._vocabulary.decode_bytes([token]) if token < self._tokenizer.vocab_size else b""
 
     def token_of(self, tag: str) -> int | None:
         ids = self._tokenizer.encode(tag, add_special_tokens=False)
         return ids[0] if len(ids) == 1 else None
 
-    def rule(
-        self, schema: Schema | None, tools: Tools | None, syntax: str | None, is_thinking: bool, ends: Sequence[int]
-    ) -> Rule:
-        """The answer is JSON under `schema`, or calls, or with tools that are not required either of them."""
+    def constraint(
+        self,
+        schema: Schema | None,
+        tools: Tools | None,
+        syntax: str | None,
+        is_thinking: bool,
+        ends: Sequence[int],
+        may_think: bool = False,
+    ) -> Constraint:
+        """The answer is JSON under `schema`, or calls, or with tools that are not required either of them.
+
+        Reasoning comes first if the prompt has opened it (`is_thinking`), or if the model `may_think` and opens it.
+        """
+        if self._vocabulary is None:
+            refuse(None, "llguidance cannot read this model's tokenizer, so no format or call can be enforced.")
+        if not ends:
+            refuse("stop_token_ids", "This model has no stop token to end a format or a call. Give 'stop_token_ids'.")
         if len(json.dumps([schema, tools and tools.schemas])) > MAX_SCHEMA_BYTES:
             refuse(None, f"The schemas to enforce are larger than the limit of {MAX_SCHEMA_BYTES >> 10} KiB.")
-        think_end = self.token_of(THINK_END) if is_thinking else None
-        if is_thinking and think_end is None:
+        think_start = self.token_of(THINK_START) if may_think and not is_thinking else None
+        can_reason = is_thinking or think_start is not None
+        think_end = self.token_of(THINK_END) if can_reason else None
+        if can_reason and think_end is None:
             refuse(None, f"This model's {THINK_END} is not one token, so a format needs enable_thinking: false.")
         lark, answers = _Lark(), []
         if schema is not None and not (tools and tools.is_required):
@@ -88,55 +114,82 @@ class Grammars:
                 answers.append(calls)
             else:
                 answers.append(f"{lark.terminal(f'{_ANY} & ~/(?s:.*){CALL_START}(?s:.*)/')}? ({calls})?")
-        gap = r"/\n{1,2}/? " if is_thinking else ""
-        return Rule("\n".join([f"start: {gap}({' | '.join(answers)})", *lark.lines]), think_end, tuple(ends))
+        gap = r"/\n{1,2}/? " if can_reason else ""
+        grammar = "\n".join([f"start: {gap}({' | '.join(answers)})", *lark.lines])
+        return Constraint(grammar, think_start, think_end, tuple(ends))
 
     def _tag(self, tag: str) -> str:
         """llguidance never lets a special token match text, so one must be named by its id."""
         token = self.token_of(tag)
         return f"<[{token}]>" if token is not None and self._vocabulary.is_special_token(token) else _literal(tag)
 
-    def masks(self, rule: Rule, count: int) -> list["GrammarMask"]:
+    def masks(self, constraint: Constraint, count: int) -> list["GrammarMask"]:
+        """A mask for each of `count` choices. The grammar is compiled once."""
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._vocabulary, rule.grammar, log_level=0, limits=limits)
+        matcher = llguidance.LLMatcher(self._vocabulary, constraint.grammar, log_level=0, limits=limits)
         if not matcher.is_error():
             matcher.compute_bitmask()  # the first is the slowest, and finds a grammar that nothing satisfies
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0].partition("): ")
             refuse(None, f"The schema cannot be enforced: {(reason[2] or reason[0])[:500]}")
-        thinking = np.full(-(-self._size // 32), -1, np.int32)
-        for token in {*rule.ends, self.token_of(CALL_START)} - {None, rule.think_end}:  # each would skip the answer
-            assert token is not None
-            thinking.view(np.uint32)[token // 32] &= ~np.uint32(1 << token % 32)
-        return [GrammarMask(matcher.deep_copy(), rule.think_end, thinking) for _ in range(count)]
+        skip_the_answer = {*constraint.ends, self.token_of(CALL_START)} - {constraint.think_end}
+        sets = _TokenSets(
+            reasoning=~self._bits(skip_the_answer),
+            think_start=self._bits([constraint.think_start]),
+            base_ends=self._bits(self._vocabulary.eos_tokens),
+            ends=self._bits(constraint.ends),
+        )
+        return [GrammarMask(matcher.deep_copy(), constraint, sets) for _ in range(count)]
+
+    def _bits(self, tokens: Iterable[int | None]) -> np.ndarray:
+        chosen = np.zeros(self._size, bool)
+        chosen[[token for token in tokens if token is not None and token < self._size]] = True
+        return as_bitmask(chosen)
+
+
+class _TokenSets(NamedTuple):
+    """Each is a bitmask of int32 words."""
+
+    reasoning: np.ndarray  # what the model may write while it reasons
+    think_start: np.ndarray
+    base_ends: np.ndarray  # with which llguidance ends every grammar: the base model's stop tokens
+    ends: np.ndarray  # the request's, which differ if its adapter has another chat template
 
 
 class GrammarMask:
     """A `mask` for `Engine.submit`. Each call may take back drafts that the one before was asked about."""
 
-    def __init__(self, matcher: Any, think_end: int | None, while_thinking: np.ndarray) -> None:
+    def __init__(self, matcher: Any, constraint: Constraint, sets: _TokenSets) -> None:
         self._matcher = matcher
-        self._think_end = think_end
-        self._while_thinking = while_thinking
+        self._constraint = constraint
+        self._sets = sets
         self._consumed: list[int] = []
 
     def __call__(self, tokens: list[int]) -> np.ndarray:
-        if self._think_end is not None:
-            if self._think_end not in tokens:
-                return self._while_thinking
-            tokens = tokens[tokens.index(self._think_end) + 1 :]
-        kept = min(len(tokens), len(self._consumed))
-        while tokens[:kept] != self._consumed[:kept]:
+        think_start, think_end = self._constraint.think_start, self._constraint.think_end
+        if think_start is not None and not tokens:
+            return self._after([]) | self._sets.think_start
+        if think_end is None or (think_start is not None and tokens[0] != think_start):
+            return self._after(tokens)
+        if think_end not in tokens:
+            return self._sets.reasoning
+        return self._after(tokens[tokens.index(think_end) + 1 :])
+
+    def _after(self, answer: list[int]) -> np.ndarray:
+        """What the grammar allows after these tokens of the answer."""
+        matcher, sets = self._matcher, self._sets
+        kept = min(len(answer), len(self._consumed))
+        while answer[:kept] != self._consumed[:kept]:
             kept -= 1
         if kept < len(self._consumed):
-            self._matcher.rollback(len(self._consumed) - kept)
-        if kept < len(tokens):
-            self._matcher.consume_tokens(tokens[kept:])
-        self._consumed = list(tokens)
-        words = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            raise InputError(f"the schema could not be followed: {self._matcher.get_error().splitlines()[0][:500]}")
-        return np.frombuffer(words, np.int32)[: len(self._while_thinking)]
+            matcher.rollback(len(self._consumed) - kept)
+        if kept < len(answer):
+            matcher.consume_tokens(answer[kept:])
+        self._consumed = list(answer)
+        words = np.frombuffer(matcher.compute_bitmask(), np.int32)[: len(sets.ends)]
+        if matcher.is_error():
+            raise InputError(f"the schema could not be followed: {matcher.get_error().splitlines()[0][:500]}")
+        return (words & ~sets.base_ends) | sets.ends if matcher.is_accepting() else words
 
 
 def _literal(text: str) -> str:
@@ -186,8 +239,11 @@ class _Lark:
             if not key or ">" in key or "\n" in key:
                 refuse("tools", f"This model cannot write the parameter name {reprlib.repr(key)}.")
             values = " | ".join(filter(None, (self._xml_value(each, schema) for each in alternatives(value, schema))))
-            opening = _literal(f"<parameter={key}>\n")
-            parts.append(self.rule(f"{opening} ({values})") + ("" if key in required else "?"))
+            if values and value is not False:
+                opening = _literal(f"<parameter={key}>\n")
+                parts.append(self.rule(f"{opening} ({values})") + ("" if key in required else "?"))
+            elif key in required:
+                refuse("tools", f"{name!r} requires the parameter {reprlib.repr(key)}, whose schema allows no value.")
         return " ".join([*parts, _literal("</function>\n")])
 
     def _xml_value(self, schema: Schema, root: Schema) -> str:

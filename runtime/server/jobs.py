@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...functional.core.errors import InputError
-from ..data.prompts import ChatPrompt, EncodedPrompt, read_messages
+from ..data.prompts import ChatPrompt, EncodedPrompt
 from ..decisions import prompt as decision_prompt
 from ..decisions import readout
 from ..decisions.model import DecisionModel
@@ -18,11 +18,12 @@ from ..engine.engine import check_fits
 from ..engine.request import encode_prompt, token_ids
 from ..media import Item
 from ..text.attachments import IMAGE, attachments
+from ..text.messages import read_turns
+from ..text.reasoning import allows_reasoning, opens_reasoning
 from ..text.tokenizer import template_mentions
 from .catalog import Catalog, Model
 from .engine_loop import Ticket
-from .grammar import Grammars, Rule, format_of
-from .parsing import THINK_START
+from .grammar import Constraint, Grammars, format_of
 from .protocol import MAX_CHOICES, Body, Options, Refusal, check_depth, field, read_body, refuse
 from .tools import Tools
 
@@ -85,13 +86,16 @@ class Reader:
         options, tools = Options.of(body, True, model.sampling), Tools.of(body)
         if tools is not None and model.syntax is None:
             refuse("tools", "This model's chat template does not write calls as Qwen's do, so it cannot take 'tools'.")
-        messages = read_messages(field(body, "messages", list))
+        # Each image is a part of its own, so text is not searched for the markers that training data may have.
+        messages = [turn.message for turn in read_turns(field(body, "messages", list))]
         check_depth([message.get("tool_calls") for message in messages])  # arguments come as JSON inside a string
         self._check_images([(item.kind, item.source) for item in attachments(messages)])
         chat = ChatPrompt(messages, tools.offered if tools else None, _variables(body, model))
         self._check_characters([messages, chat.tools, chat.variables])
         prompt = chat.encode(model.tokenizer, model.processor)
-        is_thinking = model.tokenizer.decode(prompt.ids[-16:]).rstrip().endswith(THINK_START)
+        is_thinking = opens_reasoning(model.tokenizer, prompt.ids)
+        if is_thinking and chat.variables.get("enable_thinking") is False:
+            refuse(None, "This model's chat template always opens the reasoning, so thinking cannot be turned off.")
         return self._generation(body, model, options, [prompt], tools, is_thinking)
 
     def completion(self, content: bytes) -> Generation:
@@ -129,13 +133,14 @@ class Reader:
         vocabulary = self._catalog.config.vocab_size
         ends = list({*token_ids(options.stop_token_ids, vocabulary, "'stop_token_ids'")})
         ends += [token for token in model.tokenizer.stop_tokens if token < vocabulary and not options.ignore_eos]
-        rule: Rule | None = None
+        constraint: Constraint | None = None
         masks: Sequence[Any] = [None] * (len(prompts) * options.n)
         if schema is not None or (tools is not None and tools.needs_grammar):
             if options.ignore_eos:
                 refuse("ignore_eos", "'ignore_eos' cannot go with a format or with forced calls, which have an end.")
-            rule = self._grammars.rule(schema, tools, model.syntax, is_thinking, ends)
-            masks = self._grammars.masks(rule, len(masks))
+            may_think = options.is_chat and allows_reasoning(model.tokenizer, prompts[0].ids)
+            constraint = self._grammars.constraint(schema, tools, model.syntax, is_thinking, ends, may_think)
+            masks = self._grammars.masks(constraint, len(masks))
         _check_image_tokens([item for prompt in prompts for item in prompt.items])
         shared = {
             **options.sampling, "stop_tokens": ends, "stop": options.stop, "logprobs": options.logprobs,
@@ -151,7 +156,7 @@ class Reader:
             keywords = {**shared, "prompt": prompt.ids, "max_new_tokens": length, "media": media}
             for _ in range(options.n):
                 seed = (options.seed + len(tickets)) % (1 << 64)
-                tickets.append(Ticket(keywords | {"seed": seed}, rule, masks[len(tickets)]))
+                tickets.append(Ticket(keywords | {"seed": seed}, constraint, masks[len(tickets)]))
         tokens = sum(len(prompt.ids) for prompt in prompts)
         return Generation(model, tickets, tokens, media_bytes, options, is_thinking, tools, schema is not None)
 
@@ -189,8 +194,10 @@ class Reader:
                 refuse(None, f"This server takes text and images, and no {kind}.")
             if not isinstance(source, str) or not source.startswith("data:"):
                 refuse(None, "An image must be a data: URL. This server reads no file and fetches no address.")
-            if "vision" not in self._catalog.config.encoders:
-                refuse(None, "This model is served without a vision encoder, so it takes no images.")
+            if not self._catalog.images or "vision" not in self._catalog.config.encoders:
+                refuse(
+                    None, "This model is served without a vision encoder, or with --no-images, so it takes no images."
+                )
 
     def _check_characters(self, value: Any) -> None:
         if (count := _characters(value)) > CHARACTERS_A_TOKEN * self._catalog.context:
@@ -226,9 +233,10 @@ def _variables(body: Body, model: Model) -> dict[str, Any]:
     variables = dict(field(body, "chat_template_kwargs", dict, {}))
     if (effort := field(body, "reasoning_effort", str)) is not None:
         variables = ({"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}) | variables
+    field(variables, "enable_thinking", bool)  # a template would take the string "false" for true
     for name, value in variables.items():
         is_reserved = name in ("messages", "tools", "add_generation_prompt") or not re.fullmatch(r"\w{1,64}", name)
-        is_moot = name == "enable_thinking" and value is False  # a template without the switch does not think
+        is_moot = name == "enable_thinking" and value is False  # most templates without the switch never think
         if is_reserved or not (is_moot or template_mentions(model.tokenizer, name)):
             refuse("chat_template_kwargs", f"This model's chat template has no variable {reprlib.repr(name)} to set.")
     return variables

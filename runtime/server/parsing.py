@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
+from ..text.reasoning import THINK_END, THINK_START
 from .tools import CALL_END, CALL_START, Call, Tools
 
-THINK_START, THINK_END = "<think>", "</think>"
 REASONING, CONTENT, CALL = "reasoning", "content", "call"
 
 Piece = tuple[str, str | Call]

@@ -148,6 +148,8 @@ def test_options_that_the_template_ignores_are_reported(capfd, tmp_path):
     warnings = generate(capfd, str(tmp_path), "--prompt", "a", "--system", "S", "--no-think").err
     assert "leaves out the system prompt" in warnings
     assert "--no-think has no effect" in warnings
+    records = jsonl(tmp_path, [{"messages": [user("a")], "tools": [{"name": "f"}]}])
+    assert "leaves out the tools" in generate(capfd, str(tmp_path), "--prompts", str(records)).err
 
 
 def test_an_adapter_alone_finds_its_base_and_stop_strings_end_the_stream(capfd, folder, tmp_path):

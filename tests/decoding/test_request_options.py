@@ -91,6 +91,7 @@ def test_a_mask_binds_every_token_and_sees_only_sequences_that_it_allowed(drafts
     [
         (lambda tokens: 1 / (3 - len(tokens)) and None, "division by zero"),
         (lambda tokens: [False] * 272, "allows no token"),
+        (lambda tokens: np.array([0] * 8 + [1 << 16], np.int32), "allows no token"),  # only one past the vocabulary
         (lambda tokens: [1, 2], "272 booleans"),
     ],
 )
@@ -126,6 +127,7 @@ def test_adapters_that_cannot_be_served_are_refused():
         (models.lora.init(ckpt.config, targets="experts"), "routed experts"),
         (models.lora.init(random_model(hidden_size=16, **EXPERTS).config), "another model"),
         (models.lora.init(random_model().config), "no LoRA of a projection"),
+        (F.tree.paths(models.lora.init(ckpt.config)), "not a tree such as"),
         (7, "a tree, or"),
     ):
         with pytest.raises(F.InputError, match=message):

@@ -79,7 +79,16 @@ def test_media_that_do_not_fit_their_prompt_are_refused():
     (ids, items), engine = PROMPTS[0], runtime.Engine(CKPT)
     with pytest.raises(F.InputError, match="holds the placeholder 267 5 times, but its media need 35"):
         engine.submit(ids[:10], media=items)
+    with pytest.raises(F.InputError, match="must be a list"):
+        engine.submit(ids, media=items[0])
     assert not engine.busy
+
+
+def test_a_mask_that_allows_only_a_placeholder_fails_its_request():
+    engine = runtime.Engine(CKPT)
+    request = engine.submit([1], mask=lambda _: np.arange(CONFIG.vocab_size) == VISION.image_token)
+    finish(engine)
+    assert (request.tokens, "allows no token" in str(request.error)) == ([], True)
 
 
 def test_generate_and_chat_take_files(dense, capsys, monkeypatch):

@@ -300,3 +300,7 @@ def test_a_folders_files_decide_sizes_prompts_and_refusals(dense, caplog):
 @pytest.mark.parametrize("name, form", [("qwen3.5-4b", "nested"), ("intern-s2-preview", "flat")])
 def test_the_video_prompt_follows_the_model(name, form):
     assert runtime.checkpoint.describe(name).processor.preprocessing.video_prompt == form
+
+
+def test_any_fps_beyond_the_clip_s_own_takes_every_frame():
+    assert PROCESSOR.preprocessing.frame_indices(60, 10.0, 1e308) == list(range(60))

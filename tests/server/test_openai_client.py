@@ -4,13 +4,16 @@ import base64
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from deltafold import runtime
+from deltafold import models, runtime
 from deltafold.runtime.decisions.evaluation import decide
 from support.decision_cases import EXAMPLES, case, write_jsonl
+from support.decoding_models import perturbed
+from support.media import small_multimodal
 from support.serving import ERRAND, GREETING, RAIN, serving, tool, user
 
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -260,6 +263,25 @@ def test_images_come_as_data_urls_and_in_no_other_way(tmp_path):
             parallel_tool_calls=False,
         )
         assert json.loads(forced.choices[0].message.tool_calls[0].function.arguments)["a"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")  # of /v1/completions
+def test_adapters_that_change_encoders_are_served_and_no_images_still_holds(tmp_path):
+    runtime.save(small_multimodal(), tmp_path / "base")
+    base = runtime.load(tmp_path / "base", encoders=True)
+    for name in "vision", "time-series":
+        adapter = perturbed(models.lora.init(base.config, 2, targets=["all-linear", name]))
+        runtime.save_adapter(replace(base, params=models.lora.attach(base.params, adapter)), tmp_path / name)
+    options = ["--adapter", tmp_path / "vision", f"--lora=series={tmp_path / 'time-series'}", "--no-images"]
+    (expected,) = runtime.generate(
+        runtime.load(tmp_path / "base", adapter=tmp_path / "time-series"), ["a"], 4, logprobs=0
+    )
+    with serving(tmp_path, "--model", tmp_path / "base", *options) as server, server.client() as client:
+        (choice,) = complete(client, "a", model="series", max_tokens=4, logprobs=0).choices
+        assert choice.logprobs.token_logprobs == pytest.approx(expected.logprobs, abs=1e-4)
+        asking = user([{"type": "image_url", "image_url": {"url": image_url(0)}}])
+        status, answer = server.ask("/v1/chat/completions", {"messages": asking, "max_tokens": 1})
+        assert status == 400 and "--no-images" in answer["error"]["message"]
 
 
 def test_tensor_parallel_ranks_answer_as_one_does(server, model_options, tmp_path):

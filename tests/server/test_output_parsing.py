@@ -4,9 +4,11 @@ import json
 import random
 
 import pytest
+import tokenizers
 
 from deltafold.runtime import Tokenizer
 from deltafold.runtime.server.parsing import OutputParser
+from deltafold.runtime.server.protocol import Refusal
 from deltafold.runtime.server.tools import XML, Tools
 from support.serving import tool
 
@@ -106,8 +108,8 @@ def test_a_value_of_an_enum_of_several_types_gets_the_type_that_is_listed():
     assert [call.arguments for call in calls] == ['{"a": "1"}', '{"a": 2}']
 
 
-def allows(grammars, rule, text):
-    (mask,), ids = grammars.masks(rule, 1), Tokenizer.byte_level().encode(text + "<|im_end|>")
+def allows(grammars, constraint, text, end="<|im_end|>"):
+    (mask,), ids = grammars.masks(constraint, 1), Tokenizer.byte_level().encode(text + end)
     return all(int(mask(ids[:place])[token // 32]) >> token % 32 & 1 for place, token in enumerate(ids))
 
 
@@ -126,23 +128,68 @@ def allows(grammars, rule, text):
 def test_the_grammar_of_a_parameter(grammars, schema, good, bad):
     function = tool("f", ["a"], a=schema, b={"type": "integer"})
     function["function"]["parameters"]["$defs"] = {"digit": {"type": "integer", "maximum": 9}}
-    rule = grammars.rule(None, Tools.of({"tools": [function], "tool_choice": "required"}), XML, False, [258])
-    assert [value for value in good + bad if allows(grammars, rule, xml(a=value))] == good
-    assert allows(grammars, rule, xml(a=good[0], b=1) + "\n" + xml(a=good[0]))
-    assert not any(allows(grammars, rule, text) for text in (xml(b=1), xml("g", a=good[0]), "words"))
+    constraint = grammars.constraint(
+        None, Tools.of({"tools": [function], "tool_choice": "required"}), XML, False, [258]
+    )
+    assert [value for value in good + bad if allows(grammars, constraint, xml(a=value))] == good
+    assert allows(grammars, constraint, xml(a=good[0], b=1) + "\n" + xml(a=good[0]))
+    assert not any(allows(grammars, constraint, text) for text in (xml(b=1), xml("g", a=good[0]), "words"))
 
 
 def test_a_single_call_may_follow_text_and_a_format_may_give_way_to_calls(grammars):
     single = Tools.of({"tools": [FUNCTION], "parallel_tool_calls": False})
     texts = ["words", "words\n\n" + xml(), xml() + "\n" + xml(), "{}", xml()]
     for schema, expected in (None, [1, 1, 0, 1, 1]), ({"type": "object"}, [0, 0, 0, 1, 1]):
-        rule = grammars.rule(schema, single, XML, True, [258])
-        assert [allows(grammars, rule, f"why\n</think>\n\n{text}") for text in texts] == expected
-        assert not allows(grammars, rule, "why")
+        constraint = grammars.constraint(schema, single, XML, True, [258])
+        assert [allows(grammars, constraint, f"why\n</think>\n\n{text}") for text in texts] == expected
+        assert not allows(grammars, constraint, "why")
+
+
+def test_a_parameter_that_allows_no_value_is_left_out_or_refused(grammars):
+    def constraint(required, schema):
+        tools = Tools.of({"tools": [tool("f", required, a=schema)], "tool_choice": "required"})
+        return grammars.constraint(None, tools, XML, False, [258])
+
+    unclosed = xml(a="").replace("\n</parameter>\n", "")
+    for schema in False, {"enum": []}, {"type": "string", "enum": [1]}:
+        assert [allows(grammars, constraint([], schema), text) for text in (xml(), xml(a=1), unclosed)] == [1, 0, 0]
+        with pytest.raises(Refusal, match="allows no value"):
+            constraint(["a"], schema)
+
+
+def test_an_answer_ends_with_the_request_s_stop_tokens_and_not_with_the_base_model_s(grammars):
+    """An adapter's template may end its turns with another token."""
+    single = Tools.of({"tools": [FUNCTION], "parallel_tool_calls": False})
+    for schema, tools, text in ({"type": "object"}, None, "{}"), (None, single, "words"):
+        constraint = grammars.constraint(schema, tools, XML, False, [257])
+        assert [allows(grammars, constraint, text, end) for end in ("<|im_start|>", "<|im_end|>")] == [True, False]
+    assert not allows(grammars, grammars.constraint({"type": "object"}, None, XML, False, [257]), "{", "<|im_start|>")
+    with pytest.raises(Refusal, match="no stop token"):
+        grammars.constraint({}, None, XML, False, [])
+
+
+def test_a_model_that_opens_its_own_reasoning_may_do_so_before_the_grammar_binds(grammars):
+    texts = ["<think>\nwhy\n</think>\n\n{}", "{}", "<think>\nwhy", "<think>\nwhy\n</think>\n\nso", "why</think>{}"]
+    for may_think, expected in (True, [1, 1, 0, 0, 0]), (False, [0, 1, 0, 0, 0]):
+        constraint = grammars.constraint({"type": "object"}, None, None, False, [258], may_think)
+        assert [allows(grammars, constraint, text) for text in texts] == expected
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_only_rules_out_grammars(caplog):
+    from deltafold.runtime.server.grammar import Grammars
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"silt": 0, "?": 1}, "?"))
+    grammars = Grammars(Tokenizer({"tokenizer.json": words.to_str().encode()}), 2)
+    assert grammars.bytes_of(0) == b"silt" and "cannot read this tokenizer" in caplog.text
+    with pytest.raises(Refusal, match="cannot read"):
+        grammars.constraint({}, None, None, False, [1])
 
 
 def test_a_mask_takes_drafts_back(grammars):
-    rule, encode = grammars.rule({"enum": [[1, 2], [13]]}, None, None, True, [258]), Tokenizer.byte_level().encode
-    (mask,) = grammars.masks(rule, 1)
+    constraint, encode = (
+        grammars.constraint({"enum": [[1, 2], [13]]}, None, None, True, [258]),
+        Tokenizer.byte_level().encode,
+    )
+    (mask,) = grammars.masks(constraint, 1)
     for text in "a</think>[1", "a", "ab</think>[13]", "ab</think>[1,", "ab</think>", "ab</think>[1,2]":
-        assert (mask(encode(text)) == grammars.masks(rule, 1)[0](encode(text))).all()
+        assert (mask(encode(text)) == grammars.masks(constraint, 1)[0](encode(text))).all()

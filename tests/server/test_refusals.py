@@ -54,6 +54,7 @@ BAD_CHATS = {
     "'logit_bias' is not supported": {"logit_bias": {"1": 5}},
     "no variable 'reasoning_effort'": {"reasoning_effort": "low"},
     "no variable 'messages'": {"chat_template_kwargs": {"messages": []}},
+    "'enable_thinking' must be true or false": {"chat_template_kwargs": {"enable_thinking": "false"}},
     "'nonsense' is not text": {"response_format": {"type": "nonsense"}},
     "lacks its 'json_schema'": {"response_format": {"type": "json_schema"}},
     "uniqueItems": schema({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),

@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from dataclasses import replace
 
 import jsonschema
 import numpy as np
@@ -99,6 +100,43 @@ def test_bodies_with_wrong_values(served, bodies, route):
     assert_read_or_refused(read, [whole, *damaged(whole, splinters, rounds=ROUNDS // 4)], REFUSALS)
 
 
+def reader_with(served, prompt_ending):
+    """The same model, with a template that writes a user's message and then `prompt_ending`."""
+    catalog, grammars = served[0]._catalog, served[0]._grammars
+    tokenizer = catalog.base.tokenizer.with_template("{{ messages[0].content }}" + prompt_ending)
+    return Reader(replace(catalog, models={"base": replace(catalog.base, tokenizer=tokenizer)}), grammars)
+
+
+def chat_job(reader, content="Hi", **options):
+    return reader.chat(json.dumps({"messages": user(content), **options}).encode())
+
+
+def test_thinking_cannot_be_turned_off_where_the_template_always_opens_it(served):
+    with pytest.raises(Refusal, match="cannot be turned off"):
+        chat_job(reader_with(served, "<think>"), reasoning_effort="none")
+    assert not chat_job(reader_with(served, ""), reasoning_effort="none").is_thinking
+
+
+def test_a_format_lets_the_model_open_its_reasoning_if_the_template_leaves_that_to_it(served):
+    like_qwen3 = reader_with(served, "{% if enable_thinking is false %}<think></think>{% endif %}")
+    (think,) = runtime.Tokenizer.byte_level().encode("<think>")
+
+    def may_open(reader, **options):
+        (ticket,) = chat_job(reader, response_format={"type": "json_object"}, **options).tickets
+        return bool(ticket.mask([])[think // 32] >> think % 32 & 1)
+
+    assert may_open(like_qwen3)
+    assert not may_open(like_qwen3, reasoning_effort="none") and not may_open(reader_with(served, ""))
+
+
+def test_the_markers_of_training_data_stay_text_beside_an_image(served, bodies):
+    image, _ = bodies["chat"][1]["messages"][0]["content"]
+    (ticket,) = chat_job(served[0], [image, {"type": "text", "text": "What is <IMG_CONTEXT>?"}]).tickets
+    assert "<|vision_end|>What is <IMG_CONTEXT>?" in runtime.Tokenizer.byte_level(True).decode(
+        ticket.keywords["prompt"]
+    )
+
+
 def random_answer(mask, rng, end):
     """Tokens that `mask` allows, or None if they have not ended soon. Closing marks are preferred."""
     tokens = []
@@ -119,7 +157,7 @@ def test_whatever_a_grammar_allows_is_read_as_a_call_that_fits_the_schema(syntax
 
     def read(schema):
         tools = Tools.of({"tools": [function_of(schema)], "tool_choice": "required"})
-        (mask,) = grammars.masks(grammars.rule(None, tools, syntax, False, [end]), 1)
+        (mask,) = grammars.masks(grammars.constraint(None, tools, syntax, False, [end]), 1)
         if (tokens := random_answer(mask, rng, end)) is not None:
             ((kind, call),) = pieces = OutputParser(False, tools).feed(tokenizer.decode(tokens), True)
             assert kind == CALL, pieces
