@@ -20,7 +20,7 @@ from ...models.losses.policy import CLIPS, spread_of
 from .examples import Examples, HeldOut
 from .live_model import LiveModel
 from .on_policy import SAMPLES, SAMPLING_OPTIONS, OnPolicy
-from .post_training import Answered, Part, Step
+from .post_training import Answered, Part, Step, on_first_rank
 from .prompts import Task
 from .protocol import Loss, StepRefused
 from .rewards import Completion, Judgement, Rewards, reward_named
@@ -102,10 +102,11 @@ class GRPO(OnPolicy):
         advantages = models.group_advantages(rewards, settings.scale_rewards)
         self.keep_samples(batch, groups, model, _by_answer(judgement, rewards, advantages))
 
+        means = dict(zip(judgement.scores, scores.nanmean(1).tolist(), strict=True))  # NaN if it applied to no answer
         figures = {
             **{f"reward/{name}": value for name, value in judgement.metrics.items()},
-            **{f"reward/{name}": _mean(each) for name, each in zip(judgement.scores, scores, strict=True)},
-            "reward": _mean(rewards),
+            **{f"reward/{name}": mean for name, mean in means.items() if not math.isnan(mean)},
+            "reward": rewards.nanmean().nan_to_num().item(),
             "reward_std": spread_of(rewards).mean().item(),
             "equal_groups": (advantages == 0).all(1).double().mean().item(),
         }
@@ -142,13 +143,14 @@ class GRPO(OnPolicy):
             return self._rewards.judge(completions, len(groups[0]), model.step, self.settings.steps)
 
         try:
-            return judge() if model.plan is None else model.plan.mesh.on_first(judge)
+            return on_first_rank(judge, model)
         except F.InputError as error:
             raise StepRefused(str(error)) from error.__cause__
 
     def _watch_for_idling(self, is_idle: bool, step: int) -> None:
-        self._idle_steps = count = (self._idle_steps + 1) * is_idle
-        if count % _REMINDER_STEPS == _IDLE_STEPS or _IDLE_STEPS > count == step == self.settings.steps:
+        self._idle_steps = count = self._idle_steps + 1 if is_idle else 0
+        is_whole_short_run = count == self.settings.steps and count < _IDLE_STEPS
+        if count % _REMINDER_STEPS == _IDLE_STEPS or is_whole_short_run:
             log.warning(
                 "This run is learning nothing: since step %d, the answers of every group have had equal rewards. "
                 "Read %s, and check the reward, --max-new-tokens and --temperature.",
@@ -194,11 +196,6 @@ class GRPO(OnPolicy):
 
 def _or(value: float | None, usual: float) -> float:
     return usual if value is None else value
-
-
-def _mean(values: Tensor) -> float:
-    """Of those that are known, or 0 if none is."""
-    return values.nanmean().nan_to_num().item()
 
 
 def _by_answer(judgement: Judgement, rewards: Tensor, advantages: Tensor) -> list[dict[str, Any]]:

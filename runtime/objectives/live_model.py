@@ -15,7 +15,7 @@ from ..settings import Resolved
 
 
 class LiveModel:
-    """The model after `step` steps. It has the fields of a `Checkpoint`, and serves wherever one is only read.
+    """The model after `step` steps. It has the fields of a `Checkpoint`, so `runtime.generate` takes it too.
 
     The next step overwrites its tensors, so clone those that you keep. On a mesh, `params` and `generate` are
     collectives: every rank must use them at the same steps.

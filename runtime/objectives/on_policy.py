@@ -12,19 +12,22 @@ from ... import functional as F
 from ...functional.batches.batch import IGNORE
 from ...functional.core.tree import Tree
 from ...models.inference.layer_caches import check_decodes
+from ..data.files import open_binary
 from ..engine.engine import check_drafts
 from ..settings import USUAL_LENGTH
 from ..system.files import writing
 from ..system.launch import rank_count
+from .datasets import Data
 from .examples import Examples, HeldOut
 from .live_model import LiveModel
-from .post_training import Answered, Part, PostTraining
+from .post_training import Answered, Part, PostTraining, on_first_rank
 from .prompts import Task, read_tasks
 from .sampler import Answer, Sampler
 
 SAMPLES = "samples.jsonl"
 SAMPLING_OPTIONS = ("group", "max_new_tokens", "temperature", "drafts", "max_batch", "sampler_cache")
 _USUAL_ANSWER = 512
+_FIRST_SAMPLE = b'{"step": 1, "record": '  # how `keep_samples` begins its file
 
 
 class OnPolicy(PostTraining):
@@ -52,6 +55,11 @@ class OnPolicy(PostTraining):
 
     def read(self, data: Any) -> Examples:
         return read_tasks(data, self.model, self.settings.seq_len, self.settings.max_new_tokens or 1)
+
+    def datasets(self) -> tuple[Data, Data | None]:
+        if self.settings.out is not None and not self.settings.resume:
+            _require_own_samples(Path(self.settings.out, SAMPLES))
+        return super().datasets()
 
     @cached_property
     def sampler(self) -> Sampler:
@@ -119,11 +127,21 @@ class OnPolicy(PostTraining):
                 with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
                     file.writelines(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
 
-        write() if model.plan is None else model.plan.mesh.on_first(write)
+        on_first_rank(write, model)
         self._has_written = True
 
     def finish(self, frozen: Tree, out: Path, result: Path | None, summary: Mapping[str, Any]) -> None:
         self.sampler.release()
+
+
+def _require_own_samples(path: Path) -> None:
+    """A new run cuts and extends the file, which is right only if a run that never finished a step has left it."""
+    if not path.is_file():
+        return
+    with open_binary(path) as file:
+        start = file.read(len(_FIRST_SAMPLE))
+    if not _FIRST_SAMPLE.startswith(start):
+        raise F.InputError(f"{path} is no file of sampled answers, and this run would change it. Name another --out.")
 
 
 def _forget_from(path: Path, step: int) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from ..settings import flag
 from .examples import Examples
 from .live_model import LiveModel
 from .protocol import Objective
+
+T = TypeVar("T")
 
 
 class Answered(NamedTuple):
@@ -82,6 +84,11 @@ def from_all_ranks(own: list[Any], model: LiveModel) -> list[Any]:
         return own
     mesh = model.plan.mesh
     return [value for values in mesh.from_all([] if mesh.batch.index else own) for value in values]
+
+
+def on_first_rank(action: Callable[[], T], model: LiveModel) -> T:
+    """Every rank gets the result of `action`, or its error."""
+    return action() if model.plan is None else model.plan.mesh.on_first(action)
 
 
 def evenly(values: Sequence[Any], count: int) -> list[Sequence[Any]]:
@@ -147,7 +154,10 @@ class PostTraining(Objective):
         totals: tuple[int, ...] = (),
         figures: Mapping[str, float] | None = None,
     ) -> list[Part]:
-        """A part for each list of `documents`. Their labels are weighted by token over all of them."""
+        """A part for each list of `documents`. Their labels are weighted by token over all of them.
+
+        `totals` and `figures` are the whole step's, as `Part` describes them.
+        """
         own = own_share(range(len(documents)), model)
         batches = F.normalize([self._batch(part, number in own) for number, part in enumerate(documents)])
         known = {name: torch.tensor(float(value)) for name, value in (figures or {}).items()}
@@ -181,7 +191,7 @@ class PostTraining(Objective):
         """`parts`, of which this rank's now have the log-probabilities that `shards` give as `per_token[name]`.
 
         They use the same matmuls as the log-probabilities that they will be compared with: those of `--matmul` in a
-        training step, and never FP8 for `held_out` data.
+        training step, and never FP8 for `held_out` data. With `replay`, tokens go to the sampler's experts.
         """
         run = F.Run(self.settings.backend, matmul=None if held_out else self.settings.matmul)
         score: Callable[..., Tensor] = partial(models.token_logprobs, self.model.config, temperature=temperature)

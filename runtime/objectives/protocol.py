@@ -21,7 +21,7 @@ Loss = tuple[Tensor, dict[str, Tensor]]
 
 
 class StepRefused(F.InputError):
-    """Raised by `prepare` on every rank. The steps so far are sound, so the trainer saves them before it stops."""
+    """Raised on every rank before a step changes anything. The steps so far are sound, so the trainer saves them."""
 
 
 class Objective(ABC):
@@ -145,9 +145,14 @@ def bound(objective: Objective, settings: Settings, model: Source, records: Any 
     unheeded = [name for name in OF_THE_LM_LOSS if name not in objective.lm_options]
     unheeded += [name for name in OF_POST_TRAINING if name not in objective.post_training_options]
     if given := settings.given(*(name for name in unheeded if name != "mtp_depth" or settings.mtp_depth)):
-        name = type(objective).__name__
-        said = f"the objective {name}" if settings.objective == "lm" else f"--objective {settings.objective}"
-        raise F.InputError(f"{given[0]} has no effect with {said}. Leave it out.")
+        kind, cure = type(objective), "Leave it out."
+        if settings.objective != "lm":
+            said = f"--objective {settings.objective}"
+        elif f"{kind.__module__}:{kind.__name__}" == OBJECTIVES["lm"]:  # the default, so --objective may be forgotten
+            said, cure = "the objective lm", "Choose dpo, grpo or distill with --objective, or leave it out."
+        else:
+            said = f"the objective {kind.__name__}"
+        raise F.InputError(f"{given[0]} has no effect with {said}. {cure}")
     objective = copy.copy(objective)
     vars(objective).update(settings=cast(Resolved, settings), model=model, data=records or settings.data)
     return objective

@@ -1,5 +1,6 @@
 """Samples answers with an engine that reads the very tensors that train."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -67,7 +68,8 @@ class Sampler:
         self.seconds: dict[str, float] = {}  # of the latest sampling
         self._keeps_routes = keeps_routes
         self._draft_head: Tree = None
-        self._sized_for = (0, 0)  # the requests at once, and the tokens that they could need
+        self._at_once = 0  # the requests that the engine was sized for
+        self._wanted_tokens = 0  # and the cache that they could need
         self._budget = Budget()
 
     def sample(self, tasks: Sequence[Task], model: LiveModel) -> list[list[Answer]]:
@@ -79,10 +81,10 @@ class Sampler:
             seen[task.number] += 1
         if model.plan is not None:
             mesh = model.plan.mesh
-            in_step = mesh.experts.size > 1  # ranks that exchange tokens must all run the same requests
-            own = seeded if in_step else evenly(seeded, mesh.data.size)[mesh.data.index]
-            groups = self._sample(own, model)
-            groups = from_all_ranks([] if in_step and mesh.data.index else groups, model)
+            in_lockstep = mesh.experts.size > 1  # ranks that exchange tokens must all run the same requests
+            local = seeded if in_lockstep else evenly(seeded, mesh.data.size)[mesh.data.index]
+            groups = self._sample(local, model)
+            groups = from_all_ranks([] if in_lockstep and mesh.data.index else groups, model)
         else:
             groups = self._sample(seeded, model)
         for task, group in zip(tasks, groups, strict=True):
@@ -108,7 +110,7 @@ class Sampler:
 
         unsubmitted = submissions()
         while True:
-            while engine.load["waiting"] < self._sized_for[0] and next(unsubmitted, False):
+            while engine.load["waiting"] < self._at_once and next(unsubmitted, False):
                 pass
             if not engine.busy:
                 break
@@ -130,19 +132,15 @@ class Sampler:
         least, wanted = self._cache_needs(tasks, at_once, sizes.page_size)
         if self.engine is not None:
             # Too small a cache only makes requests take turns, so a slightly longer prompt is not worth new graphs.
-            if (
-                at_once <= self._sized_for[0]
-                and wanted <= 1.25 * self._sized_for[1]
-                and least <= self.engine.cache_tokens
-            ):
+            if at_once <= self._at_once and wanted <= 1.25 * self._wanted_tokens and least <= self.engine.cache_tokens:
                 self.engine.set_params(params)
                 return self.engine
             self.release()
 
         affordable = affordable_tokens(config, params, sizes, at_once, _PREFILL_TOKENS, run)
         if model.plan is not None:
-            affordable = -model.plan.mesh.largest(-affordable)
-        self._sized_for = at_once, wanted
+            affordable = -model.plan.mesh.largest(-affordable)  # the smallest of the ranks'
+        self._at_once, self._wanted_tokens = at_once, wanted
         self.engine = Engine(
             ckpt, drafts=drafts, max_batch=at_once, cache_tokens=max(least, min(wanted, affordable)),
             prefill_tokens=_PREFILL_TOKENS, run=run, keep_routes=self._keeps_routes, sampled_logprobs=True,
@@ -153,10 +151,10 @@ class Sampler:
         """The tokens of cache that the longest request needs, and those with which none has to wait."""
         lengths = sorted((len(task.ids) for task in tasks), reverse=True) or [1]
         wanted = 0
-        for length in lengths[: -(-at_once // self.group) + 1]:
+        for length in lengths[: math.ceil(at_once / self.group) + 1]:
             shared = (length - 1) // page  # whole pages of the prompt, which a group holds once
-            own = pages_for(length + self.limit, self.settings.drafts or 0, page) - shared
-            wanted += page * (shared + 1 + own * self.group)
+            unshared = pages_for(length + self.limit, self.settings.drafts or 0, page) - shared
+            wanted += page * (shared + 1 + unshared * self.group)
         return lengths[0] + self.limit, wanted
 
     def _head(self, model: LiveModel) -> Tree:

@@ -106,18 +106,21 @@ def _given_params(
 def mean_metrics(
     loss: LossFunction, params: Tree, data: Data, objective: Objective, worker: Worker, model: LiveModel
 ) -> dict[str, Any]:
-    """`loss` and its metrics over all of `data`, with `--batch` rows at a time on each rank."""
+    """`loss` and its metrics over all of `data`, with `--batch` rows at a time on each rank.
+
+    A metric that only some batches have is the mean over those.
+    """
     run = F.Run(objective.settings.backend)
     sums: dict[str, Any] = {}
-    total = 0.0
+    weights: dict[str, float] = {}
     with closing(prefetch(data.in_order(objective.settings.batch * worker.data_ranks))) as batches:
         for unprepared in batches:
             batch = objective.prepare(unprepared, model)
             local = [part.to(worker.device) for part in worker.share(objective.split(batch, worker.data_ranks))]
             value, metrics = worker.value(loss, params, local, run)
             weight = objective.weight(batch)
-            total += weight
             for name, metric in {"loss": value, **without_clashes(metrics)}.items():
                 if name != "expert_load":
                     sums[name] = sums.get(name, 0) + weight * metric.float()
-    return {name: (value / total).tolist() for name, value in sums.items()}
+                    weights[name] = weights.get(name, 0) + weight
+    return {name: (value / weights[name]).tolist() for name, value in sums.items()}

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ... import functional as F
@@ -123,8 +124,14 @@ def _members(node: Any) -> dict[str, Any]:
 
 def _stable(value: Any) -> str:
     """Like `repr`, but with no address in it, so that it is the same in every process."""
+    if isinstance(value, np.generic):
+        value = value.item()
     if value is None or isinstance(value, _SCALARS):
         return repr(value)
+    if isinstance(value, partial):  # not its arguments, which may be a service's address or key
+        return _stable(value.func)
+    if isinstance(value, set | frozenset):
+        return f"[{', '.join(sorted(map(_stable, value)))}]"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_stable, value))}]"
     if isinstance(value, dict):

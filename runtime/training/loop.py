@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+import numpy as np
+from torch import Tensor
+
 from ... import functional as F
 from ...functional.optim.combinators import averages_in
 from ..checkpoint.source import origin
@@ -26,7 +29,7 @@ from .resuming import resume_command
 from .run_folder import BEST, checkpoint_path
 from .run_record import RECORD, RunRecord, portable_name
 from .step_log import showing_steps
-from .train_step import Stepper
+from .train_step import Stepper, refusing_step
 from .trainable import write_result
 
 log = logging.getLogger("deltafold")
@@ -45,6 +48,12 @@ class Result:
     metrics: dict[str, Any]  # the last step's, with `initial_eval_loss` if there is held-out data
     settings: Settings  # with every default filled in
     best: Path | None = None  # the model or adapter of the best evaluation
+
+
+def _is_true(answer: Any) -> bool:
+    """True of Python, NumPy or torch. A callback may end in a call such as `file.write`, whose count is no request."""
+    is_boxed = isinstance(answer, np.generic | np.ndarray | Tensor) and math.prod(answer.shape) == 1
+    return (answer.item() if is_boxed else answer) is True
 
 
 class Loop:
@@ -114,8 +123,10 @@ class Loop:
         batches = prefetch(self.data.batch(step, rows=rows, seed=settings.seed) for step in remaining)
         unread: Reading | None = None
         with closing(batches), showing_steps(stepper.done, settings.steps, settings.log_every) as show:
-            for batch in batches:
+            for _ in remaining:
                 try:
+                    with refusing_step(self.worker):
+                        batch = next(batches)
                     reading = stepper.step(batch)
                 except StepRefused as error:
                     self._save_and_refuse(error, self._checked(unread) if unread else None, show)
@@ -159,7 +170,7 @@ class Loop:
         if self.stepper.done > self.saved:
             self._save()
         kept = f" The run is saved in {checkpoint_path(self.out, self.saved)}, for --resume." if self.saved else ""
-        raise F.InputError(f"{error}{kept}") from error.__cause__
+        raise F.InputError(f"{str(error).rstrip('.')}.{kept}") from error.__cause__
 
     def _reason_to_stop(self, request: StopRequest) -> int:
         if request.number:
@@ -198,7 +209,7 @@ class Loop:
             return
         model = [self.stepper.model()] if self.given.shows_model else []
         try:
-            self.asked_to_stop |= self.given.on_step(dict(metrics), *model) is True
+            self.asked_to_stop |= _is_true(self.given.on_step(dict(metrics), *model))
         except Exception as error:
             if model and self.worker.ranks > 1:  # the other ranks may be waiting for this one inside the callback
                 raise

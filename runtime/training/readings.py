@@ -81,7 +81,8 @@ class Reading:
         seconds = self.end.seconds_since(self._start)
         pieces = self._host.split([shape.numel() for shape in self._shapes.values()])
         values = {name: piece.view(shape) for (name, shape), piece in zip(self._shapes.items(), pieces, strict=True)}
-        if (load := values.get("expert_load")) is not None:  # [routers, experts] is too much for a line a step
+        load = values.get("expert_load")
+        if load is not None and load.ndim == 2:  # [routers, experts] is too much for a line a step
             values |= {"expert_load": load.amax(-1) * load.shape[-1], "idle_experts": (load == 0).float().mean()}
         values |= _by_depth(values)
         return {

@@ -1,5 +1,6 @@
 """What makes a run that run: `run.json`, kept in its folder and in each checkpoint."""
 
+import glob
 import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -62,12 +63,17 @@ class RunRecord:
                 split = (reward.rpartition(":") for reward in value)
                 values[name] = [f"{os.path.abspath(at) if os.path.isfile(at) else at}:{it}" for at, _, it in split]
             elif value is not None and RULES[name].kind is list:
-                values[name] = [os.path.abspath(path) for path in value]
+                values[name] = [_absolute_pattern(path) for path in value]
             elif isinstance(value, tuple):
                 values[name] = list(value)
             elif value is not None and RULES[name].kind is os.PathLike:
                 values[name] = portable_name(value)
         return values
+
+
+def _absolute_pattern(name: str) -> str:
+    """A path or a pattern made absolute. In a pattern, the working directory's own name must match only itself."""
+    return os.path.abspath(name if os.path.exists(name) else os.path.join(glob.escape(os.getcwd()), name))
 
 
 def portable_name(name: str) -> str:

@@ -20,7 +20,7 @@ from ..checkpoint import Checkpoint, Source
 from ..objectives.datasets import Data
 from ..objectives.language_model import LOSS_OPTIONS, loss_options
 from ..objectives.live_model import LiveModel
-from ..objectives.protocol import Loss, Replayable
+from ..objectives.protocol import Loss, Replayable, StepRefused
 from ..settings import Resolved, Settings
 from ..system.devices import choose_device, peak_flops
 from .defaults import with_defaults
@@ -44,6 +44,20 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+@contextmanager
+def refusing_step(worker: Worker) -> Iterator[None]:
+    """Bad input, such as a damaged image, becomes a `StepRefused`, so that the steps before it are saved.
+
+    On a mesh it stays as it is: the other ranks may not have met it, and would not join in the saving.
+    """
+    try:
+        yield
+    except F.InputError as error:
+        if worker.ranks > 1 or isinstance(error, StepRefused):
+            raise
+        raise StepRefused(str(error)) from error.__cause__
 
 
 class Stepper:
@@ -112,7 +126,9 @@ class Stepper:
     def step(self, batch: Any) -> Reading:
         """Queue one optimizer step on the whole step's `batch`, which is on the host."""
         start = self._last or Moment(self.worker.device)
-        reading = self._update(self.objective.prepare(batch, self.model()), start)
+        with refusing_step(self.worker):
+            prepared = self.objective.prepare(batch, self.model())
+        reading = self._update(prepared, start)
         self._last = reading.end
         return reading
 
@@ -226,6 +242,6 @@ def _with_metrics(loss: Callable[..., Any]) -> LossFunction:
             raise F.InputError(f"`loss` must return a scalar tensor, or that and a dict of tensors, not {found}")
         if not isinstance(metrics, dict) or not all(isinstance(metric, Tensor) for metric in metrics.values()):
             raise F.InputError("a loss must return a scalar tensor, or that and a dict of tensors to log")
-        return value, metrics
+        return value.reshape(()) if value.ndim else value, metrics
 
     return checked

@@ -179,6 +179,8 @@ def _describe_run(
         log.warning("A step takes %s, but the data fills only %d. Lower --batch or --accumulate.", taken, count)
     if settings.seq_len > source.config.max_positions:
         log.warning("--seq-len %d is beyond the model's %d positions", settings.seq_len, source.config.max_positions)
+    if settings.final_lr > settings.lr:
+        log.warning("--final-lr %g is above --lr %g, so the rate rises to it.", settings.final_lr, settings.lr)
     contents = {
         "model": fingerprint(source, worker.mesh),
         "revision": source.revision,
@@ -239,6 +241,10 @@ def _advice_on_memory(settings: Resolved, has_images: bool) -> Iterator[None]:
             f"--batch 1 --accumulate {settings.batch * settings.accumulate}, which is the same run": settings.batch > 1,
             "--remat, which recomputes each layer instead of keeping its activations": not settings.remat,
             "a lower --max-pixels": has_images,
+            f"a lower --max-new-tokens than {settings.max_new_tokens}": settings.max_new_tokens,
+            f"a smaller --group than {settings.group}": (settings.group or 0) > 2,
+            f"a lower --max-batch than {settings.max_batch}, to sample fewer answers at once": settings.max_batch,
+            "--sampler-cache release": settings.sampler_cache == "keep",
             f"a shorter --seq-len than {settings.seq_len}": True,
             "--dtype bfloat16": settings.dtype == "float32",
             "--precision lean, for 8 bytes a parameter instead of 16": settings.precision == "mixed" and not adapts,

@@ -204,6 +204,31 @@ def test_reward_functions_of_trl_work_unchanged(settings):
     assert result.metrics.keys() >= {"reward", "reward_std", "length", "truncated", "entropy", "sampler_gap"}
 
 
+def test_a_reward_is_averaged_only_over_the_batches_that_it_applies_to(settings, tmp_path):
+    def rare(number, log_metric):
+        if 0 in number:
+            log_metric("seen", 5)
+        return [None if each else 2 for each in number]
+
+    rewards = [rare, lambda number: number]
+    result = with_rewards(settings, rewards, PROMPTS[1:], batch=1, eval_data=jsonl(tmp_path, PROMPTS[:3]))
+    assert "reward/rare" not in result.metrics
+    assert [result.metrics[f"eval_{name}"] for name in ("reward/rare", "reward/seen")] == [2, 5]
+    assert result.metrics["eval_reward"] == pytest.approx(5 / 3)
+
+
+def test_a_users_own_samples_file_is_left_alone(settings, tmp_path):
+    data = jsonl(tmp_path, [record | {"step": 1} for record in PROMPTS], "samples.jsonl")
+    before = data.read_bytes()
+    with pytest.raises(F.InputError, match=r"samples\.jsonl is no file of sampled answers"):
+        runtime.train(settings("distill", data=data, out=tmp_path))
+    assert data.read_bytes() == before
+
+    with pytest.raises(F.InputError, match="`loss` must return"):  # after it has sampled
+        runtime.train(settings("distill", out="again"), lambda config, params, batch: None)
+    assert samples(runtime.train(settings("distill", out="again")).out, "step") == [(1,)] * 4 + [(2,)] * 4
+
+
 def test_a_prompt_that_is_text_has_answers_that_are_text(settings):
     seen = []
     with_rewards(
@@ -301,7 +326,7 @@ def test_a_run_cannot_resume_with_another_teacher(settings, files):
 @pytest.mark.parametrize(
     ("objective", "changes", "message"),
     [
-        ("dpo", {"objective": "lm", "beta": 0.1}, "--beta has no effect"),
+        ("dpo", {"objective": "lm", "beta": 0.1}, "--beta has no effect with the objective lm. Choose dpo, grpo or"),
         ("dpo", {"group": 4}, "--group has no effect with --objective dpo"),
         ("dpo", {"simpo_margin": 1}, "--simpo-margin has no effect with --preference-loss dpo"),
         ("dpo", {"beta": 0}, "--beta 0 would learn nothing"),

@@ -1,5 +1,6 @@
 """A model, an optimizer, a choice of leaves, records and an objective that a script gives the trainer."""
 
+import copy
 import dataclasses
 import json
 import os
@@ -10,11 +11,13 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
+from deltafold.runtime.training.given import describe_objective
 from support.data_files import jsonl
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
 from support.ranks import quick_start
@@ -178,6 +181,30 @@ def test_an_object_among_the_settings_is_sent_to_its_argument(given):
 def test_a_loss_that_is_no_scalar_is_refused(settings):
     with pytest.raises(F.InputError, match=r"`loss` must return a scalar .* shape \(2,\)"):
         runtime.train(settings(), loss=lambda config, params, batch, **_: params["norm"][:2])
+
+
+def test_a_loss_of_one_element_is_a_scalar_and_its_metrics_may_have_any_name(settings):
+    def loss(config, params, batch, shape):
+        return models.loss(config, params, batch)[0].reshape(shape), {"expert_load": torch.tensor(2.0)}
+
+    boxed, plain = (runtime.train(settings(eval_split=2), partial(loss, shape=shape)) for shape in ((1,), ()))
+    assert logged(boxed.out, "loss", "expert_load") == [(value, 2) for value in logged(plain.out, "loss")]
+    assert boxed.metrics["eval_loss"] == plain.metrics["eval_loss"]
+
+
+@pytest.mark.parametrize(
+    ("answer", "steps"), [(np.True_, 1), (torch.tensor(True), 1), (np.False_, 2), (12, 2), (torch.ones(2).bool(), 2)]
+)
+def test_a_callback_stops_the_run_with_a_true_of_any_library(settings, answer, steps):
+    assert runtime.train(settings(steps=2), on_step=lambda metrics: answer).metrics["step"] == steps
+
+
+@pytest.mark.parametrize(
+    ("one", "other"), [(np.int64(1), np.int64(2)), ({"a", "b"}, {"a", "c"}), (partial(min, 1), partial(max, 1))]
+)
+def test_a_resume_can_tell_an_objectives_fields_apart(one, other):
+    described = [describe_objective(SelfTraining(field)) for field in (one, copy.deepcopy(one), other)]
+    assert described[0] == described[1] != described[2]
 
 
 def test_a_callback_that_raises_loses_no_step(settings):

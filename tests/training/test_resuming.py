@@ -22,6 +22,7 @@ from deltafold.runtime.system.checksums import with_checksum
 from deltafold.runtime.training.resuming import resumed_on_command_line
 from deltafold.runtime.training.run_record import RunRecord
 from deltafold.runtime.training.worker import Worker
+from support.media import small_multimodal, write_image
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
 from support.ranks import quick_start
 from support.runs import assert_identical, command, leaves, logged, phrases, small_model, stop_after
@@ -163,6 +164,28 @@ def test_a_copied_run_resumes_in_its_own_folder(settings, capsys):
     edited.write_text(re.sub(r"(?m)^out: .*$", "out: elsewhere", edited.read_text()))
     assert command(capsys, "train", edited, "--steps", 1)[0] == 0
     assert logged(Path("elsewhere"), "step") == [1]
+
+
+def test_a_pattern_is_found_again_in_a_folder_whose_name_has_brackets(settings, monkeypatch):
+    Path("work [old]").mkdir()
+    monkeypatch.chdir("work [old]")
+    phrases(Path("texts.jsonl"))
+    out = runtime.train(settings(data="*.jsonl"), on_step=stop_after(1)).out
+    assert runtime.train(runtime.Settings(out=out, resume=True, device="cpu")).metrics["step"] == 3
+
+
+@pytest.mark.parametrize("objective", ["lm", "dpo"])
+def test_an_image_that_changes_during_a_run_loses_no_step(settings, objective):
+    runtime.save(small_multimodal(), "sighted")
+    answers = {"completion": "A"} if objective == "lm" else {"chosen": "A", "rejected": "B"}
+    records = [{"prompt": "<image>Q", "images": [write_image("a.png")], **answers}]
+    run = settings(model="sighted", data=None, objective=objective, seq_len=256, batch=1, steps=6, max_pixels=4096)
+    with pytest.raises(F.InputError, match=r"Put it back\. The run is saved in .*step-[1-4]"):
+        runtime.train(run, on_step=lambda metrics: os.replace(write_image("b.png", seed=1), "a.png"), data=records)
+    write_image("a.png")
+    result = runtime.train(dataclasses.replace(run, resume=True), data=records)
+    unbroken = runtime.train(dataclasses.replace(run, out="unbroken"), data=records)
+    assert logged(result.out, *EXACT) == logged(unbroken.out, *EXACT)
 
 
 def test_options_that_are_left_out_are_the_runs_own(settings, texts, capsys):

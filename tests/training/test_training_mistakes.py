@@ -62,6 +62,13 @@ def test_bad_settings(settings, changes, message):
     assert os.listdir() == []
 
 
+def test_a_rate_that_would_rise_is_reported(settings, caplog):
+    runtime.train(settings(steps=1, final_lr=3e-3))
+    assert "--final-lr" not in caplog.text
+    runtime.train(settings(steps=1, final_lr=0.01))
+    assert "--final-lr 0.01 is above --lr 0.003" in caplog.text
+
+
 def test_a_missing_head_is_never_invented(settings, tmp_path):
     headless = small_model(tmp_path / "headless", mtp_heads=0)
     for changes in {"mtp_only": True}, {"mtp_depth": 1}:
