@@ -85,7 +85,7 @@ def train(method: str, out: str, teacher: str | None = None) -> Path:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in OPTIONS:
+    if len(sys.argv) < 3 or sys.argv[1] not in OPTIONS or len(sys.argv) != (4 if sys.argv[1] == "distill" else 3):
         sys.exit(__doc__)
     print("before:", good_answers())
     start = time.process_time()
