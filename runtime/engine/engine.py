@@ -121,7 +121,7 @@ class Engine:
 
     @property
     def load(self) -> dict[str, int]:
-        """How many requests are `running` and `waiting`, and how often one had to give way (`preemptions`)."""
+        """How many requests are `running` and `waiting`, and how many `preemptions` there have been."""
         scheduler = self._scheduler
         return {
             "running": len(scheduler.running),
@@ -288,6 +288,7 @@ class Engine:
 
 
 def _key(request: Request, salt: str | None) -> Key:
+    """The prefix cache's key. Placeholders are replaced by their item's hash, so that different images never match."""
     tokens = np.array(request.prompt, np.int64)
     for item, places in zip(request.media.items, request.media.places, strict=True) if request.media else ():
         words = np.frombuffer(item.digest(), np.int64) | np.int64(-1 << 63)  # negative, and so like no token
@@ -315,7 +316,7 @@ def _warn_of_limits(config: models.Config, params: Params, drafts: int) -> None:
 def cache_sizes(
     ckpt: "Checkpoint", max_batch: int, drafts: int, page_size: int | None, prefix_cache: bool, run: F.Run
 ) -> CacheSizes:
-    """All but the number of pages. Snapshots lie in any slot that is free, and some are there just for them."""
+    """The cache's sizes, but with one page. Beyond `max_batch` it has a spare slot, and some for snapshots."""
     check_drafts(drafts, len(ckpt.params.get("mtp", ())))
     page_size = default_page_size(ckpt, run) if page_size is None else page_size
     if checked_number("page_size", page_size, int, least=1, most=1 << 20) % PAGE_MULTIPLE:

@@ -21,10 +21,10 @@ def padded_size(rows: int) -> int:
 
 
 class Graph:
-    """`function(inputs)` for inputs of the shapes of `harmless`, which it first runs on."""
+    """`function(inputs)` for inputs of the shapes of `dummy`, which it first runs on."""
 
-    def __init__(self, function: Callable[[Tree], Tree], harmless: Tree, device: torch.device, pool: Any) -> None:
-        inputs = F.tree.map(lambda leaf: leaf.to(device), harmless)
+    def __init__(self, function: Callable[[Tree], Tree], dummy: Tree, device: torch.device, pool: Any) -> None:
+        inputs = F.tree.map(lambda leaf: leaf.to(device), dummy)
         self._inputs = F.tree.leaves(inputs)
         self._graph = torch.cuda.CUDAGraph()
         stream = capture_stream(device)

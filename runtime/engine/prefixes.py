@@ -66,7 +66,7 @@ class Prefixes:
         self._page_size = page_size
         self._roots: dict[Hashable, Node] = {}
         self._idle: OrderedDict[Node, None] = OrderedDict()  # unused and with a page. Children come before parents
-        self._snapshots: OrderedDict[Node, None] = OrderedDict()
+        self._snapshots: OrderedDict[Node, None] = OrderedDict()  # least recently used first
 
     @property
     def available_pages(self) -> int:
@@ -90,7 +90,7 @@ class Prefixes:
         while node is not None:
             if not self.has_states and node.length > length:
                 length, snapshot = node.length, None
-            ahead = self._spelled(key, node.length, node.length + size)
+            ahead = self._key_bytes(key, node.length, node.length + size)
             for tokens, candidate in node.snapshots.items():
                 if length < candidate.length <= longest and ahead.startswith(tokens):
                     length, snapshot = candidate.length, candidate
@@ -117,7 +117,7 @@ class Prefixes:
     def share(self, key: Key, held: list[Node], page: int) -> Node:
         """The node of the prompt's next page after those `held`. If there is one already, `page` is freed."""
         parent = held[-1] if held else self._root(key)
-        tokens = self._spelled(key, parent.length, parent.length + self._page_size)
+        tokens = self._key_bytes(key, parent.length, parent.length + self._page_size)
         node = parent.children.setdefault(tokens, Node(parent, tokens, page, length=parent.length + self._page_size))
         if node.page != page:
             self.free_pages.append(page)
@@ -129,7 +129,7 @@ class Prefixes:
         start = len(held) * self._page_size
         if not (self.free_slots or self._snapshots) or (length > start and not self.available_pages):
             return None
-        tokens, known = self._spelled(key, start, length), held[-1] if held else self._roots.get(key.scope)
+        tokens, known = self._key_bytes(key, start, length), held[-1] if held else self._roots.get(key.scope)
         if known and tokens in known.snapshots:
             return None
         page, its_slot = self.take_page() if length > start else None, self.take_slot()
@@ -151,7 +151,8 @@ class Prefixes:
     def _root(self, key: Key) -> Node:
         return self._roots.setdefault(key.scope, _Root(scope=key.scope))
 
-    def _spelled(self, key: Key, start: int, stop: int) -> bytes:
+    def _key_bytes(self, key: Key, start: int, stop: int) -> bytes:
+        """All tokens on which the cache's entries from `start` to `stop` depend, beyond the earlier ones."""
         return key.tokens[start : stop + self.lookahead].tobytes()
 
     def _evict(self, node: Node) -> None:

@@ -20,7 +20,7 @@ from .stop_strings import StopStrings, before_stop
 
 Prompt = Any  # a string, token ids, or a list of messages
 Mask = Callable[[list[int]], Any]  # from the new tokens so far to those that may follow
-MOST_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20
 
 
 class Scores(NamedTuple):
@@ -118,7 +118,7 @@ class Request:
 
     def receive_prompt_scores(self, start: int, blocks: Sequence[Scores]) -> None:
         """Those of the tokens after the one at `start`."""
-        if not start:  # also after the request has given way
+        if not start:  # also after a preemption
             self.prompt_logprobs, self.prompt_top_logprobs = [None], [None]
         for scores in blocks:
             self.prompt_logprobs += scores.logprobs
@@ -164,7 +164,7 @@ def check_adjustments(min_p: Any, presence: Any, frequency: Any, repetition: Any
     checked_number("repetition_penalty", repetition, float, least=1e-6, most=1e6)
     for name, count in counts.items():
         if count is not None:
-            checked_number(name, count, int, least=0, most=MOST_TOP_LOGPROBS)
+            checked_number(name, count, int, least=0, most=MAX_TOP_LOGPROBS)
 
 
 def token_ids(values: Any, vocabulary: int, what: str) -> list[int]:

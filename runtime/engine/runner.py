@@ -23,18 +23,18 @@ from ...models.inference.prompt_media import Merged, Piece, merged
 from ...models.transformer import head
 from ..system.devices import device_module
 from .graphs import PREFILL_PIECES, PREFILL_TOKENS, Graph, padded_size
-from .request import MOST_TOP_LOGPROBS, Request
-from .scheduler import MOST_PIECES, Chunk, Scheduler, Slot
+from .request import MAX_TOP_LOGPROBS, Request
+from .scheduler import MAX_PIECES, Chunk, Scheduler, Slot
 from .storage import Copier, new_cache
 from .weights import Weights
 
 # What a batch needs at most. A request gets the same tokens from any mode that covers it.
 MODES = GREEDY, SAMPLED, ADJUSTED, WITH_TOP = range(4)
-FEW = 64  # up to this top_k, the reference ranks a few candidates instead of sorting the vocabulary
+SMALL_TOP_K = 64  # up to this top_k, the reference ranks a few candidates instead of sorting the vocabulary
 _BUILT_IN = [layer.step for layer in (models.DELTA_NET, models.ATTENTION, models.MLP, models.MOE)]
 
 
-def _need(request: Request) -> int:
+def _mode_for(request: Request) -> int:
     if request.top_count:
         return WITH_TOP
     if request.has_penalties or request.mask is not None:
@@ -43,13 +43,16 @@ def _need(request: Request) -> int:
 
 
 def _candidates(requests: Sequence[Request]) -> int | None:
+    """How many of the likeliest tokens sampling must rank: 0 if no request cuts any off, and None for all."""
     cuts = [
-        request.top_k or FEW + 1 for request in requests if request.temperature and (request.top_k or request.top_p < 1)
+        request.top_k or SMALL_TOP_K + 1
+        for request in requests
+        if request.temperature and (request.top_k or request.top_p < 1)
     ]
-    return 0 if not cuts else 2 * FEW if max(cuts) <= FEW else None  # twice as many, for ties
+    return 0 if not cuts else 2 * SMALL_TOP_K if max(cuts) <= SMALL_TOP_K else None  # twice as many, for ties
 
 
-class OnItsWay:
+class HostCopy:
     """Tensors that are being copied to the host."""
 
     def __init__(self, tensors: Tree, device: torch.device) -> None:
@@ -93,8 +96,8 @@ class Runner:
         if len(weights.numbers) > 1:
             self.cache["adapter"] = torch.zeros_like(self.cache["lengths"])
         self._seeds = torch.zeros(sizes.slots, dtype=torch.int32, device=self.device)
-        self._settings = self._sent([self._numbers(Request([], 1))] * sizes.slots, torch.float32).T.contiguous()
-        self._banned = self._sent(list(config.placeholder_tokens)) if config.encoders else None
+        self._settings = self._send([self._sampling_row(Request([], 1))] * sizes.slots, torch.float32).T.contiguous()
+        self._banned = self._send(list(config.placeholder_tokens)) if config.encoders else None
         self._masked: set[int] = set()  # the slots whose masks may forbid something
         self._pool = torch.cuda.graph_pool_handle() if graphs else None
         self._pads_prefills: bool | None = None  # known after the first one
@@ -103,10 +106,11 @@ class Runner:
         if self.graphs:
             self.graphs, self._pool = {}, torch.cuda.graph_pool_handle()
 
-    def _sent(self, values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+    def _send(self, values: list[Any], dtype: torch.dtype = torch.int64) -> Tensor:
         return send(torch.tensor(values, dtype=dtype), self.device)
 
-    def _numbers(self, request: Request) -> list[float]:
+    def _sampling_row(self, request: Request) -> list[float]:
+        """A slot's settings, in the order in which `_chooser` unpacks them."""
         vocabulary = self.config.vocab_size
         cuts = [min(request.top_k or vocabulary, vocabulary), request.top_p, request.min_p]
         penalties = [request.repetition_penalty, request.presence_penalty, request.frequency_penalty]
@@ -117,7 +121,7 @@ class Runner:
         for copy in scheduler.copies:
             self.copier(copy)
         if scheduler.assigned:
-            slots, places, pages = self._sent([(*cell, page) for cell, page in scheduler.assigned.items()]).unbind(1)
+            slots, places, pages = self._send([(*cell, page) for cell, page in scheduler.assigned.items()]).unbind(1)
             self.cache["table"][slots, places] = pages.int()
         if admitted := list(filter(scheduler.holds, scheduler.admitted)):
             self._admit(admitted)
@@ -125,20 +129,21 @@ class Runner:
 
     def _admit(self, slots: list[Slot]) -> None:
         cache, requests = self.cache, [slot.request for slot in slots]
-        indices = self._sent([slot.index for slot in slots])
-        self._seeds[indices] = self._sent([fold(request.seed) for request in requests], torch.int32)
-        self._settings.index_copy_(1, indices, self._sent(list(map(self._numbers, requests)), torch.float32).T)
+        indices = self._send([slot.index for slot in slots])
+        self._seeds[indices] = self._send([fold(request.seed) for request in requests], torch.int32)
+        self._settings.index_copy_(1, indices, self._send(list(map(self._sampling_row, requests)), torch.float32).T)
         cache["unapplied"].index_fill_(0, indices, 0)
         if "adapter" in cache:
-            cache["adapter"][indices] = self._sent([self.weights.numbers[request.adapter] for request in requests])
+            cache["adapter"][indices] = self._send([self.weights.numbers[request.adapter] for request in requests])
         if "offsets" in cache:
-            cache["offsets"][indices] = self._sent(
+            cache["offsets"][indices] = self._send(
                 [request.media.offset if request.media else 0 for request in requests]
             )
         for slot, request in zip(slots, requests, strict=True):
             if request.has_penalties:
+                # Bit 0 says that a token is in the prompt. The other bits count how often it was generated.
                 counts = Counter(set(request.prompt)) + Counter(2 * request.tokens)
-                tokens, values = self._sent(list(counts.items())).unbind(1)
+                tokens, values = self._send(list(counts.items())).unbind(1)
                 cache["counts"][slot.index].zero_()[tokens] = values.int()
             if slot.index in self._masked:
                 self._masked.remove(slot.index)
@@ -147,7 +152,7 @@ class Runner:
     def set_masks(self, masks: dict[tuple[Slot, int], Tensor]) -> None:
         """The words of each slot's mask at some place of its next round."""
         if masks:
-            slots, places = self._sent([(slot.index, place) for slot, place in masks]).unbind(1)
+            slots, places = self._send([(slot.index, place) for slot, place in masks]).unbind(1)
             self.cache["masks"][slots, places] = send(torch.stack(list(masks.values())), self.device)
             self._masked.update(slot.index for slot, _ in masks)
 
@@ -158,31 +163,31 @@ class Runner:
         sampling = Sampling(self._seeds[slots], temperature, top_k.long(), top_p, min_p, candidates)
         tables = self.cache["counts"], self.cache["masks"]
         adjustments = Adjustments._make([slots, *penalties, *tables]) if mode >= ADJUSTED else None
-        top = MOST_TOP_LOGPROBS if mode == WITH_TOP else 0
+        top = MAX_TOP_LOGPROBS if mode == WITH_TOP else 0
         return Chooser(self.run, sampling, adjustments, self._banned, top, self._as_sampled)
 
     @torch.no_grad()
-    def prefill(self, chunks: list[Chunk]) -> OnItsWay:
+    def prefill(self, chunks: list[Chunk]) -> HostCopy:
         """The `Chosen` token after each chunk, and by chunk the `Chosen` scores of the prompts that want theirs."""
         requests = [chunk.slot.request for chunk in chunks]
-        mode, candidates = max(map(_need, requests)), _candidates(requests)
+        mode, candidates = max(map(_mode_for, requests)), _candidates(requests)
         following = [NO_TOKEN if chunk.following is None else chunk.following for chunk in chunks]
-        documents = [slot.text[start:stop] for slot, start, stop in chunks]
+        documents = [slot.ids[start:stop] for slot, start, stop in chunks]
         slots, starts = [chunk.slot.index for chunk in chunks], [chunk.start for chunk in chunks]
         with full_precision(self.device):
             media = merged(self.config, self.weights.params, list(map(self._piece, chunks)), self.run)
         is_plain = media is None and not any(request.needs_prompt_scores for request in requests)
         if is_plain and (size := self._graph_size(documents)):
             inputs = self._padded(documents, slots, starts, following, size)
-            return OnItsWay((self._prefill_graph(size, mode)(inputs), {}), self.device)
-        inputs = Pieces.of(documents, slots, starts).to(self.device), self._sent(following)
-        chosen, hidden = self._watched(partial(self._read, mode, candidates, media, inputs))
+            return HostCopy((self._prefill_graph(size, mode)(inputs), {}), self.device)
+        inputs = Pieces.of(documents, slots, starts).to(self.device), self._send(following)
+        chosen, hidden = self._noting_kernels(partial(self._read, mode, candidates, media, inputs))
         scores = {
             number: self._prompt_scores(chunk, states)
             for number, (chunk, states) in enumerate(zip(chunks, hidden.split(list(map(len, documents))), strict=True))
             if chunk.slot.request.needs_prompt_scores
         }
-        return OnItsWay((chosen, scores), self.device)
+        return HostCopy((chosen, scores), self.device)
 
     def _piece(self, chunk: Chunk) -> Piece:
         request = chunk.slot.request
@@ -200,7 +205,7 @@ class Runner:
 
     def _prompt_scores(self, chunk: Chunk, hidden: Tensor) -> list[Chosen]:
         request, output = chunk.slot.request, head(self.config, self.weights.params)
-        tokens = self._sent(request.prompt[chunk.start + 1 : chunk.stop + 1])
+        tokens = self._send(request.prompt[chunk.start + 1 : chunk.stop + 1])
         blocks = zip(hidden[: len(tokens)].split(ROWS_AT_ONCE), tokens.split(ROWS_AT_ONCE), strict=True)
         with full_precision(self.device):
             return [
@@ -211,8 +216,11 @@ class Runner:
                 if len(targets)
             ]
 
-    def _watched(self, prefill: Callable[[], Tree]) -> Tree:
-        """Only the kernels take pieces whose lengths the host does not know. The first prefill shows if all ran."""
+    def _noting_kernels(self, prefill: Callable[[], Tree]) -> Tree:
+        """Run a prefill. The first also shows whether later ones can be graphs, which needs a kernel for every layer.
+
+        A graph's pieces have lengths that the host does not know, and the references cannot take those.
+        """
         if self._pool is None or self._pads_prefills is not None:
             return prefill()
         with recording() as calls:
@@ -238,6 +246,7 @@ class Runner:
     def _padded(
         self, documents: list[list[int]], slots: list[int], starts: list[int], following: list[int], size: int
     ) -> Tree:
+        """The inputs of a prefill's graph: `PREFILL_PIECES` pieces with `size` tokens in all."""
         count = PREFILL_PIECES - len(documents)
         padding = [[0]] * (count - 1) + [[0] * (size - sum(map(len, documents)) - count + 1)]
         pieces = Pieces.of(documents + padding, slots + [self._spare] * count, starts + [0] * count, padded=True)
@@ -245,8 +254,8 @@ class Runner:
 
     def _prefill_graph(self, size: int, mode: int) -> Graph:
         if ("prefill", size, mode) not in self.graphs:
-            harmless = self._padded([], [], [], [], size)
-            graph = Graph(lambda inputs: self._read(mode, None, None, inputs)[0], harmless, self.device, self._pool)
+            dummy = self._padded([], [], [], [], size)
+            graph = Graph(lambda inputs: self._read(mode, None, None, inputs)[0], dummy, self.device, self._pool)
             self.graphs["prefill", size, mode] = graph
         return self.graphs["prefill", size, mode]
 
@@ -259,24 +268,24 @@ class Runner:
 
     def _round_graph(self, kind: str, size: int, mode: int) -> Graph:
         if (kind, size, mode) not in self.graphs:
-            advance, harmless = partial(self._advance, kind, mode, None), torch.tensor([self._spare] * size)
-            self.graphs[kind, size, mode] = Graph(advance, harmless, self.device, self._pool)
+            advance, dummy = partial(self._advance, kind, mode, None), torch.tensor([self._spare] * size)
+            self.graphs[kind, size, mode] = Graph(advance, dummy, self.device, self._pool)
         return self.graphs[kind, size, mode]
 
     @torch.no_grad()
-    def round(self, slots: list[Slot], kind: str = "round") -> OnItsWay:
+    def round(self, slots: list[Slot], kind: str = "round") -> HostCopy:
         """The `Chosen` tokens of a round, in the first rows. The kind `drafts` gives just that round's drafts."""
         indices, requests = [slot.index for slot in slots], [slot.request for slot in slots]
-        mode = max(map(_need, requests))
+        mode = max(map(_mode_for, requests))
         if self._pool is None:
-            return OnItsWay(self._advance(kind, mode, _candidates(requests), self._sent(indices)), self.device)
+            return HostCopy(self._advance(kind, mode, _candidates(requests), self._send(indices)), self.device)
         size = min(padded_size(len(slots)), self._max_batch)
         padded = torch.tensor(indices + [self._spare] * (size - len(slots)))
-        return OnItsWay(self._round_graph(kind, size, mode)(padded), self.device)
+        return HostCopy(self._round_graph(kind, size, mode)(padded), self.device)
 
     def routes(self, slot: Slot, tokens: int) -> Tensor:
         """[tokens, layers with experts, experts a token], on the host."""
-        pages = self._sent(slot.pages)
+        pages = self._send(slot.pages)
         picks = [held["picks"] for block in self.cache["layers"] for held in block.values() if "picks" in held]
         return torch.stack([layer[pages].flatten(0, 1)[:tokens] for layer in picks], 1).cpu()
 
@@ -287,7 +296,7 @@ class Runner:
 
         def prefill(count: int, length: int, start: int, mode: int) -> Tensor:
             pieces = Pieces.of([[0] * length] * count, [self._spare] * count, [start] * count).to(self.device)
-            return self._watched(partial(self._read, mode, None, None, (pieces, self._sent([0] * count))))[1]
+            return self._noting_kernels(partial(self._read, mode, None, None, (pieces, self._send([0] * count))))[1]
 
         prefill(1, 1, 0, GREEDY)
         sizes = sorted(
@@ -303,15 +312,15 @@ class Runner:
         if self.device.type == "cpu":
             return
         device_module(self.device).empty_cache()
-        most = min(MOST_PIECES, self._max_batch, longest)
+        most = min(MAX_PIECES, self._max_batch, longest)
         for mode in reversed(MODES):
             prefill(most, longest // most, 1, mode)
             hidden = prefill(1, longest, mode % 2, mode)
             if self._pool is None:
                 self.cache["lengths"][self._spare :].zero_()
-                self._advance("round", mode, None, self._sent([self._spare] * self._max_batch))
+                self._advance("round", mode, None, self._send([self._spare] * self._max_batch))
         for rows in 3, 12, 24, 48, 100, ROWS_AT_ONCE:  # each range of rows has matmuls of its own
             prefill(1, min(rows, longest), 1, GREEDY)
             logits = F.linear(head(self.config, self.weights.params), hidden[:rows], run=self.run.precise())
-            scored(logits, self._sent([0] * len(logits)), MOST_TOP_LOGPROBS, self.run)
+            scored(logits, self._send([0] * len(logits)), MAX_TOP_LOGPROBS, self.run)
         device_module(self.device).synchronize(self.device)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .prefixes import Copy, Hit, Key, Node, Prefixes
 from .request import Request
 
-MOST_PIECES = 64  # in one prefill, which holds a few copies of each one's recurrent state
+MAX_PIECES = 64  # in one prefill, which holds a few copies of each one's recurrent state
 # A chat's next prompt may leave this one at its last assistant header, since templates drop the reasoning that the
 # header opens. A snapshot this many tokens before the end lies before that header, whatever the template.
 HEADER_TOKENS = 32
@@ -22,21 +22,21 @@ class Slot:
     request: Request
     key: Key
     index: int
-    text: list[int]  # what is prefilled: the prompt, and if the request once gave way, its tokens but the last
+    ids: list[int]  # what is prefilled: the prompt, and after a preemption all new tokens but the last
     read: int  # how much of that is cached, or has been given to a prefill
     shared: list[Node]  # the first of its pages
     pages: list[int] = field(default_factory=list)
     stops: set[int] = field(default_factory=set)  # where a prefill is to end, for a snapshot
-    unseen: int = 0  # the most tokens that the device may have chosen, and the request not yet received
+    in_flight: int = 0  # the most tokens that the device may have chosen, and the request not yet received
 
     @property
     def unread(self) -> int:
         """The tokens that the next prefill could take."""
-        return min(stop for stop in (*self.stops, len(self.text)) if stop > self.read) - self.read
+        return min(stop for stop in (*self.stops, len(self.ids)) if stop > self.read) - self.read
 
     @property
     def is_prefilled(self) -> bool:
-        return self.read == len(self.text)
+        return self.read == len(self.ids)
 
 
 class Chunk(NamedTuple):
@@ -49,8 +49,8 @@ class Chunk(NamedTuple):
     @property
     def following(self) -> int | None:
         """The token after it, unless that is to be chosen."""
-        text, tokens = self.slot.text, self.slot.request.tokens
-        return text[self.stop] if self.stop < len(text) else tokens[-1] if tokens else None
+        ids, tokens = self.slot.ids, self.slot.request.tokens
+        return ids[self.stop] if self.stop < len(ids) else tokens[-1] if tokens else None
 
 
 def pages_for(tokens: int, drafts: int, page_size: int) -> int:
@@ -59,7 +59,7 @@ def pages_for(tokens: int, drafts: int, page_size: int) -> int:
 
 
 class Scheduler:
-    """First come, first served. A request holds only the pages that it has filled, and the newest gives way if need be.
+    """First come, first served. A request holds only the pages that it has filled, and the newest may be preempted.
 
     What the device must do about each decision is left in `copies`, `assigned` and `admitted`, for the runner to take.
     """
@@ -83,11 +83,11 @@ class Scheduler:
     def next_round(self, is_ahead: bool) -> list[Slot]:
         """The slots of a round, each with the pages that it may write.
 
-        A round that `is_ahead` starts before the last one's tokens are known. No request can give way to it.
+        A round that `is_ahead` starts before the last one's tokens are known. It preempts nobody: it is empty instead.
         """
         chosen = []
         for slot in list(self.running.values()):
-            count = len(slot.request.tokens) + slot.unseen
+            count = len(slot.request.tokens) + slot.in_flight
             if not slot.is_prefilled or count >= slot.request.max_new_tokens or not self.holds(slot):
                 continue
             needed = pages_for(len(slot.request.prompt) + count, self._drafts, self._page_size) - len(slot.pages)
@@ -104,7 +104,7 @@ class Scheduler:
         """Unread parts of prompts, oldest first, with at most `budget` tokens in all. New requests fill it up."""
         reading = [slot for slot in self.running.values() if not slot.is_prefilled]
         for request, key in list(islice(self.waiting.items(), self._max_batch - len(self.running))):
-            if len(reading) >= MOST_PIECES or sum(slot.unread for slot in reading) >= budget:
+            if len(reading) >= MAX_PIECES or sum(slot.unread for slot in reading) >= budget:
                 break
             reuses = self._shares and not request.needs_prompt_scores
             hit = self.prefixes.find(key) if reuses else Hit()
@@ -122,7 +122,10 @@ class Scheduler:
         return chunks
 
     def _waits_for_one_of(self, reading: list[Slot], key: Key, hit: Hit) -> bool:
-        """Whether a prefill that is under way will pass the place where its prompt forks from this one."""
+        """Whether a prefill that is under way will pass the place where its prompt forks from this one.
+
+        If so, it is told to stop there for a snapshot, which this prompt can then start from.
+        """
         for slot in reading:
             shared = key.shared_with(slot.key)
             is_same = shared == len(key.tokens) == len(slot.key.tokens)
@@ -133,16 +136,17 @@ class Scheduler:
         return False
 
     def _admit(self, request: Request, key: Key, hit: Hit) -> bool:
-        prefixes, text = self.prefixes, request.prompt + request.tokens[:-1]
-        needed = pages_for(len(text) + 1, self._drafts, self._page_size) - len(hit.pages)
-        # One page is left for each request that may grow, or this one would soon give way again.
+        """Give a waiting request a slot and the pages of its prompt, if there is room."""
+        prefixes, ids = self.prefixes, request.prompt + request.tokens[:-1]
+        needed = pages_for(len(ids) + 1, self._drafts, self._page_size) - len(hit.pages)
+        # One page is left for each request that may grow, or this one would soon be preempted.
         spare = sum(self._most_pages(slot.request) > len(slot.pages) for slot in self.running.values())
         if needed + spare + sum(not node.users for node in hit.pages) > prefixes.available_pages:
             return False
         prefixes.hold(hit.pages)
         if hit.snapshot:  # taking room may still evict it, but nothing overwrites it before it is copied
             prefixes.touch(hit.snapshot)
-        slot = self.running[request] = Slot(request, key, prefixes.take_slot(), text, hit.length, list(hit.pages))
+        slot = self.running[request] = Slot(request, key, prefixes.take_slot(), ids, hit.length, list(hit.pages))
         del self.waiting[request]
         for node in hit.pages:
             self._assign(slot, len(slot.pages), node.page)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...models.inference.choosing import NO_TOKEN, NOT_A_NUMBER
 from .request import Request, Scores, as_bitmask
-from .runner import OnItsWay, Runner
+from .runner import HostCopy, Runner
 from .scheduler import Chunk, Scheduler, Slot
 
 _NAN = "the model's logits are NaN. In float16, use bfloat16; otherwise check its weights."
@@ -15,14 +15,14 @@ _NAN = "the model's logits are NaN. In float16, use bfloat16; otherwise check it
 
 class _Round(NamedTuple):
     slots: list[Slot]
-    result: OnItsWay
+    result: HostCopy
 
 
 class Steps:
     """If it `looks_ahead`, the next round is launched before this one's tokens are read, so the device never waits.
 
-    A request that has ended then rides along for one more round, whose tokens are dropped. Masks depend on the latest
-    tokens, so no round is launched ahead while a request has one.
+    A request that has ended is then in one more round, whose tokens are dropped. Masks depend on the latest tokens,
+    so no round is launched ahead while a request has one.
     """
 
     def __init__(self, runner: Runner, scheduler: Scheduler, prefill_tokens: int, looks_ahead: bool) -> None:
@@ -57,13 +57,13 @@ class Steps:
             for slot, drafts in zip(slots, self.runner.round(slots, "drafts").wait(), strict=False):
                 self._mask_drafts(slot, masks.get(slot), drafts)
         for slot in slots:
-            slot.unseen += self._drafts + 1
+            slot.in_flight += self._drafts + 1
         return _Round(slots, self.runner.round(slots)) if slots else None
 
     def _follow_and_mask(self, slots: list[Slot]) -> dict[Slot, Tensor | None]:
         """Bring the device up to date, with the masks of these slots' next tokens. One that failed is None."""
         self.runner.follow(self.scheduler)
-        masks = {slot: self._asked(slot, []) for slot in slots if slot.request.mask is not None}
+        masks = {slot: self._mask_after(slot, []) for slot in slots if slot.request.mask is not None}
         self.runner.set_masks({(slot, 0): mask for slot, mask in masks.items() if mask is not None})
         return masks
 
@@ -72,37 +72,37 @@ class Steps:
         request, masks = slot.request, {}
         for place, draft in enumerate(drafts, 1):
             is_last = draft in request.stop_tokens or len(request.tokens) + place >= request.max_new_tokens
-            if mask is None or is_last or not int(mask[draft // 32]) >> draft % 32 & 1:
+            if mask is None or is_last or not (int(mask[draft // 32]) >> (draft % 32)) & 1:
                 break
-            if (mask := self._asked(slot, drafts[:place])) is not None:
+            if (mask := self._mask_after(slot, drafts[:place])) is not None:
                 masks[slot, place] = mask
         self.runner.set_masks(masks)
 
-    def _asked(self, slot: Slot, drafts: list[int]) -> Tensor | None:
+    def _mask_after(self, slot: Slot, drafts: list[int]) -> Tensor | None:
         try:
             return slot.request.allowed_after(drafts, self._producible, self.runner.config.vocab_size)
         except Exception as error:
             self._fail(slot.request, error)
             return None
 
-    def _start_prefill(self) -> tuple[list[Chunk], OnItsWay | None]:
+    def _start_prefill(self) -> tuple[list[Chunk], HostCopy | None]:
         chunks = self.scheduler.next_prefill(self._prefill_tokens)
         self._follow_and_mask([chunk.slot for chunk in chunks if chunk.following is None])
         chunks = [chunk for chunk in chunks if self.scheduler.holds(chunk.slot)]
         for chunk in chunks:
-            chunk.slot.unseen += chunk.following is None
+            chunk.slot.in_flight += chunk.following is None
         return chunks, self.runner.prefill(chunks) if chunks else None
 
     def _finish_round(self, finished: _Round) -> list[Request]:
         advanced = []
         for slot, *row in zip(finished.slots, *finished.result.wait(), strict=False):
             if self.scheduler.holds(slot):
-                slot.unseen -= self._drafts + 1
+                slot.in_flight -= self._drafts + 1
                 slot.request.rounds += 1
                 advanced += self._deliver(slot, Scores(*row))
         return advanced
 
-    def _finish_prefill(self, chunks: list[Chunk], result: OnItsWay) -> list[Request]:
+    def _finish_prefill(self, chunks: list[Chunk], result: HostCopy) -> list[Request]:
         advanced = []
         chosen, prompt_scores = result.wait()
         for number, (chunk, *row) in enumerate(zip(chunks, *chosen, strict=False)):
@@ -114,12 +114,13 @@ class Steps:
             if number in prompt_scores:
                 slot.request.receive_prompt_scores(chunk.start, [Scores(*block) for block in prompt_scores[number]])
             if chunk.following is None:
-                slot.unseen -= 1
+                slot.in_flight -= 1
                 advanced += self._deliver(slot, scores)
         return advanced
 
     def _deliver(self, slot: Slot, scores: Scores) -> list[Request]:
         request, tokens = slot.request, scores.tokens
+        # A round's row ends with NO_TOKEN after a rejected draft, or with NOT_A_NUMBER. Both are negative.
         count = len(tokens) if min(tokens) >= 0 else next(place for place, token in enumerate(tokens) if token < 0)
         request.receive(tokens[:count], scores)
         if request.finish_reason is not None:

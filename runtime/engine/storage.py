@@ -21,7 +21,7 @@ from ..system.devices import device_module
 from .prefixes import Copy
 
 WORKSPACE = 3 << 30  # bytes, for the activations and graphs of a model as wide as the 4B
-MOST_CPU_TOKENS = 8192  # for each request. A CPU's cache is taken from the memory of all other programs
+MAX_CPU_TOKENS = 8192  # for each request. A CPU's cache is taken from the memory of all other programs
 
 
 def new_cache(config: Config, params: Params, sizes: CacheSizes, width: int, run: F.Run) -> Params:
@@ -58,7 +58,7 @@ def affordable_tokens(
     """The tokens whose pages fit the device's free memory, beside the slots of `sizes` and room to compute."""
     (slot, page), device = bytes_each(config, params, sizes, run), params["norm"].device
     if device.type == "cpu":
-        room, most = (_memory(device) or 8 << 30) // 4, min(config.max_positions, MOST_CPU_TOKENS)
+        room, most = (_memory(device) or 8 << 30) // 4, min(config.max_positions, MAX_CPU_TOKENS)
     else:
         module = device_module(device)
         module.empty_cache()

@@ -22,13 +22,13 @@ WATCHED_BYTES = 2048  # of each leaf
 class Weights:
     """Adapter number 0 is the one that is attached to the parameters, if any. The named ones follow.
 
-    A graph holds addresses. If they are `pinned`, new values are therefore copied into tensors that the engine owns.
+    A CUDA graph holds addresses. With `fixed`, new values are therefore copied into tensors that the engine owns.
     """
 
-    def __init__(self, params: Params, adapters: Mapping[str, Params], pinned: bool) -> None:
+    def __init__(self, params: Params, adapters: Mapping[str, Params], fixed: bool) -> None:
         self.numbers: dict[str | None, int] = {name: number for number, name in enumerate([None, *adapters])}
         self.params: Params = {}
-        self._pinned = pinned
+        self._fixed = fixed
         self._owned: set[str] = set()
         self._adapters: dict[str, Params] = {}
         self.replace(params, adapters)
@@ -38,11 +38,11 @@ class Weights:
         given, adapters = self.given if params is None else params, {**self._adapters, **(adapters or {})}
         with torch.inference_mode(False), torch.no_grad():
             stacked, made = _with_stacked_adapters(given, list(adapters.values()))
-            moved = self._settle(stacked, made)
+            moved = self._adopt(stacked, made)
         self.given: Params = given
         self._adapters = adapters
         self._leaves = F.tree.leaves([given, list(adapters.values())])
-        self._seen = self._look()
+        self._seen = self._fingerprint()
         return moved
 
     def has_changed(self, run: F.Run) -> bool:
@@ -50,25 +50,26 @@ class Weights:
 
         torch counts most changes. The first bytes of each leaf show those that it does not, such as a graph's.
         """
-        (versions, starts), (old_versions, old_starts) = self._look(), self._seen
+        (versions, starts), (old_versions, old_starts) = self._fingerprint(), self._seen
         if starts.is_meta:
             return versions != old_versions
         differs = (starts != old_starts).any() | (versions != old_versions)
         return bool(run.exchange.sum_features(differs.float()[None]))
 
-    def _look(self) -> tuple[list[int], Tensor]:
+    def _fingerprint(self) -> tuple[list[int], Tensor]:
         device = self.params["norm"].device
         leaves = [leaf.detach() for leaf in self._leaves if leaf.is_contiguous() and leaf.device == device]
         starts = [leaf.view(-1).view(torch.uint8)[:WATCHED_BYTES] for leaf in leaves]
         return list(map(version_of, self._leaves)), torch.cat(starts)
 
-    def _settle(self, params: Params, made: set[str]) -> bool:
+    def _adopt(self, params: Params, made: set[str]) -> bool:
+        """Make `params` current, and say whether any address has changed. The leaves in `made` are no caller's."""
         old, new = F.tree.paths(self.params), F.tree.paths(params)
         copies, settled, moved = {}, {}, old.keys() != new.keys()
         for path, leaf in new.items():
             before = old.get(path)
             is_alike = before is not None and (before.shape, before.dtype) == (leaf.shape, leaf.dtype)
-            if not self._pinned or before is None:
+            if not self._fixed or before is None:
                 settled[path] = leaf
                 (self._owned.add if path in made else self._owned.discard)(path)
             elif is_alike and (before.data_ptr(), before.stride()) == (leaf.data_ptr(), leaf.stride()):
@@ -120,6 +121,7 @@ def _with_stacked_adapters(params: Params, named: list[Params]) -> tuple[Params,
 
 
 def _stacked(updates: list[tuple[int, Params]], outputs: int, like: Tensor, with_owners: bool) -> Params:
+    """One `a` [R, inputs] and one `b` [outputs, R] for all pairs. `owners` [R] has each rank's adapter, or -1."""
     owners = [number for number, pair in updates for _ in range(len(pair["a"]))]
     owners += [-1] * (-len(owners) % RANK_MULTIPLE)
     a, b = like.new_zeros(len(owners), updates[0][1]["a"].shape[1]), like.new_zeros(outputs, len(owners))

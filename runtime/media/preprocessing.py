@@ -166,13 +166,13 @@ def write_preprocessing(preprocessing: Preprocessing, folders: Sequence[Path], f
     if preprocessing.frame_tokens is not None:
         video["max_video_tokens"] = preprocessing.frame_tokens
     sections = {}
-    for name, pixels, kind, own in (
+    for name, pixels, kind, extra in (
         (IMAGE_FILE, preprocessing.image, {"image_processor_type": "Qwen2VLImageProcessorFast"}, {}),
         (VIDEO_FILE, preprocessing.video, {"video_processor_type": "Qwen3VLVideoProcessor"}, video),
     ):
         kept = {key: value for key, value in _stored(name, folders)[1].items() if not key.endswith("_pixels")}
         sections[_SECTIONS[name]] = {
-            **{"processor_class": "Qwen3VLProcessor", **kind, **kept, **_patch_sizes(preprocessing.vision), **own},
+            **{"processor_class": "Qwen3VLProcessor", **kind, **kept, **_patch_sizes(preprocessing.vision), **extra},
             "size": {"longest_edge": pixels.most, "shortest_edge": pixels.least},
             "image_mean": list(pixels.mean),
             "image_std": list(pixels.std),

@@ -24,7 +24,7 @@ from . import images, series, video
 from .preprocessing import FILES, Preprocessing, read_preprocessing, write_preprocessing
 from .sources import Stored, checksum, located, name_of
 
-WORKERS = 8  # threads. Pillow and FFmpeg work without Python's lock
+WORKERS = 8  # threads. Pillow and FFmpeg release the GIL
 
 Report = Callable[[str], None]  # takes words that complete "3 records ..."
 

@@ -66,9 +66,9 @@ def _times(stamps: list[Any], time_base: float, rate: float) -> np.ndarray:
     if None in stamps or not time_base:
         return np.arange(len(stamps)) / rate
     # A clip that was cut from another may begin with frames that need earlier ones, and are never shown.
-    own = np.array(sorted(stamp - stamps[0] for stamp in stamps if stamp >= stamps[0])) * time_base
-    even = np.arange(len(own)) / rate
-    return even if np.abs(own - even).max() <= 1 / rate else own
+    stated = np.array(sorted(stamp - stamps[0] for stamp in stamps if stamp >= stamps[0])) * time_base
+    even = np.arange(len(stated)) / rate
+    return even if np.abs(stated - even).max() <= 1 / rate else stated
 
 
 def read_frames(stored: Stored, indices: Sequence[int], height: int, width: int) -> np.ndarray:

@@ -3,7 +3,6 @@
 import json
 import secrets
 import time
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -45,6 +44,7 @@ class Choice:
         self._parser.reads_tags = self._think_end is None
         self._calls = 0
         self._is_first = True
+        # For `text_offset`, which counts token by token, from the start of the prompt if that is echoed.
         self._spelling = self._tokenizer.stream(after=() if job.options.echo else keywords["prompt"])
         self._offset = 0
 
@@ -99,7 +99,8 @@ class Choice:
         return delta
 
     def _logprobs(self, request: Request, start: int, end: int, is_first: bool) -> Body:
-        rows: list[Any] = list(zip(*(values[start:end] for values in _scores(request)), strict=True))
+        columns: list[list[Any]] = [request.tokens, request.logprobs, request.top_logprobs]
+        rows: list[Any] = list(zip(*(column[start:end] for column in columns), strict=True))
         if self._options.is_chat:
             entry = self._entry
             return {CONTENT: [entry(t, p) | {"top_logprobs": [entry(*o) for o in top.items()]} for t, p, top in rows]}
@@ -129,12 +130,11 @@ class Choice:
         return named
 
 
-def _scores(request: Request) -> Sequence[list[Any]]:
-    return request.tokens, request.logprobs, request.top_logprobs
-
-
 class Answer:
-    """`progress` is the latest token count and finish reason of each choice that has news."""
+    """A request's response.
+
+    `progress` is the latest token count and finish reason of each choice that has advanced.
+    """
 
     def __init__(self, job: Generation, grammars: Grammars) -> None:
         self._job = job
@@ -147,6 +147,7 @@ class Answer:
             "model": job.model.name,
         }
         usage = {"usage": None} if job.options.include_usage else {}
+        # Every chunk starts alike, so that part is serialised once.
         self._opening = f'data: {dumps(self.head | usage)[:-1]},"choices":['
 
     def events(self, progress: dict[int, tuple[int, str | None]]) -> str:

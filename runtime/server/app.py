@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .catalog import Model
-from .exchange import Exchange, Service, json_response
+from .handler import Handler, Service, json_response
 from .jobs import Job, Reader
 from .protocol import Body, Refusal
 
@@ -32,7 +32,7 @@ def application(service: Service, key: str | None) -> ASGIApp:
 
     def work(path: str, read: Callable[[bytes], Job]) -> Route:
         async def endpoint(_: Request) -> Any:
-            return Exchange(service, path, read)
+            return Handler(service, path, read)
 
         return Route(path, endpoint, methods=["POST"])
 

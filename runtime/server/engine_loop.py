@@ -17,7 +17,7 @@ from .grammar import Constraint, Grammars
 
 # Each report of a stream costs a write, during which the event loop holds the GIL that the engine needs to launch its
 # kernels. Beyond this many a second, streams get their tokens several at a time. First and last tokens never wait.
-REPORTS_A_SECOND = 2000
+REPORTS_PER_SECOND = 2000
 IDLE_SECONDS = 0.1  # the other ranks wait for orders in a collective, which must not time out
 
 _numbers = count()
@@ -88,7 +88,10 @@ class EngineLoop:
                     for number in list(self._requests):
                         self._cancel(number)
                     return
-                self._cancel(order) if isinstance(order, int) else self._start(order)
+                if isinstance(order, Ticket):
+                    self._start(order)
+                else:
+                    self._cancel(order)
             if self._scoring:
                 self._score_one(self._scoring.popleft())
             if self._engine.busy:
@@ -183,6 +186,6 @@ class EngineLoop:
         reports, self._urgent = self._urgent, []
         if self._advanced and (now := time.monotonic()) >= self._next_report:
             reports += [Report(self._tickets[request], len(request.tokens), None) for request in self._advanced]
-            self._next_report = now + len(self._advanced) / REPORTS_A_SECOND
+            self._next_report = now + len(self._advanced) / REPORTS_PER_SECOND
             self._advanced.clear()
         return reports

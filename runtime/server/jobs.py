@@ -30,8 +30,9 @@ from .tools import Tools
 MAX_IMAGES = 32
 MAX_IMAGE_TOKENS = 1 << 15
 MAX_QUESTIONS = 256
-CHARACTERS_A_TOKEN = 32  # a text longer than this allows is refused before it is tokenised
-_QUESTIONS_A_PASS = 8
+CHARACTERS_PER_TOKEN = 32  # a text with more for each token of the context is refused before it is tokenised
+_QUESTIONS_PER_PASS = 8
+_TOKENS_PER_PASS = 4096
 
 
 @dataclass
@@ -66,6 +67,8 @@ class Decisions(Job):
 
 
 class Reader:
+    """`chat`, `completion` and `decisions` each turn the body of their route into a job."""
+
     def __init__(self, catalog: Catalog, grammars: Grammars) -> None:
         self._catalog = catalog
         self._grammars = grammars
@@ -77,12 +80,12 @@ class Reader:
             raise Refusal(404, message, "model", "model_not_found")
         return self._catalog.base if name is None else models[name]
 
-    def _opened(self, content: bytes) -> tuple[Body, Model]:
+    def _body_and_model(self, content: bytes) -> tuple[Body, Model]:
         body = read_body(content)
         return body, self.model(field(body, "model", str))
 
     def chat(self, content: bytes) -> Generation:
-        body, model = self._opened(content)
+        body, model = self._body_and_model(content)
         options, tools = Options.of(body, True, model.sampling), Tools.of(body)
         if tools is not None and model.syntax is None:
             refuse("tools", "This model's chat template does not write calls as Qwen's do, so it cannot take 'tools'.")
@@ -99,7 +102,7 @@ class Reader:
         return self._generation(body, model, options, [prompt], tools, is_thinking)
 
     def completion(self, content: bytes) -> Generation:
-        body, model = self._opened(content)
+        body, model = self._body_and_model(content)
         options, given = Options.of(body, False, model.sampling), body.get("prompt")
         prompts: Any = given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
         if len(prompts) * options.n > MAX_CHOICES:
@@ -161,7 +164,7 @@ class Reader:
         return Generation(model, tickets, tokens, media_bytes, options, is_thinking, tools, schema is not None)
 
     def decisions(self, content: bytes) -> Decisions:
-        body, model = self._opened(content)
+        body, model = self._body_and_model(content)
         if isinstance(model.decisions, str):
             refuse("model", f"This model cannot answer decisions: {model.decisions}")
         if field(body, "stream", bool):
@@ -200,7 +203,7 @@ class Reader:
                 )
 
     def _check_characters(self, value: Any) -> None:
-        if (count := _characters(value)) > CHARACTERS_A_TOKEN * self._catalog.context:
+        if (count := _characters(value)) > CHARACTERS_PER_TOKEN * self._catalog.context:
             message = f"The prompt has {count:,} characters, far over the context of {self._catalog.context:,} tokens."
             raise Refusal(400, message, None, "context_length_exceeded")
 
@@ -221,10 +224,10 @@ def _bytes_of(media: Sequence[Any]) -> int:
 
 
 def _passes(lengths: list[int]) -> list[slice]:
-    """Runs of prompts that are short enough for running streams to wait for."""
+    """Groups of prompts for one forward pass each. Running streams wait for a pass, so it is kept short."""
     starts = [0]
     for end in range(1, len(lengths)):
-        if end - starts[-1] == _QUESTIONS_A_PASS or sum(lengths[starts[-1] : end + 1]) > 4096:
+        if end - starts[-1] == _QUESTIONS_PER_PASS or sum(lengths[starts[-1] : end + 1]) > _TOKENS_PER_PASS:
             starts.append(end)
     return list(map(slice, starts, [*starts[1:], len(lengths)]))
 

@@ -35,7 +35,7 @@ class Metrics:
         for name, text, value in [
             ("num_requests_running", "Choices in the batch.", lambda: loop.load["running"]),
             ("num_requests_waiting", "Choices that wait for a place in it.", lambda: loop.load["waiting"]),
-            ("num_preemptions", "How often a choice had to give way.", lambda: loop.load["preemptions"]),
+            ("num_preemptions", "How often a choice was preempted.", lambda: loop.load["preemptions"]),
             ("kv_cache_usage_perc", "The share of pages in use.", lambda: 1 - loop.load["free_pages"] / loop.pages),
         ]:
             Gauge(f"deltafold:{name}", text, ["model_name"], registry=registry).labels(base).set_function(value)

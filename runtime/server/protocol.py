@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ...functional.core.errors import InputError
-from ..engine.request import MOST_TOP_LOGPROBS, check_adjustments, check_settings
+from ..engine.request import MAX_TOP_LOGPROBS, check_adjustments, check_settings
 from ..settings import checked_number
 
 Body = dict[str, Any]
@@ -156,7 +156,7 @@ class Options:
             stop=_stop(body.get("stop", [])),
             stop_token_ids=field(body, "stop_token_ids", list, []),
             ignore_eos=field(body, "ignore_eos", bool, False),
-            logprobs=_chat_logprobs(body) if is_chat else _count(body, "logprobs", 0, MOST_TOP_LOGPROBS),
+            logprobs=_chat_logprobs(body) if is_chat else _count(body, "logprobs", 0, MAX_TOP_LOGPROBS),
             echo=echo,
             stream=stream,
             include_usage=field(stream_options, "include_usage", bool, False),
@@ -165,7 +165,7 @@ class Options:
 
 
 def _chat_logprobs(body: Body) -> int | None:
-    count = _count(body, "top_logprobs", 0, MOST_TOP_LOGPROBS)
+    count = _count(body, "top_logprobs", 0, MAX_TOP_LOGPROBS)
     if field(body, "logprobs", bool):
         return count or 0
     if count:

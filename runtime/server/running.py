@@ -15,8 +15,8 @@ from ...functional.core.errors import InputError
 from .app import application
 from .catalog import Catalog
 from .engine_loop import EngineLoop, Report
-from .exchange import Service
 from .grammar import Grammars
+from .handler import Service
 from .protocol import Refusal
 
 log = logging.getLogger("deltafold")
@@ -90,7 +90,7 @@ class Server:
         self.service.refusal = self.service.refusal or Refusal(503, "The server is shutting down.")
 
     def run(self) -> None:
-        thread = threading.Thread(target=self._speak, name="http", daemon=True)
+        thread = threading.Thread(target=self._run_http, name="http", daemon=True)
         thread.start()
         try:
             self.service.loop.run(self._report)
@@ -109,7 +109,7 @@ class Server:
         with suppress(RuntimeError):  # then an order to stop is on its way
             self._events.call_soon_threadsafe(self.service.deliver, reports)
 
-    def _speak(self) -> None:
+    def _run_http(self) -> None:
         try:
             self._events.run_until_complete(self._serve())
         finally:

@@ -39,9 +39,9 @@ class Call(NamedTuple):
 class Tools:
     offered: list[Body]  # as the template gets them
     schemas: dict[str, Schema]  # of the functions that may be called
-    is_required: bool
-    is_single: bool
-    is_strict: bool
+    is_required: bool  # the answer must be calls
+    is_single: bool  # at most one
+    is_strict: bool  # arguments must follow their schemas
 
     @classmethod
     def of(cls, body: Body) -> "Tools | None":

@@ -101,10 +101,10 @@ def test_each_request_gets_what_it_gets_alone(drafts, looks_ahead, seed):
         before = engine.load["preemptions"]
         for request in engine.step():
             weights_of.setdefault(request, {}).setdefault(seen["changes"], []).append(len(request.tokens))
-        seen["gave way"] += engine.load["preemptions"] - before
+        seen["preempted"] += engine.load["preemptions"] - before
         assert_each_page_and_slot_has_one_owner(engine, pages, slots)
     assert engine.free_pages == pages
-    assert seen["gave way"] and any(request.cached_tokens for request in submitted)
+    assert seen["preempted"] and any(request.cached_tokens for request in submitted)
 
     for request, periods in weights_of.items():
         (first, counts), *later = periods.items()

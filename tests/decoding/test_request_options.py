@@ -139,7 +139,7 @@ def test_adapters_that_cannot_be_served_are_refused():
 def test_addresses_stay_for_graphs_and_the_callers_tensors_are_never_written():
     first = with_adapter(random_model()).params
     kept, second, third = (F.tree.map(lambda leaf, n=n: leaf * n, first) for n in (1, 2, 3))
-    weights = Weights(first, {}, pinned=True)
+    weights = Weights(first, {}, fixed=True)
     new_adapter = models.lora.attach(models.lora.split(first)[1], models.lora.split(second)[0])
     assert [weights.replace(params) for params in (new_adapter, second, third, first)] == [False, True, False, False]
     torch.testing.assert_close(

@@ -42,7 +42,7 @@ def json_response(value: Any, status: int = 200) -> Response:
 
 
 class Service:
-    """What all exchanges share. Only the event loop's thread changes it, but for `refusal`."""
+    """What all handlers share. Only the event loop's thread changes it, except for `refusal`."""
 
     def __init__(self, catalog: Catalog, grammars: Grammars, loop: EngineLoop, capacity: int) -> None:
         self.catalog = catalog
@@ -54,20 +54,21 @@ class Service:
         self.refusal: Refusal | None = None  # set once no more requests are admitted
         self.choices = 0
         self.held_bytes = 0
-        self.exchanges: dict[Ticket, tuple[Exchange, int]] = {}
+        self.handlers: dict[Ticket, tuple[Handler, int]] = {}  # with the ticket's index in its job
 
     def deliver(self, reports: list[Report]) -> None:
         for ticket, count, finish_reason in reports:
-            if (place := self.exchanges.get(ticket)) is not None:
-                place[0].hear(place[1], count, finish_reason)
+            if ticket in self.handlers:  # otherwise its request has ended since the report was sent
+                handler, index = self.handlers[ticket]
+                handler.on_report(index, count, finish_reason)
 
     def abandon(self) -> None:
-        """End every exchange with `refusal`, since the engine will report no more."""
-        for exchange, _ in self.exchanges.values():
-            exchange.fail(self.refusal)
+        """End every handler with `refusal`, since the engine will report no more."""
+        for handler, _ in self.handlers.values():
+            handler.fail(self.refusal)
 
 
-class Exchange:
+class Handler:
     """An ASGI response. It writes whatever is new each time that the client is ready, so a slow one holds up nobody."""
 
     def __init__(self, service: Service, path: str, read: Callable[[bytes], Job]) -> None:
@@ -82,7 +83,7 @@ class Exchange:
         self._first_tokens: dict[int, float] = {}
         self._progress: dict[int, tuple[int, str | None]] = {}
         self._failure: Refusal | None = None
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._streams = self._has_started = False
         self._count_tokens: Callable[[int], None] | None = None
 
@@ -114,6 +115,7 @@ class Exchange:
             self._close(status)
 
     def _hold(self, choices: int = 0, size: int = 0) -> None:
+        """Count these choices and bytes against the server's limits until `_close`, or refuse the request."""
         service = self._service
         if service.refusal is not None and not self._choices:
             raise _copy(service.refusal)
@@ -162,10 +164,10 @@ class Exchange:
         self._hold(len(job.tickets) - 1, job.media_bytes)
         self._unfinished = len(job.tickets)
         self._count_tokens = service.metrics.new_tokens.labels(job.model.name).inc
-        service.exchanges.update((ticket, (self, index)) for index, ticket in enumerate(job.tickets))
+        service.handlers.update((ticket, (self, index)) for index, ticket in enumerate(job.tickets))
         service.loop.send(job.tickets)
 
-    def hear(self, index: int, count: int, finish_reason: str | None) -> None:
+    def on_report(self, index: int, count: int, finish_reason: str | None) -> None:
         assert self._job is not None and self._count_tokens is not None
         if finish_reason == "error":
             self.fail(_as_refusal(self._job.tickets[index].error))
@@ -178,15 +180,15 @@ class Exchange:
             self._unfinished -= 1
             self._measure(self._job, index, finish_reason)
         if self._streams or not self._unfinished:
-            self._news.set()
+            self._wakeup.set()
 
     def fail(self, refusal: Refusal | None) -> None:
         self._failure = self._failure or refusal
-        self._news.set()
+        self._wakeup.set()
 
     async def _wait(self) -> None:
-        await self._news.wait()
-        self._news.clear()
+        await self._wakeup.wait()
+        self._wakeup.clear()
         if self._failure is not None:
             raise _copy(self._failure)
 
@@ -231,7 +233,7 @@ class Exchange:
         service.metrics.responses.labels(status).inc()
         if job is not None and self._count_tokens is not None:
             for ticket in job.tickets:
-                del service.exchanges[ticket]
+                del service.handlers[ticket]
             if self._unfinished:
                 service.loop.send([ticket.number for ticket in job.tickets])
             cached = cached_tokens(job) if isinstance(job, Generation) else 0
