@@ -229,8 +229,9 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
             if weights:
                 log.warning("%s ties the head to the embedding, but stores two different ones: using both", folder)
             config = dataclasses.replace(config, tied_head=False)
+    name = repository or str(folder)
     return Source(
-        repository or str(folder),
+        name,
         config,
         Tokenizer.from_folder(folder),
         folder,
@@ -239,11 +240,11 @@ def _describe_model(source: Location, weights: bool, revision: str | None) -> So
         naming=family.naming,
         repository=repository,
         revision=repository and hub.revision_of(repository, folder, revision),
-        processor=_processor(folder, settings, held),
+        processor=_processor(name, folder, settings, held),
     )
 
 
-def _processor(folder: Path, settings: Mapping[str, Any], tensors: list[str]) -> Processor:
+def _processor(model: str, folder: Path, settings: Mapping[str, Any], tensors: list[str]) -> Processor:
     """An encoder that cannot be used is refused only when it is needed, so that it never stops work on text."""
     encoders, refusals = {}, {}
     stored = set(map(stored_names.encoder_of, tensors))
@@ -254,7 +255,7 @@ def _processor(folder: Path, settings: Mapping[str, Any], tensors: list[str]) ->
                 raise F.InputError(f"its weight files lack the {TITLES[name]}")
             encoders[name] = encoder
         except F.InputError as error:
-            refusals[name] = f"the model in {folder} cannot read that: {str(error).rstrip('.')}"
+            refusals[name] = f"the model {model} cannot read that: {str(error).rstrip('.')}"
     return Processor(encoders, refusals, (folder,), _usual_video_prompt(str(settings.get("model_type"))))
 
 
