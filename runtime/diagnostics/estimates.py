@@ -255,7 +255,7 @@ class Estimator:
         """The numbers that a layer keeps for each token: its input twice, and the results of its wide projections."""
         config, tp = self.config.for_layer(layer), layout.tp
         wide = [weight for weight in self.projections[layer] if weight.axes[-2] in SPLIT_AXES]
-        features = sum(w.shape[-2] * (config.experts_per_token if "experts" in w.axes else 1) for w in wide)
+        features: float = sum(w.shape[-2] * (config.experts_per_token if "experts" in w.axes else 1) for w in wide)
         if layer.apply == models.DELTA_NET.apply:
             features += config.delta_value_heads * (
                 config.delta_value_dim * (2 if layout.batch.size > 1 else 1) + CHUNK
