@@ -290,7 +290,7 @@ def _describe(
     from ..engine.loading import describe_model
     from ..engine.stop_strings import stop_strings
 
-    model, source = describe_model(model, adapter, revision, drafts)
+    model, source = describe_model(model, adapter, revision, drafts, max_pixels)
     assert source.tokenizer is not None
     if not raw and not source.tokenizer.has_template:
         raise InputError(f"--model {model} has no chat template. To continue a text as it is, use generate --raw.")

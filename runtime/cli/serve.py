@@ -73,7 +73,7 @@ def serve(
     loras = _named_folders(lora or [], name)
     with ranks(nproc, mesh, device) as rank, ExitStack() as stack:
         listener = stack.enter_context(bind(host, port, key is not None)) if rank.leads else None
-        model, source = describe_model(model, adapter, revision, drafts)
+        model, source = describe_model(model, adapter, revision, drafts, max_pixels)
         settings = Settings(
             model=model, adapter=adapter, revision=revision, dtype=dtype, backend=backend, max_pixels=max_pixels
         )

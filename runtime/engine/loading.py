@@ -17,7 +17,9 @@ from .engine import check_drafts
 log = logging.getLogger("deltafold")
 
 
-def describe_model(model: str | None, adapter: str | None, revision: str | None, drafts: int) -> tuple[str, Source]:
+def describe_model(
+    model: str | None, adapter: str | None, revision: str | None, drafts: int, max_pixels: int | None
+) -> tuple[str, Source]:
     """The base model's name and what it holds, which includes a tokenizer. No weights are read."""
     if model is None:
         if adapter is None:
@@ -27,6 +29,8 @@ def describe_model(model: str | None, adapter: str | None, revision: str | None,
     if source.tokenizer is None:
         raise F.InputError(f"--model {model} has no tokenizer.json, so it cannot read text. Add one to its folder.")
     check_drafts(drafts, len(source.config.mtp_blocks))
+    if max_pixels is not None and "vision" not in source.processor.encoders:
+        raise F.InputError(f"--max-pixels has no effect, as {source.processor.refusal('vision')}. Leave it out.")
     return model, source
 
 

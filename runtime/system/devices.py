@@ -102,7 +102,8 @@ def device_name(device: torch.device) -> str:
 def peak_flops(device: torch.device) -> float | None:
     """The device's dense bfloat16 FLOP/s, where they are published."""
     name = device_name(device)
-    return next((tflops * 1e12 for model, tflops in _PEAK_TFLOPS.items() if model in name), None)
+    # No further digit may follow: an RTX A1000 is no A100.
+    return next((tflops * 1e12 for model, tflops in _PEAK_TFLOPS.items() if re.search(rf"{model}(?!\d)", name)), None)
 
 
 def peak_memory(device: torch.device) -> int:

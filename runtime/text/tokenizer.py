@@ -160,6 +160,8 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False, *, after: Sequence[int] = ()) -> str:
         """The text of `ids`. If they continue the tokens `after`, it keeps a first space that a text's start loses."""
         tokens = [int(token) for token in ids]
+        if min(tokens, default=0) < 0:
+            raise InputError(f"{min(tokens)} is no token id. To decode labels, leave out those that are ignored.")
         if lead := self._lead(after, skip_special_tokens):
             before = self._backend.decode(lead, skip_special_tokens)
             whole = self._backend.decode(lead + tokens, skip_special_tokens)

@@ -47,6 +47,20 @@ def test_a_broken_npu_stack_is_a_note(deltafold, tuned, monkeypatch):
     assert (status, json.loads(out)["device"], json.loads(out)["status"]) == (3, "cpu", "not checked")
 
 
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA A100-SXM4-80GB", 312),
+        ("NVIDIA H100 PCIe", 756),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_card_s_peak_is_found_by_its_whole_name(monkeypatch, name, tflops):
+    monkeypatch.setattr(devices, "device_name", lambda device: name)
+    assert devices.peak_flops(torch.device("cpu")) == (tflops and tflops * 1e12)
+
+
 def checks_of(out):
     return {check["name"]: check for check in json.loads(out)["checks"]}
 

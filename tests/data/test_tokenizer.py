@@ -21,6 +21,11 @@ CHAT = [
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "It's <live> & Zürich's own"}}]
 
 
+def test_ignored_labels_are_not_decoded():
+    with pytest.raises(InputError, match="-100 is no token id"):
+        BYTES.decode([-100, 104])
+
+
 def test_byte_level_ids_are_bytes():
     text = "".join(map(chr, range(0x800))) + TEXT
     assert BYTES.encode(text) == list(text.encode())

@@ -88,6 +88,7 @@ def test_streaming_keeps_characters_whole_and_prompts_in_order():
         ([], "Give --prompt TEXT or --prompts FILE"),
         (["--prompt", "a", "--raw", "--system", "S"], "--raw does not use"),
         (["--prompt", "a", "--stop", ""], "must not be empty"),
+        (["--prompt", "a", "--max-pixels", "4096"], "--max-pixels has no effect"),
         (["--prompt", "a", "--max-new-tokens", "300000"], "exceed the model's context"),
     ],
 )
