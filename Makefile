@@ -39,7 +39,7 @@ test-device: $(VENV)/can-test
 # Ascend's stacks run on torch 2.7. PyPI has only its CUDA build for Linux, several GB, so `make test` leaves this out.
 test-oldest:
 	@[ -x "$(OLDEST_VENV)/bin/pip" ] || "$(PYTHON)" -m venv "$(OLDEST_VENV)"
-	"$(OLDEST_VENV)/bin/python" -m pip install --quiet torch==2.7.0 pytest --editable .
+	"$(OLDEST_VENV)/bin/python" -m pip install --quiet torch==2.7.0 pytest --editable ".[media]"
 	$(ON_ONE_CORE) "$(OLDEST_VENV)/bin/python" -m pytest -q $(ARGS) tests/functional/test_transforms.py \
 		tests/training/test_resuming.py tests/training/test_saved_states.py tests/decoding/test_decoding_cache.py \
 		tests/parallel/test_sharded_optimizers.py
