@@ -1,12 +1,15 @@
 """The checks themselves: each must catch the mistake that it is there for."""
 
+import subprocess
+import warnings
+
 import pytest
 import torch
 import triton
 import triton.language as tl
 
 from deltafold.functional.backends.triton.launch import launch
-from support.ascend.compiler import hivm_problem, intercepted
+from support.ascend.compiler import hivm_problem, intercepted, rerun_after_a_crash
 from support.ascend.hazards import ignored_masks, reused_left_operands
 
 
@@ -66,6 +69,22 @@ def test_a_reused_left_operand_is_seen(case, count):
 @pytest.mark.parametrize(("block", "problem"), [(4096, "None"), (32768, "retry"), (65536, "overflows ub")])
 def test_overflow_and_retry_are_told_from_success(block, problem):
     assert problem in str(hivm_problem(variant_of(delayed, *delay_arguments(), SAFE=True, BLOCK=block), "910B"))
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "runs"),
+    [("[ $(wc -l < runs) = 2 ] || kill -KILL $$", 0, 2), ("kill -KILL $$", -9, 2), ("exit 1", 1, 1)],
+    ids=["one crash", "two crashes", "a rejection"],
+)
+def test_only_a_single_crash_of_the_tool_is_forgiven(tmp_path, script, status, runs):
+    command = ["sh", "-c", f"echo >> runs; {script}"]
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            ended = rerun_after_a_crash(subprocess.run, command, cwd=tmp_path, check=True)
+        except subprocess.CalledProcessError as error:
+            ended = error
+    assert (ended.returncode, (tmp_path / "runs").read_text().count("\n"), len(warned)) == (status, runs, runs - 1)
 
 
 def test_a_launch_that_ascend_would_refuse_is_refused():

@@ -8,6 +8,7 @@ import math
 import re
 import subprocess
 import tempfile
+import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -80,6 +81,18 @@ def _backend():
     return make_backend(GPUTarget("npu", TARGETS["910B"], 0))  # the front end is the same for every target
 
 
+def rerun_after_a_crash(run_tool, *args, **keywords):
+    """triton-adapter-opt now and then dies of SIGSEGV on IR that it accepts at other times. That says nothing of the
+    kernel, so the tool gets a second run. A rejection, or a second crash, is raised."""
+    try:
+        return run_tool(*args, **keywords)
+    except subprocess.CalledProcessError as error:
+        if error.returncode > 0:
+            raise
+        warnings.warn(f"{error} It is run again.", stacklevel=2)
+    return run_tool(*args, **keywords)
+
+
 @cache
 def lower(variant):
     backend, stages, context = _backend(), {}, ir.context()
@@ -90,7 +103,7 @@ def lower(variant):
     metadata = {"target": backend.target, **vars(options)}
     module = stages["ttir"](source.make_ir(options, backend.get_codegen_implementation(), {}, context), metadata)
     try:
-        return Lowered(str(module), stages["ttadapter"](module, metadata))
+        return Lowered(str(module), rerun_after_a_crash(stages["ttadapter"], module, metadata))
     except subprocess.CalledProcessError as error:
         said = [line for line in error.stderr.decode().splitlines() if not re.search("warning:|note:", line)]
         raise AssertionError(f"Ascend's front end rejects {variant}: {' '.join(said)[:1000]}") from None

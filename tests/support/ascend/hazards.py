@@ -5,14 +5,16 @@ import subprocess
 
 from triton.backends.ascend.utils import _get_triton_adapter_opt_path
 
-from .compiler import lower
+from .compiler import lower, rerun_after_a_crash
 
 
 def ignored_masks(variant):
     """How many masks Ascend cannot turn into a bounded copy. It then reads, or rewrites, the whole tile."""
     before = lower(variant).ttir
     command = [_get_triton_adapter_opt_path(), "--discrete-mask-access-conversion"]
-    after = subprocess.run(command, input=before, capture_output=True, text=True, check=True).stdout
+    after = rerun_after_a_crash(
+        subprocess.run, command, input=before, capture_output=True, text=True, check=True
+    ).stdout
     masked = re.compile(r"tt\.load %[\w#]+, %|tt\.store %[\w#]+, %[\w#]+, %")
     on_tiles = [line for line in after.splitlines() if " : tensor<" in line]  # a scalar's mask never protects
     return len(masked.findall(before)) - len(masked.findall("\n".join(on_tiles)))
