@@ -1,7 +1,7 @@
 """Tokenises records into documents of at most a row's length, and keeps count of all that is lost on the way."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from ..media import Item, Processor
 from ..media.processor import Encoded
 from ..text import Tokenizer
 from ..text.attachments import STAND_IN, attachments
+from ..text.marks import Report
 from ..text.template import Rendered, Span, reveal
 from ..text.tokenizer import check_unicode
 from .records import PlainText, Record, place
@@ -146,9 +147,7 @@ class Encoder:
         for passage in _passages(example.blocks, tokenizer):
             yield passage, len(passage.text)
 
-    def _with_media(
-        self, chat: Chat, source: RecordPlace, report: Callable[[str], None]
-    ) -> Iterator[tuple[_WithMedia, int]]:
+    def _with_media(self, chat: Chat, source: RecordPlace, report: Report) -> Iterator[tuple[_WithMedia, int]]:
         media = [self._processor.measure(attachment, report) for attachment in attachments(chat.messages)]
         if rendered := self._render(self._tokenizer, replace(chat, is_pair=False), source):
             if len(rendered.text) == self._longest_text:

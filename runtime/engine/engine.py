@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from ..checkpoint import Checkpoint
 
 TOKENS_PER_REQUEST = 2048  # sizes the cache where the caller does not
+DEFAULT_PREFILL_TOKENS = 4096
 
 
 class Engine:
@@ -67,7 +68,7 @@ class Engine:
         max_batch: int = 8,
         cache_tokens: int | str | None = None,
         page_size: int | None = None,
-        prefill_tokens: int = 4096,
+        prefill_tokens: int = DEFAULT_PREFILL_TOKENS,
         graphs: bool = True,
         run: F.Run = F.Run(),
         prefix_cache: bool = True,

@@ -19,14 +19,13 @@ from ..settings import VIDEO_PROMPTS, checked_number
 from ..system.files import read_bytes
 from ..text import Tokenizer
 from ..text.attachments import ENCODER_OF, IMAGE, KIND_OF, SERIES, STAND_IN, VIDEO, Attachment, read_attachment
+from ..text.marks import Report
 from ..text.template import Rendered, Span
 from . import images, series, video
 from .preprocessing import FILES, Preprocessing, read_preprocessing, write_preprocessing
 from .sources import Stored, checksum, located, name_of
 
 WORKERS = 8  # threads. Pillow and FFmpeg release the GIL
-
-Report = Callable[[str], None]  # takes words that complete "3 records ..."
 
 
 @dataclass(frozen=True)

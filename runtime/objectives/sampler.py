@@ -16,7 +16,7 @@ from ..checkpoint import Checkpoint, Source
 from ..checkpoint.leaf_reader import open_reader
 from ..checkpoint.loading import read_shard
 from ..engine import Engine
-from ..engine.engine import cache_sizes
+from ..engine.engine import DEFAULT_PREFILL_TOKENS, cache_sizes
 from ..engine.request import Request
 from ..engine.scheduler import pages_for
 from ..engine.storage import affordable_tokens
@@ -27,7 +27,6 @@ from .post_training import evenly, from_all_ranks
 from .prompts import Task
 from .protocol import StepRefused
 
-_PREFILL_TOKENS = 4096
 _SPARE_MEMORY = 0.1  # of a device's, for the allocator's waste
 
 
@@ -137,13 +136,13 @@ class Sampler:
                 return self.engine
             self.release()
 
-        affordable = affordable_tokens(config, params, sizes, at_once, _PREFILL_TOKENS, run)
+        affordable = affordable_tokens(config, params, sizes, at_once, DEFAULT_PREFILL_TOKENS, run)
         if model.plan is not None:
             affordable = -model.plan.mesh.largest(-affordable)  # the smallest of the ranks'
         self._at_once, self._wanted_tokens = at_once, wanted
         self.engine = Engine(
             ckpt, drafts=drafts, max_batch=at_once, cache_tokens=max(least, min(wanted, affordable)),
-            prefill_tokens=_PREFILL_TOKENS, run=run, keep_routes=self._keeps_routes, sampled_logprobs=True,
+            run=run, keep_routes=self._keeps_routes, sampled_logprobs=True,
         )  # fmt: skip
         return self.engine
 

@@ -14,7 +14,7 @@ from ..checkpoint.peft_reading import read_adapter, with_adapted_encoders
 from ..checkpoint.source import Location
 from ..decisions.model import DecisionModel
 from ..engine import Engine
-from ..engine.engine import cache_sizes
+from ..engine.engine import DEFAULT_PREFILL_TOKENS, cache_sizes
 from ..engine.loading import load_model, on_this_rank
 from ..engine.storage import affordable_tokens
 from ..media import Processor
@@ -27,8 +27,6 @@ from .protocol import SAMPLING, sampling_of
 from .tools import syntax_of
 
 log = logging.getLogger("deltafold")
-
-PREFILL_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -147,8 +145,7 @@ def load_catalog(
         adapters[lora] = models.lora.split(placer.plan.local(adapted)[0] if rank.mesh else adapted)[0]
     ckpt, run = on_this_rank(ckpt, plan, run)
     tokens = cache_tokens or _affordable(ckpt, max_batch, drafts, run, rank)
-    sizes: dict[str, Any] = {"max_batch": max_batch, "cache_tokens": tokens, "prefill_tokens": PREFILL_TOKENS}
-    engine = Engine(ckpt, drafts=drafts, run=run, adapters=adapters, **sizes)
+    engine = Engine(ckpt, drafts=drafts, max_batch=max_batch, cache_tokens=tokens, run=run, adapters=adapters)
     return Catalog(engine, ckpt.config, served, drafts, scorers, images)
 
 
@@ -156,4 +153,5 @@ def _affordable(ckpt: Checkpoint, max_batch: int, drafts: int, run: F.Run, rank:
     if rank.mesh is None:
         return "auto"
     sizes = cache_sizes(ckpt, max_batch, drafts, None, True, run)
-    return min(rank.mesh.from_all(affordable_tokens(ckpt.config, ckpt.params, sizes, max_batch, PREFILL_TOKENS, run)))
+    tokens = affordable_tokens(ckpt.config, ckpt.params, sizes, max_batch, DEFAULT_PREFILL_TOKENS, run)
+    return min(rank.mesh.from_all(tokens))

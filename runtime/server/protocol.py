@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from ...functional.core.errors import InputError
 from ..engine.request import MAX_TOP_LOGPROBS, check_adjustments, check_settings
 from ..settings import checked_number
+from ..system.files import nests_deeper
 
 Body = dict[str, Any]
 
@@ -78,12 +79,8 @@ def reject_constant(name: str) -> NoReturn:
 
 
 def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        if not (level := [child for items in children for child in items if isinstance(child, dict | list)]):
-            return
-    _refuse_depth()
+    if nests_deeper(value, MAX_DEPTH):
+        _refuse_depth()
 
 
 def _refuse_depth() -> NoReturn:

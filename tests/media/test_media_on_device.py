@@ -9,6 +9,7 @@ from deltafold.runtime.training.train_step import Stepper
 from support.decoding_models import finish, moved
 from support.media import document, noise, packed, wave
 from support.oracles import relative_error
+from support.runs import refusing_to_wait
 from support.small import lively
 
 pytestmark = pytest.mark.device
@@ -98,11 +99,8 @@ def test_a_step_with_media_never_waits_for_the_device(device, options):
     stepper = Stepper(TINY, runtime.Settings(steps=2, lr=0, **options))
     stepper.step(changing_batch(1)).wait()
     batch = changing_batch(2)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with refusing_to_wait(device):
         reading = stepper.step(batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert 5 < reading.wait()["ce"] < 6
 
 

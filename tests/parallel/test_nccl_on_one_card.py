@@ -5,7 +5,6 @@ All work on the device is done by ranks, even that of one process, so that the t
 
 import dataclasses
 import multiprocessing
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -19,7 +18,7 @@ from deltafold.runtime.training.worker import open_worker
 from support.decoding_models import finish, random_model, words
 from support.one_card import ranks_on_one_card
 from support.ranks import on_ranks, run_on
-from support.runs import assert_identical, command, leaves, logged, phrases
+from support.runs import assert_identical, command, leaves, logged, phrases, refusing_to_wait
 from support.sharding_cases import packed, short_model, stop_after_one_step
 
 pytestmark = pytest.mark.device
@@ -125,15 +124,6 @@ def test_muon_follows_one_process(settings):
     alone = dataclasses.replace(settings(optimizer="muon"), dtype="float32")
     runs = [on_mesh(alone, "fsdp=2", out="fsdp", batch=2), on_mesh(alone, "tp=2", out="tp")]
     assert_follow_one_process(alone, *run_on(2, train_each, runs))
-
-
-@contextmanager
-def refusing_to_wait(device):
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    yield
-    if device.type == "cuda":
-        torch.cuda.set_sync_debug_mode("default")
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import random
+from contextlib import contextmanager
 
 import torch
 
@@ -60,3 +61,16 @@ def command(capsys, *args):
     except SystemExit as stop:
         status = stop.code
     return status, *capsys.readouterr()
+
+
+@contextmanager
+def refusing_to_wait(device):
+    """On CUDA, whatever makes the host wait for the device raises an error."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,13 +1,12 @@
 import dataclasses
 
 import pytest
-import torch
 
 from deltafold import functional as F
 from deltafold import models, runtime
 from deltafold.runtime.training.train_step import Stepper
 from support.oracles import random_documents
-from support.runs import logged, stop_after
+from support.runs import logged, refusing_to_wait, stop_after
 
 pytestmark = pytest.mark.device
 
@@ -30,11 +29,8 @@ def test_a_step_never_waits_for_the_device(device, preset):
     stepper = Stepper(models.preset(preset), runtime.Settings(steps=2, lr=0, accumulate=2, device=str(device)))
     stepper.step(F.pack(random_documents(100, 90, 20), 128)).wait()
     batch = F.pack(random_documents(70, 110, 9, 31), 128)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with refusing_to_wait(device):
         reading = stepper.step(batch)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert 5 < reading.wait()["ce"] < 6
 
 
