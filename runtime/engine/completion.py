@@ -1,13 +1,14 @@
 """Complete a list of prompts with an engine that is sized for them."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from ... import functional as F
 from ..checkpoint.loading import processor_of, with_encoders
 from ..data.prompts import EncodedPrompt
+from ..media import Processor
 from ..settings import checked_number
 from .engine import Engine, check_drafts, check_fits, default_page_size
 from .request import Prompt, Request, check_adjustments, check_settings, encode_prompt, token_ids
@@ -86,34 +87,35 @@ def generate(
         "top_k": top_k, "top_p": top_p, "min_p": min_p, "presence_penalty": presence_penalty,
         "frequency_penalty": frequency_penalty, "repetition_penalty": repetition_penalty, **counts,
     }  # fmt: skip
-    encoded = _encoded(ckpt, prompts, max_new_tokens)
+    processor = processor_of(ckpt.config, ckpt.source)
+    encoded = _encoded(ckpt, processor, prompts, max_new_tokens)
     if not encoded:
         return []
     if missing := set().union(*(prompt.encoders for prompt in encoded)) - ckpt.params.keys():
         ckpt = with_encoders(ckpt, {*ckpt.config.encoders, *missing})
     page = default_page_size(ckpt, run)
     needs = sorted([page * pages_for(len(p.ids) + max_new_tokens, drafts, page) for p in encoded] * n)[-max_batch:]
-    sizes = {"max_batch": len(needs), "cache_tokens": max(needs[-1], min(sum(needs) + page, AMPLE_CACHE_TOKENS))}
+    cache_tokens = max(needs[-1], min(sum(needs) + page, AMPLE_CACHE_TOKENS))
     numbers: dict[Request, int] = {}
 
-    def submissions(engine: Engine) -> Iterator[bool]:
+    def step(engine: Engine) -> None:
+        for request in engine.step():
+            if on_tokens is not None:
+                on_tokens(numbers[request], request)
+
+    with Engine(
+        ckpt, drafts=drafts, max_batch=len(needs), cache_tokens=cache_tokens, run=run, prefix_cache=len(encoded) * n > 1
+    ) as engine:
         for prompt in encoded:
-            media = list(map(processor_of(ckpt.config, ckpt.source).decode, prompt.items))
+            media = list(map(processor.decode, prompt.items))
             for _ in range(n):
                 request = engine.submit(prompt.ids, max_new_tokens, seed=seed + len(numbers), media=media, **settings)
                 numbers[request] = len(numbers)
-                yield True
-
-    with Engine(ckpt, drafts=drafts, run=run, prefix_cache=len(encoded) * n > 1, **sizes) as engine:  # type: ignore[arg-type]
-        unsubmitted = submissions(engine)  # so that only the media of the next requests are held decoded
-        while True:
-            while engine.load["waiting"] < max_batch and next(unsubmitted, False):
-                pass
-            if not engine.busy:
-                return _checked(list(numbers))
-            for request in engine.step():
-                if on_tokens is not None:
-                    on_tokens(numbers[request], request)
+                while engine.load["waiting"] >= max_batch:  # so that only the next requests' media are held decoded
+                    step(engine)
+        while engine.busy:
+            step(engine)
+    return _checked(list(numbers))
 
 
 def _checked(requests: list[Request]) -> list[Request]:
@@ -136,8 +138,10 @@ def _listed(prompts: Any) -> list[Prompt]:
     raise F.InputError("prompts must be a list of prompts. For one string, list of ids or chat, write [prompt].")
 
 
-def _encoded(ckpt: "Checkpoint", prompts: Sequence[Prompt], max_new_tokens: int) -> list[EncodedPrompt]:
-    config, processor, encoded = ckpt.config, processor_of(ckpt.config, ckpt.source), []
+def _encoded(
+    ckpt: "Checkpoint", processor: Processor, prompts: Sequence[Prompt], max_new_tokens: int
+) -> list[EncodedPrompt]:
+    config, encoded = ckpt.config, []
     for number, prompt in enumerate(prompts, 1):
         try:
             encoded.append(encode_prompt(prompt, ckpt.tokenizer, processor, config.vocab_size))

@@ -32,8 +32,7 @@ class Steps:
         self._prefill_tokens = prefill_tokens
         self._drafts = runner.cache["sizes"].drafts
         config = runner.config
-        banned = list(config.placeholder_tokens) if config.encoders else []
-        self._producible = as_bitmask(~np.isin(np.arange(config.vocab_size), banned))
+        self._producible = as_bitmask(~np.isin(np.arange(config.vocab_size), config.placeholder_tokens))
         self._ahead: _Round | None = None
         self._failed: list[Request] = []
 

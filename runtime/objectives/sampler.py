@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -97,22 +97,14 @@ class Sampler:
         engine = self._ready_engine([task for task, _ in seeded], model)
         ready = _now(device)
         groups: list[list[Request]] = []
-
-        def submissions() -> Iterator[bool]:
-            """A group at a time, so that only the media of the next prompts are held decoded."""
-            for task, seed in seeded:
-                (media,) = self.source.processor.decode_each([(task.items, task.where, True)]) or [[]]
-                options: dict[str, Any] = {"temperature": self.settings.temperature, "logprobs": 0, "media": media}
-                seeds = (fold(seed, member) for member in range(self.group))
-                groups.append([engine.submit(task.ids, self.limit, seed=each, **options) for each in seeds])
-                yield True
-
-        unsubmitted = submissions()
-        while True:
-            while engine.load["waiting"] < self._at_once and next(unsubmitted, False):
-                pass
-            if not engine.busy:
-                break
+        for task, seed in seeded:
+            (media,) = self.source.processor.decode_each([(task.items, task.where, True)]) or [[]]
+            options: dict[str, Any] = {"temperature": self.settings.temperature, "logprobs": 0, "media": media}
+            seeds = (fold(seed, member) for member in range(self.group))
+            groups.append([engine.submit(task.ids, self.limit, seed=each, **options) for each in seeds])
+            while engine.load["waiting"] >= self._at_once:  # so that only the next prompts' media are held decoded
+                engine.step()
+        while engine.busy:
             engine.step()
         self.seconds = {"handover_seconds": ready - start, "sampling_seconds": _now(device) - ready}
         if model.plan is not None:
