@@ -70,15 +70,15 @@ def quantize(config: Config, params: Params, *, for_matmul: bool = False) -> Par
     """
     if for_matmul:
         return quantize_as_loading_does(config, params, for_matmul)
-    return _quantized(config, params, set(filter(quantizable, projections(params))), exact_scales=False)
+    return _quantized(config, params, set(filter(quantizable, projections(params))), power_of_two=False)
 
 
 def quantize_as_loading_does(config: Config, params: Params, for_matmul: bool = False) -> Params:
     """Like `quantize`, but it never touches a weight without parts, which its layer may read directly."""
-    return _quantized(config, params, chosen_on_loading(config, for_matmul), exact_scales=for_matmul)
+    return _quantized(config, params, chosen_on_loading(config, for_matmul), power_of_two=for_matmul)
 
 
-def _quantized(config: Config, params: Params, paths: Collection[str], exact_scales: bool) -> Params:
+def _quantized(config: Config, params: Params, paths: Collection[str], power_of_two: bool) -> Params:
     abstract = _abstract_weights(config)
 
     def one(path: str, projection: Params) -> Params:
@@ -87,7 +87,7 @@ def _quantized(config: Config, params: Params, paths: Collection[str], exact_sca
         # Each stored tensor has blocks of its own, so that an export needs no second rounding.
         weight = projection["weight"]
         stored = stored_names.pieces(f"{path}.weight", abstract[path])
-        codes, scales = zip(*(fp8.quantize(weight[piece.slices], exact_scales) for piece in stored), strict=True)
+        codes, scales = zip(*(fp8.quantize(weight[piece.slices], power_of_two) for piece in stored), strict=True)
         joined = torch.cat([part.view(torch.uint8) for part in codes], -2).view(DTYPE)
         return with_weight(projection, {"weight": joined, "scale": torch.cat(scales, -2)})
 

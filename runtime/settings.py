@@ -234,21 +234,22 @@ class Settings:
     group: int | None = _option(
         None, _POST, int, "Answers sampled for each prompt.", "grpo 8; distill 1", least=1, most=4096)
     max_new_tokens: int | None = _option(None, _POST, int, "The most tokens in a sampled answer.", "512", least=1)
-    temperature: float | None = _option(None, _POST, float, "Of sampling, and of the loss.", "1", least=0.01, most=100)
+    temperature: float | None = _option(
+        None, _POST, float, "The temperature of sampling, which the loss uses too.", "1", least=0.01, most=100)
     policy_loss: str | None = _option(
         None, _POST, str, "The loss of --objective grpo.", "dapo", choices=("dapo", "grpo", "dr_grpo", "gspo", "cispo"))
     scale_rewards: str | None = _option(
-        None, _POST, str, "Whose standard deviation divides the advantages.", "group; dr_grpo none",
-        choices=("group", "batch", "none"))
+        None, _POST, str, "Divide advantages by the standard deviation of the group's or the batch's rewards.",
+        "group; dr_grpo none", choices=("group", "batch", "none"))
     updates: int | None = _option(None, _POST, int, "Updates on each step's answers.", "1", least=1, most=1024)
     clip_low: float | None = _option(
-        None, _POST, float, "Ratios are clipped this far below 1.", "0.2; gspo 3e-4", least=0, most=1)
+        None, _POST, float, "Importance ratios are clipped this far below 1.", "0.2; gspo 3e-4", least=0, most=1)
     clip_high: float | None = _option(
-        None, _POST, float, "Ratios are clipped this far above 1; by cispo, at this.", "0.2; gspo 4e-4; cispo 5",
-        least=0)
+        None, _POST, float, "Importance ratios are clipped this far above 1. For cispo, it is the largest ratio.",
+        "0.2; gspo 4e-4; cispo 5", least=0)
     mask_truncated: bool = _option(False, _POST, bool, "Leave answers that reach the limit out of the loss.")
     max_correction: float | None = _option(
-        None, _POST, float, "The largest weight that corrects a token for the sampler's rounding; 0 corrects none.",
+        None, _POST, float, "The cap on the importance weight between trainer and sampler; 0 uses no such weight.",
         "2", least=0)
     teacher: PathName | None = _option(
         None, _POST, os.PathLike, "The model that --objective distill learns from.", may_change=True)

@@ -30,16 +30,16 @@ def power_of_two_scale(peak: Tensor) -> Tensor:
     return ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32)
 
 
-def quantize(weight: Tensor, exact_scales: bool = False) -> tuple[Tensor, Tensor]:
+def quantize(weight: Tensor, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     """[..., out, in] to E4M3 values, and float32 scales [..., out, ceil(in / 128)] that are equal within a block.
 
-    `exact_scales` are powers of two, so that FP8 matmuls can give the values other scales without rounding them again.
+    With `power_of_two` scales, FP8 matmuls can give the values other scales without rounding them again.
     """
     rows, columns = weight.shape[-2:]
     padded = torch.nn.functional.pad(weight.float(), (0, -columns % BLOCK, 0, -rows % BLOCK))
     blocks = padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))
     peak = blocks.abs().amax((-3, -1), keepdim=True)
-    scale = power_of_two_scale(peak) if exact_scales else torch.where(peak > 0, peak / LARGEST, 1.0)
+    scale = power_of_two_scale(peak) if power_of_two else torch.where(peak > 0, peak / LARGEST, 1.0)
     values = (blocks / scale).clamp(-LARGEST, LARGEST).reshape(padded.shape)[..., :rows, :columns]
     by_row = scale.expand(*blocks.shape[:-1], 1).reshape(*padded.shape[:-1], -1)[..., :rows, :]
     return values.contiguous().to(DTYPE), by_row.contiguous()

@@ -15,7 +15,7 @@ TRACE = 1e-20  # a share of the probability that is too small to be drawn unless
 
 
 class Distribution(NamedTuple):
-    """Probabilities in short: `exp((scores - peak) / temperature) / mass` for scores from `floor` up, and else 0."""
+    """A token's probability is `exp((score - peak) / temperature) / mass`, or 0 if its score is below `floor`."""
 
     scores: Tensor  # [n, T, V]
     temperature: Tensor  # [n, T], as are the rest

@@ -35,7 +35,7 @@ class PromptMedia:
     def vectors(
         self, config: Config, params: Params, start: int, stop: int, run: F.Run
     ) -> list[tuple[np.ndarray, Tensor]]:
-        """For each item that has tokens from `start` up to and with `stop`: their indices, and their vectors."""
+        """For each item that has tokens from `start` to `stop`, inclusive: their indices, and their vectors."""
         spans = {n: slice(*np.searchsorted(places, [start, stop + 1])) for n, places in enumerate(self.places)}
         spans = {n: span for n, span in spans.items() if span.start < span.stop}
         new = [n for n in spans if n not in self._vectors]

@@ -42,7 +42,7 @@ class LeafReader:
         plain = models.spec(source.config)
         self._plain: dict[str, F.Param] = F.tree.paths(plain)
         self._pieces = self._checked_pieces()
-        self._quantize = partial(quantize, exact_scales=fp8_mode == FOR_MATMUL)
+        self._quantize = partial(quantize, power_of_two=fp8_mode == FOR_MATMUL)
         if fp8_mode in ("quantize", FOR_MATMUL) and not source.fp8:
             in_fp8 = fp8.chosen_on_loading(source.config, fp8_mode == FOR_MATMUL)
         else:

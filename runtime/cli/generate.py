@@ -58,9 +58,11 @@ MinP = Annotated[
     float, _sampling_option(metavar="P", help="Sample among tokens at least P times as likely as the likeliest.")
 ]
 Presence = Annotated[
-    float, _sampling_option(metavar="X", help="Taken from the logit of each token that has been generated.")
+    float, _sampling_option(metavar="X", help="Subtracted once from the logit of each token in the answer.")
 ]
-Frequency = Annotated[float, _sampling_option(metavar="X", help="The same, for each time that it was.")]
+Frequency = Annotated[
+    float, _sampling_option(metavar="X", help="Subtracted from a token's logit for each time it is in the answer.")
+]
 Repetition = Annotated[
     float, _sampling_option(metavar="X", help="Scales down the logits of tokens in the prompt or the answer.")
 ]

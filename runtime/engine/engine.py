@@ -164,9 +164,9 @@ class Engine:
             seed: Decides the samples, whatever else is in the batch.
             stop: Strings that end the request as soon as its text has one. They are no part of `text`.
             min_p: Sample among the tokens that have at least this share of the likeliest one's probability.
-            presence_penalty: Taken from the logit of each token that has been generated.
-            frequency_penalty: The same, for each time that it was.
-            repetition_penalty: Divides the positive logits of tokens that have occurred, and multiplies their others.
+            presence_penalty: Subtracted once from the logit of each token that has been generated.
+            frequency_penalty: Subtracted from a token's logit for each time that it has been generated.
+            repetition_penalty: Divides the positive logits of tokens that have occurred, and multiplies negative ones.
             logprobs: With a number, the request's `logprobs` are filled, and its `top_logprobs` with so many tokens.
             prompt_logprobs: The same for `prompt_logprobs` and `prompt_top_logprobs`. No prefix is then reused.
             mask: `mask(tokens)` gives the tokens that may follow these new ones: None for all, V booleans, or int32

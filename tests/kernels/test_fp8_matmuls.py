@@ -36,7 +36,7 @@ def sample(device, dtype, rows, outputs, inputs, held="plain", rank=0):
     x[-1], dy[-1], weight[2] = 0, 0, 0
     params = {"weight": weight.to(dtype)}
     if held != "plain":
-        params = dict(zip(("weight", "scale"), fp8.quantize(weight, exact_scales=held == "exact"), strict=True))
+        params = dict(zip(("weight", "scale"), fp8.quantize(weight, power_of_two=held == "exact"), strict=True))
     if rank:
         half = outputs // 2
         pairs = {name: {"a": random(rank, inputs) / inputs**0.5, "b": random(half, rank) / 4} for name in "pq"}

@@ -82,8 +82,8 @@ def _backend():
 
 
 def rerun_after_a_crash(run_tool, *args, **keywords):
-    """triton-adapter-opt now and then dies of SIGSEGV on IR that it accepts at other times. That says nothing of the
-    kernel, so the tool gets a second run. A rejection, or a second crash, is raised."""
+    """triton-adapter-opt can die of SIGSEGV on IR that it accepts at other times, for a cause that is not known. So it
+    gets a second run after a crash. A rejection, or a second crash, is raised."""
     try:
         return run_tool(*args, **keywords)
     except subprocess.CalledProcessError as error:
