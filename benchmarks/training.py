@@ -54,7 +54,8 @@ def settings_with(**changes: Any) -> runtime.Settings:
 def stepper_for(workload: str, **changes: Any) -> Stepper:
     gc.collect()
     chosen = WORKLOADS[workload]
-    return Stepper(chosen.config, settings_with(**{"batch": chosen.rows, "lora_rank": chosen.lora_rank, **changes}))
+    settings = settings_with(**{"batch": chosen.rows, "lora_rank": chosen.lora_rank, **changes})
+    return Stepper(random_weights(chosen.config, False, torch.device("cuda")), settings)
 
 
 def as_in_training(stepper: Stepper, batches: Iterable[F.Batch], count: int) -> list[dict[str, Any]]:
@@ -120,7 +121,8 @@ def workload(name: str, listed: int, chats: Path | None) -> None:
 def images(listed: int) -> None:
     """The 4B's LoRA step behind its frozen vision tower, while the next steps' files are read and decoded."""
     config, chosen = models.preset("qwen3.5-4b", encoders=True), WORKLOADS["lora-4b"]
-    stepper = Stepper(config, settings_with(batch=chosen.rows, lora_rank=chosen.lora_rank))
+    settings = settings_with(batch=chosen.rows, lora_rank=chosen.lora_rank)
+    stepper = Stepper(random_weights(config, False, torch.device("cuda")), settings)
     with image_batches(config, chosen.rows) as batches:
         readings = as_in_training(stepper, batches, WARM_STEPS)
         torch.cuda.reset_peak_memory_stats()

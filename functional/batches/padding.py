@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..core.context import CHUNK, Context, Padding, require_unpadded
+from ..core.context import CHUNK, Context, Padding, has_whole_rows, require_unpadded
 from ..core.errors import InputError
 from .batch import Batch
 
@@ -54,10 +54,12 @@ def padded_context(context: Context, documents: int, first_token: int) -> Contex
     held, new = len(context.boundaries) - 1, documents - len(context.documents)
     segments = documents + max(context.rows, held - len(context.documents))  # each row may end in padding
     is_real = torch.zeros(tokens, dtype=torch.bool, device=device).index_fill(0, context.real, True)
+    # The host's fields are part of a graph's signature, so they must be the same for all batches of this size. Only
+    # whole rows keep their boundaries, and get a graph of their own, since attention over them is faster.
+    known = context.boundaries if has_whole_rows(context) else (0, 0)
     return dataclasses.replace(
         context,
-        # The host's fields are part of a graph's signature, so they must be the same for all batches of this size.
-        boundaries=(0, *[tokens] * segments),
+        boundaries=(*known, *[tokens] * (segments + 1 - len(known))),
         documents=tuple(range(documents)),
         first_token=first_token,
         cu_seqlens=pad_rows(context.cu_seqlens, segments + 1, tokens),

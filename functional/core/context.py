@@ -19,7 +19,8 @@ CHUNK = 64
 class Padding(NamedTuple):
     """What a context from `F.pad_batches` knows only on the device.
 
-    Its `boundaries` and `documents` give just the numbers of segments and documents, and its `real` names every token.
+    Its `boundaries` and `documents` give just the numbers of segments and documents, and whether it `has_whole_rows`.
+    Its `real` names every token.
     """
 
     is_real: Tensor  # [B, T] bool
@@ -134,6 +135,11 @@ def real_documents(context: Context) -> Tensor:
 def longest_segment(context: Context) -> int:
     """A bound on the segments' lengths, for which the host need not wait."""
     return max(context.lengths) if context.padding is None else context.length
+
+
+def has_whole_rows(context: Context) -> bool:
+    """Whether each row is one segment, so that attention needs no boundaries. The host need not wait for it."""
+    return context.boundaries[: context.rows + 1] == tuple(row * context.length for row in range(context.rows + 1))
 
 
 def require_unpadded(context: Context, what: str) -> None:

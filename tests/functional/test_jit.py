@@ -12,6 +12,7 @@ from deltafold import functional as F
 from deltafold import models, parallel, runtime
 from deltafold.functional import graphs
 from deltafold.functional.core.capture import DeviceKey
+from deltafold.functional.core.context import has_whole_rows
 from deltafold.functional.core.dispatch import say_once
 from deltafold.models.losses.candidates import candidate_loss
 from deltafold.runtime.decisions.batches import Packed
@@ -41,6 +42,17 @@ def test_padded_batches_have_few_shapes():
     batches = [random_batch(seed) for seed in range(60)]
     assert len(set(map(shapes, batches))) > 50
     assert len({shapes(F.pad_batches([batch])[0]) for batch in batches}) <= 8
+
+
+@pytest.mark.parametrize(
+    ("rows", "whole"),
+    [([[8]], True), ([[8], [8]], True), ([[7]], False), ([[3, 5]], False), ([[8], [7, 1]], False), ([[7], [8]], False)],
+)
+def test_a_padded_batch_still_knows_whether_its_rows_are_whole(rows, whole):
+    batch = F.pack_rows([[words(0, length) for length in row] for row in rows], 8)
+    (padded,) = F.pad_batches([batch])
+    assert has_whole_rows(batch.context) == has_whole_rows(padded.context) == whole
+    assert len(padded.context.boundaries) == len(padded.context.cu_seqlens)
 
 
 @pytest.mark.parametrize("mtp_loss", ["ce", "tv"])
@@ -193,6 +205,24 @@ def test_what_cannot_be_captured_is_said_and_still_right(gpu, caplog, f, message
         x = torch.randn(5, device=gpu)
         assert torch.equal(jitted(x, F.Run(key=key)), f(x, F.Run(key=key)))
     assert [message in text for text in caplog.messages] == [True]
+
+
+@pytest.mark.device
+def test_graphs_serve_whole_rows_and_packed_ones_in_turn(gpu, caplog):
+    """The first call packs, so cuDNN, which takes whole rows, is first used inside a capture."""
+    calls = []
+
+    def gradients(qkv, context, backend="auto"):
+        calls.append(backend)
+        return F.value_and_grad(lambda qkv: F.attention(*qkv, context, run=F.Run(backend)).float().square().sum())(qkv)
+
+    jitted = F.jit(gradients)
+    for lengths in [[1000, 24], [1024], [1024], [300, 700], [1024], [1023]]:
+        batch = F.pack_rows([[words(0, length) for length in lengths]] * 2, 1024)
+        qkv = [torch.randn(2, 1024, heads, 256, device=gpu, dtype=torch.bfloat16) for heads in (8, 2, 2)]
+        expected = gradients([x.float() for x in qkv], batch.context.to(gpu), "reference")
+        F.testing.assert_close(jitted(qkv, F.pad_batches([batch])[0].context.to(gpu)), expected, 1e-2)
+    assert calls.count("auto") == 3 and not caplog.records
 
 
 @pytest.mark.device

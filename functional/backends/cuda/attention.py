@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ...core.autodiff import Grads, Kernel, Needs, Saved, on_plain_tensors
 from ...core.compat import packed_attention
-from ...core.context import Context, longest_segment, send
+from ...core.context import Context, has_whole_rows, longest_segment, send
 from ...core.dispatch import Declined
 from ...core.run import Run
 from ...ops import attention as ops
@@ -90,8 +90,7 @@ def attention(
         raise Declined("flash attention needs 16-bit heads of one size, a multiple of 8 up to 256")
     if window is not None and window >= longest_segment(context):
         window = None
-    whole_rows = len(context.boundaries) == context.rows + 1 and context.length % DENSE_MULTIPLE == 0
-    if whole_rows and window is None:
+    if window is None and context.length % DENSE_MULTIPLE == 0 and has_whole_rows(context):
         return on_plain_tensors(_dense, q, k, v, not context.bidirectional)
     if window is None and _gains_by_document(context, q.device):
         return on_plain_tensors(_by_document, q, k, v, context)

@@ -43,8 +43,6 @@ class Fp8Matmuls(Matmuls):
         return _product(self._cotangent(dy, keep=not is_held), transposed, dy.dtype, add_to, low_rank)
 
     def forward_plus(self, x: Tensor, weight: Weight, thin: Tensor, b: Tensor) -> Tensor:
-        if not self.adds_low_rank(weight, b.shape[1]):
-            return super().forward_plus(x, weight, thin, b)
         return self.forward(x, weight, low_rank=(thin, b))
 
     def input_grad_plus(self, dy: Tensor, weight: Weight, d_thin: Tensor, a: Tensor) -> Tensor:
