@@ -13,6 +13,7 @@ import os
 import random
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from workloads import report
@@ -21,7 +22,7 @@ _lengths = random.Random(0)
 MIXED = [(_lengths.randint(100, 1024), _lengths.randint(100, 1024)) for _ in range(256)]  # tokens in, tokens out
 LONG = [(8192, 1024)] * 96
 SAMPLED = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}
-BATCHES = (1, 32, 128, 256)
+BATCHES = (1, 32, 64, 128, 256)
 GIB = 1 << 30
 
 Work = list[tuple[int, int]]
@@ -54,16 +55,21 @@ def long(seconds: Seconds) -> None:
     report("long", tokens_per_s=round(sum(map(sum, LONG)) / seconds(LONG)))  # prompts included
 
 
-def vllm_seconds(folder: str, **options: object) -> Seconds:
+def local_vllm() -> Callable:
+    """vLLM's `LLM` for a text model with random weights. It stays on this host, and needs no FlashInfer."""
     os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", HF_HUB_OFFLINE="1")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_USE_DEEP_GEMM="0")
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
-    llm = LLM(
-        folder, load_format="dummy", language_model_only=True, gdn_prefill_backend="triton", max_model_len=10240,
-        max_num_seqs=256, enable_prefix_caching=False, disable_log_stats=True, **options,
-    )  # fmt: skip
+    return partial(
+        LLM, load_format="dummy", language_model_only=True, gdn_prefill_backend="triton", disable_log_stats=True
+    )
+
+
+def vllm_seconds(folder: str, **options: object) -> Seconds:
+    llm = local_vllm()(folder, max_model_len=10240, max_num_seqs=256, enable_prefix_caching=False, **options)
+    from vllm import SamplingParams
 
     def seconds(work: Work, temperature: float = 0, **cuts: float) -> float:
         prompts = [{"prompt_token_ids": ids} for ids in prompts_for(work)]
@@ -101,18 +107,29 @@ def turn(seconds: Seconds) -> None:
     report("first token of a turn", ms=warm * 1e3, cold_ms=cold * 1e3, short_prompt_ms=short * 1e3)
 
 
-def warm_engine(preset: str, fp8: bool, **sizes):
+def warm_engine(ckpt, **options):
     """An engine, and the bytes of its weights and cache."""
-    from decoding import random_model
-
     from deltafold import runtime
 
-    engine = runtime.Engine(random_model(preset, fp8, torch.device("cuda")), **sizes)
+    engine = runtime.Engine(ckpt, **options)
     torch.cuda.empty_cache()
     held, began = torch.cuda.memory_reserved(), time.perf_counter()
     engine.warm_up()
-    print(f"{preset}{' in FP8' if fp8 else ''}: warmed up in {time.perf_counter() - began:.0f} s", flush=True)
+    print(f"warmed up in {time.perf_counter() - began:.0f} s", flush=True)
     return engine, held
+
+
+def in_fp8(preset: str, batches: tuple[int, ...], matmuls: tuple[str | None, ...]) -> None:
+    """Rounds with FP8 weights. The first of each two passes captures the graphs."""
+    from decoding import random_model
+
+    from deltafold import functional as F
+    from deltafold import runtime
+
+    ckpt = random_model(preset, True, torch.device("cuda"))
+    for matmul in matmuls:
+        with runtime.Engine(ckpt, max_batch=max(batches), cache_tokens=100_000, run=F.Run(matmul=matmul)) as engine:
+            rounds(engine_seconds(engine), batches, f"{preset} in FP8, matmul={matmul}, ")
 
 
 def show_memory(held: int) -> None:
@@ -134,7 +151,7 @@ def profile(engine, batch: int, length: int = 127, **sampling: float) -> None:
 
 def main() -> None:
     loads = {"rounds": rounds, "mixed": mixed, "long": long, "turn": turn}
-    others = {"fp8": ("qwen3.5-4b", (1, 32, 64, 128, 256)), "moe": ("qwen3.5-35b-a3b", (1, 32))}
+    others = {"fp8": ("qwen3.5-4b", BATCHES, (None, "float8")), "moe": ("qwen3.5-35b-a3b", (1, 32), (None,))}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*loads, *others])
     parser.add_argument("--vllm", metavar="FOLDER")
@@ -147,7 +164,11 @@ def main() -> None:
             load(seconds)
         return
     if chosen:
-        engine, held = warm_engine("qwen3.5-4b", False, max_batch=256, cache_tokens=900_000)
+        from decoding import random_model
+
+        ckpt = random_model("qwen3.5-4b", False, torch.device("cuda"))
+        engine, held = warm_engine(ckpt, max_batch=256, cache_tokens=900_000)
+        del ckpt
         show_memory(held)
         for load in chosen:
             load(engine_seconds(engine))
@@ -155,9 +176,8 @@ def main() -> None:
         if options.profile:
             profile(engine, 256)
         engine.close()
-    for preset, batches in (others[name] for name in options.parts if name in others):
-        with warm_engine(preset, True, max_batch=max(batches), cache_tokens=100_000)[0] as engine:
-            rounds(engine_seconds(engine), batches, f"{preset} in FP8, ")
+    for name in filter(others.__contains__, options.parts):
+        in_fp8(*others[name])
 
 
 if __name__ == "__main__":

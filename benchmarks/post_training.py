@@ -1,7 +1,10 @@
 """One step of GRPO with LoRA, at a released shape with random weights: its time, its memory and the sampler's gap.
 
     python benchmarks/post_training.py [--model qwen3.5-4b] [--prompts 32] [--group 8] [--new-tokens 512]
-    python benchmarks/post_training.py trl      # the same work in TRL, which samples with transformers
+    python benchmarks/post_training.py trl [--vllm FOLDER]      # the same work in TRL
+
+TRL samples with transformers, or with vLLM on the same GPU, which sleeps during the update. FOLDER then gives the
+model's shapes, as for loads.py.
 
 No answer stops early, and the reward is a function of the ids that costs nothing. The first step compiles kernels and
 captures graphs, so the last one is reported. Times are the wall clock, with the device waited for.
@@ -11,9 +14,12 @@ import argparse
 import random
 import tempfile
 import time
+from contextlib import nullcontext
+from unittest import mock
 
 import torch
 from decoding import random_model
+from loads import local_vllm
 
 from deltafold import functional as F
 from deltafold import models, runtime
@@ -100,6 +106,7 @@ def ours(args: argparse.Namespace, device: torch.device) -> None:
 
 
 def with_trl(args: argparse.Namespace, device: torch.device) -> None:
+    vllm = mock.patch("trl.generation.vllm_generation.LLM", local_vllm()) if args.vllm else nullcontext()
     import datasets
     import peft
     import tokenizers
@@ -110,8 +117,16 @@ def with_trl(args: argparse.Namespace, device: torch.device) -> None:
 
     config = models.preset(args.model).with_mtp_heads(0)
     stored = transformers.AutoConfig.for_model(**to_json(config)).get_text_config()
+    kind, sampling = transformers.AutoModelForCausalLM, {"generation_kwargs": {"min_new_tokens": args.new_tokens}}
+    if args.vllm:  # which knows this family only with its vision tower
+        kind, stored = transformers.AutoModelForImageTextToText, transformers.AutoConfig.from_pretrained(args.vllm)
+        sampling = {
+            "use_vllm": True, "vllm_enable_sleep_mode": True, "vllm_gpu_memory_utilization": 0.6,
+            "vllm_max_model_length": max(4096, args.prompt_tokens + args.new_tokens),
+            "generation_kwargs": {"ignore_eos": True, "stop_token_ids": [], "detokenize": False},
+        }  # fmt: skip
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(stored, dtype=torch.bfloat16)
+        model = kind.from_config(stored, dtype=torch.bfloat16)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, "w0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w1")
@@ -130,19 +145,18 @@ def with_trl(args: argparse.Namespace, device: torch.device) -> None:
         def on_step_end(self, *_: object, **__: object) -> None:
             end = now(device)
             print(
-                f"TRL {trl.__version__}, transformers generation: {end - marks['start']:.2f} s = "
+                f"TRL {trl.__version__}, {'vLLM' if args.vllm else 'transformers'}: {end - marks['start']:.2f} s = "
                 f"{marks['sampled'] - marks['start']:.2f} sampling + {end - marks['sampled']:.2f} the update; "
                 f"mean length {marks['length']:.0f}; peak {peak_memory(device) / 2**30:.1f} GiB",
                 flush=True,
             )
 
-    with tempfile.TemporaryDirectory() as out:
+    with tempfile.TemporaryDirectory() as out, vllm:
         options = trl.GRPOConfig(
             out, max_steps=args.steps, learning_rate=RATE, lr_scheduler_type="constant", num_generations=args.group,
             per_device_train_batch_size=args.batch * args.group, gradient_accumulation_steps=args.prompts // args.batch,
-            max_completion_length=args.new_tokens, generation_kwargs={"min_new_tokens": args.new_tokens},
-            gradient_checkpointing=args.remat, use_cpu=device.type == "cpu", bf16=device.type != "cpu",
-            save_strategy="no", report_to=[], disable_tqdm=True,
+            max_completion_length=args.new_tokens, gradient_checkpointing=args.remat, use_cpu=device.type == "cpu",
+            bf16=device.type != "cpu", save_strategy="no", report_to=[], disable_tqdm=True, **sampling,
         )  # fmt: skip
         lora = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
         trl.GRPOTrainer(
@@ -161,13 +175,15 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=100)
     parser.add_argument("--new-tokens", type=int, default=512)
     parser.add_argument("--batch", type=int, default=1, help="prompts in a micro-batch")
-    parser.add_argument("--steps", type=int, help="2, and for TRL 1")
+    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--vllm", metavar="FOLDER", help="TRL samples with vLLM")
     parser.add_argument("--remat", action="store_true", help="for TRL, gradient checkpointing")
     parser.add_argument("--sampler-cache", choices=["auto", "keep", "release"], default="keep")
     args = parser.parse_args()
     if args.prompts % args.batch:
         parser.error("--batch must divide --prompts")
-    args.steps = args.steps or (1 if args.trainer == "trl" else 2)
+    if args.vllm and args.trainer != "trl":
+        parser.error("--vllm goes with trl")
     device = choose_device(args.device)
     print(f"{device_name(device)}, {args.model}: {args.prompts} prompts x {args.group} x {args.new_tokens} new tokens")
     (with_trl if args.trainer == "trl" else ours)(args, device)

@@ -70,6 +70,9 @@ Images = Annotated[list[str] | None, _media_file(help="An image to ask about. Ma
 Videos = Annotated[list[str] | None, _media_file(help="A video to ask about. May be repeated.")]
 Series = Annotated[list[str] | None, _media_file(help="A time series to ask about. May be repeated.")]
 MaxPixels = Annotated[int | None, option("max_pixels")]
+Matmul = Annotated[
+    str | None, option("matmul", "float8 holds the weights in FP8, and rounds activations to it. Large batches gain.")
+]
 
 _CHAT_HELP = (
     "/image, /video or /series with a file adds it to the next message. /clear starts again, and /exit or Ctrl-D ends. "
@@ -113,6 +116,7 @@ def generate(
     video: Videos = None,
     time_series: Series = None,
     max_pixels: MaxPixels = None,
+    matmul: Matmul = None,
 ) -> None:
     """Answer prompts, or with --raw continue them."""
     from ... import functional as F
@@ -132,7 +136,7 @@ def generate(
         raise F.InputError("--system and --think go through the chat template, which --raw does not use.")
     if files and (raw or prompts):
         raise F.InputError("--image, --video and --time-series go with --prompt, and not with --raw or --prompts.")
-    run = F.Run(backend)
+    run = F.Run(backend, matmul=matmul)
     with ranks(nproc, mesh, device) as rank:
         model, source, tokenizer = _describe(model, adapter, revision, drafts, stop, raw, max_pixels)
         records = [] if prompts is None else read_prompts(prompts)
@@ -305,9 +309,12 @@ def _load(
 ) -> tuple["Checkpoint", "Run"]:
     from ... import models
     from ..engine.loading import load_model, on_this_rank
+    from ..system.devices import check_fp8_matmuls
 
+    if run.matmul:
+        check_fp8_matmuls(source.config, rank.device)
     plan = rank.plan(models.spec(source.config))
-    ckpt = load_model(model, adapter, revision, dtype, rank.device, plan)
+    ckpt = load_model(model, adapter, revision, dtype, rank.device, plan, run)
     ckpt = replace(ckpt, source=ckpt.source and replace(ckpt.source, processor=source.processor))  # for --max-pixels
     return on_this_rank(ckpt, plan, run)
 

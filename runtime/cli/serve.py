@@ -8,7 +8,7 @@ from typing import Annotated
 
 from typer import Option
 
-from .generate import BaseModel, Drafts, MaxPixels
+from .generate import BaseModel, Drafts, Matmul, MaxPixels
 from .options import Adapter, Backend, Device, Dtype, Mesh, Nproc, Revision
 
 log = logging.getLogger("deltafold")
@@ -47,6 +47,7 @@ def serve(
     adapter: Adapter = None,
     revision: Revision = None,
     dtype: Dtype = None,
+    matmul: Matmul = None,
     device: Device = "auto",
     backend: Backend = "auto",
     nproc: Nproc = 1,
@@ -75,8 +76,9 @@ def serve(
         listener = stack.enter_context(bind(host, port, key is not None)) if rank.leads else None
         model, source = describe_model(model, adapter, revision, drafts, max_pixels)
         settings = Settings(
-            model=model, adapter=adapter, revision=revision, dtype=dtype, backend=backend, max_pixels=max_pixels
-        )
+            model=model, adapter=adapter, revision=revision, dtype=dtype, matmul=matmul, backend=backend,
+            max_pixels=max_pixels,
+        )  # fmt: skip
         max_batch = max_batch or (8 if rank.device.type == "cpu" else 64)
         catalog = load_catalog(
             settings, source, rank, name, loras,

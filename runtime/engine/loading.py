@@ -41,10 +41,11 @@ def load_model(
     dtype: str | None,
     device: torch.device,
     plan: parallel.Plan | None,
+    run: F.Run,
     encoders: Collection[str] = (),
 ) -> Checkpoint:
-    """Without a `dtype`, an FP8 checkpoint stays in FP8 on CUDA, which has kernels for it."""
-    fp8 = "keep" if not dtype and device.type == "cuda" else None
+    """Without a `dtype`, an FP8 checkpoint stays in FP8 on CUDA, which has kernels for it. FP8 matmuls want it so."""
+    fp8 = "quantize" if run.matmul else "keep" if not dtype and device.type == "cuda" else None
     return checkpoint.load(
         model, choose_dtype(dtype, device), device, adapter, plan, fp8=fp8, revision=revision, encoders=encoders
     )

@@ -319,7 +319,7 @@ class Runner:
             if self._pool is None:
                 self.cache["lengths"][self._spare :].zero_()
                 self._advance("round", mode, None, self._send([self._spare] * self._max_batch))
-        for rows in 3, 12, 24, 48, 100, ROWS_AT_ONCE:  # each range of rows has matmuls of its own
+        for rows in 3, 12, 24, 48, 100, 160, ROWS_AT_ONCE:  # each range of rows has matmuls of its own
             prefill(1, min(rows, longest), 1, GREEDY)
             logits = F.linear(head(self.config, self.weights.params), hidden[:rows], run=self.run.precise())
             scored(logits, self._send([0] * len(logits)), MAX_TOP_LOGPROBS, self.run)

@@ -19,6 +19,7 @@ from ..engine.loading import load_model, on_this_rank
 from ..engine.storage import affordable_tokens
 from ..media import Processor
 from ..settings import Settings
+from ..system.devices import check_fp8_matmuls
 from ..system.files import read_json
 from ..system.launch import Rank
 from ..text import Tokenizer
@@ -134,8 +135,11 @@ def load_catalog(
         return MeshWorker(rank.mesh, config, parallel.Schedule()) if rank.mesh else Worker(rank.device)
 
     worker = new_worker(source.config)
-    plan, run = worker.plan, F.Run(settings.backend)
-    ckpt = load_model(settings.model, settings.adapter, settings.revision, settings.dtype, rank.device, plan, encoders)
+    plan, run = worker.plan, F.Run(settings.backend, matmul=settings.matmul)
+    if run.matmul:
+        check_fp8_matmuls(source.config, rank.device)
+    named = settings.model, settings.adapter, settings.revision
+    ckpt = load_model(*named, settings.dtype, rank.device, plan, run, encoders)
     worker.include_encoders(ckpt.config)
     base, scorers = models.lora.split(ckpt.params)[1], {name: (ckpt.params, worker)}
     for lora, tree in adapters.items():

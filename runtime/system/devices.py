@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
-from ...functional.backends.triton.gpus import AMPERE, gpu_of
+from ... import models
+from ...functional.backends.triton.gpus import AMPERE, gpu_of, require_fp8_matmuls
+from ...functional.core.dispatch import say_once
 from ...functional.core.errors import InputError
 
 DTYPES = {
@@ -76,6 +78,12 @@ def device_count(kind: str) -> int:
             ) from error
     module = getattr(torch, kind)
     return module.device_count() if module.is_available() else 0
+
+
+def check_fp8_matmuls(config: models.Config, device: torch.device) -> None:
+    require_fp8_matmuls(device)
+    if not models.fp8.gains_from_matmuls(config):
+        say_once("--matmul float8 changes nothing: no projection of this model is wide enough to gain from it.")
 
 
 def choose_dtype(name: str | torch.dtype | None, device: torch.device) -> torch.dtype:

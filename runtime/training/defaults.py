@@ -12,8 +12,6 @@ import torch
 
 from ... import functional as F
 from ... import models
-from ...functional.backends.triton.gpus import require_fp8_matmuls
-from ...functional.core.dispatch import say_once
 from ...functional.core.tree import Tree
 from ...models.projections import projections
 from ..checkpoint import Source, describe
@@ -21,7 +19,7 @@ from ..checkpoint.dtypes import dtype_name
 from ..checkpoint.peft_reading import read_adapter, with_adapted_encoders
 from ..data.dataset import steps_in
 from ..settings import RULES, USUAL_LENGTH, Resolved, Settings, flag
-from ..system.devices import choose_dtype
+from ..system.devices import check_fp8_matmuls, choose_dtype
 from ..system.user_code import import_code
 from .given import Given
 
@@ -115,7 +113,7 @@ def with_defaults(settings: Settings, source: Source, device: torch.device, give
         settings = dataclasses.replace(settings, mtp_depth=settings.mtp_heads or int(_heads_train(settings, config)))
     _check_precision(settings, frozen_base=adapts or settings.mtp_only)
     if settings.matmul:
-        _check_fp8_matmuls(config, device)
+        check_fp8_matmuls(config, device)
     check_heads(settings, config, adapts)
     if not adapts and (named := settings.given(*_LORA)):
         raise F.InputError(f"{named[0]} has no effect without an adapter. Add --lora-rank 16.")
@@ -190,12 +188,6 @@ def _check_precision(settings: Settings, frozen_base: bool) -> None:
         raise F.InputError("--dtype float8 is for frozen weights. Add --lora-rank or --mtp-only, or use bfloat16.")
     if settings.dtype == "float32" and settings.precision == "lean":
         raise F.InputError("--precision lean trains bfloat16 weights. Leave out --dtype float32.")
-
-
-def _check_fp8_matmuls(config: models.Config, device: torch.device) -> None:
-    require_fp8_matmuls(device)
-    if not models.fp8.gains_from_matmuls(config):
-        say_once("--matmul float8 changes nothing: no projection of this model is wide enough to gain from it.")
 
 
 def check_heads(settings: Settings, config: models.Config, adapts: bool) -> None:

@@ -37,7 +37,7 @@ def rounds_and_prefills():
     assert {"_streamed_matmul", "_recurrent_step", "_paged_attention", "_merge_splits"} <= {c.name for c in compiled}
 
     with compiling() as compiled:
-        for lengths in [1], [12], [50], [700], [90] * 4, [20] * 12, [20] * 70:
+        for lengths in [1], [12], [24], [50], [100], [160], [256], [700], [90] * 4, [20] * 12, [20] * 70:
             serve(lengths, 2048)
         warm = len(compiled)
         for lengths in [3], [64], [1000], [17, 33], [5] * 7, [31] * 16, [9] * 33:

@@ -9,7 +9,7 @@ import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.ops import fp8
+from deltafold.functional.ops import fp8, fp8_matmul
 from deltafold.functional.ops.cached_recurrence import current_state, entries_kept
 from deltafold.functional.ops.experts import grouped_linear, route
 from deltafold.functional.ops.sampling import (
@@ -267,6 +267,76 @@ def test_matmul(device, dtype, quantized):
     check_experts(device, dtype, quantized, [0, 3, 1] * 5, 1024, 2048)
     check_experts(device, dtype, quantized, [700, 0, 65, 1500], 2048, 512)
     check_every_fp8_value(device, dtype)
+
+
+@pytest.fixture
+def split_matmul(device):
+    """Records the calls of Hopper's matmul for many requests."""
+    from deltafold.functional.backends.cuda.kernels import hopper_matmul, split_matmul
+
+    if device.type != "cuda" or not hopper_matmul.dtypes_served(device):
+        pytest.skip("this kernel runs only on an H100 or H200")
+    with mock.patch.object(split_matmul, "split_matmul", wraps=split_matmul.split_matmul) as kernel:
+        yield kernel
+
+
+def uneven_tokens(device, rows, inputs):
+    """Tokens of very different sizes, with an outlier channel and a row of zeros."""
+    x = torch.randn(rows, inputs, device=device) * (4 * torch.randn(rows, 1, device=device)).exp()
+    x[:, 3] *= 60
+    x[-1] = 0
+    return x.bfloat16()
+
+
+def assert_each_row_close(actual, expected, tolerance):
+    assert ((actual - expected).norm(dim=1) <= tolerance * expected.norm(dim=1)).all()
+
+
+@pytest.mark.device
+@pytest.mark.parametrize("quantized", [False, True])
+def test_matmul_for_many_requests(device, split_matmul, quantized):
+    shapes = [(17, 18432, 2560), (32, 2560, 9216), (33, 12288, 2560), (64, 2560, 4096), (192, 2560, 9216)]
+    shapes += [(47, 3333, 2576), *([(128, 18432, 2560), (256, 2560, 4096)] if quantized else [])]
+    for rows, outputs, inputs in shapes:
+        params, weight = weight_of(device, torch.bfloat16, (outputs, inputs), quantized)
+        x = uneven_tokens(device, rows, inputs)
+        found = F.linear(params, x, run=tuned(device))
+        assert_each_row_close(found, x.double() @ weight.T, TOLERANCE[torch.bfloat16] / 2)
+        x[1] = torch.nan
+        spoiled = F.linear(params, x, run=tuned(device))
+        assert spoiled[1].isnan().all() and torch.equal(spoiled[2:], found[2:])
+    assert split_matmul.call_count == 2 * len(shapes)
+
+
+@pytest.mark.device
+def test_fp8_matmuls_in_decoding_round_the_tokens_and_take_the_weight_as_it_is(device, split_matmul):
+    shapes = [(2, 2560, 9216), (64, 12288, 2560), (100, 2560, 4096), (256, 18432, 2560), (4099, 2064, 2576)]
+    for rows, outputs, inputs in shapes:
+        params, weight = weight_of(device, torch.bfloat16, (outputs, inputs), True)
+        x = uneven_tokens(device, rows, inputs)
+        found = F.linear(params, x, run=dataclasses.replace(tuned(device), matmul="float8"))
+        assert_each_row_close(found, fp8_matmul.rounded(x.double()) @ weight.T, TOLERANCE[torch.bfloat16] / 2)
+    assert split_matmul.call_count == len(shapes)
+
+
+@interpreted
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(20, 50, 1552), (70, 100, 272)])
+def test_interpreted_matmul_for_many_requests(monkeypatch, rows, outputs, inputs, quantized):
+    from deltafold.functional.backends.cuda.kernels import float8
+    from deltafold.functional.backends.cuda.kernels.split_matmul import split_matmul
+
+    def two_terms(x, **_):
+        scales = fp8.power_of_two_scale(x.abs().amax(1))
+        first = (x / scales[:, None]).to(fp8.DTYPE).float()
+        return torch.cat([first, x / scales[:, None] - first]).to(fp8.DTYPE), scales
+
+    monkeypatch.setattr(float8, "cast_rows", two_terms)  # the interpreter rounds to FP8 wrongly
+    params, weight = weight_of("cpu", torch.float32, (outputs, inputs), quantized)
+    x = uneven_tokens("cpu", rows, inputs).float()
+    codes, scales = two_terms(x)
+    read = (codes[:rows].double() + codes[rows:].double()) * scales[:, None] if quantized else x.double()
+    assert_each_row_close(split_matmul(x, *params.values()), read @ weight.T, TOLERANCE[torch.float32])
 
 
 def check_dispatch(device, tokens, experts, picks):

@@ -73,7 +73,9 @@ def decode():
     speculative.advance(CONFIG, PARAMS, cache, pieces.slots, chooser)
     experts.route(meta(4, 256), 8, run=run)
     codes, scales = fp8.quantize(meta(9216, 2560))
-    F.linear({"weight": codes, "scale": scales}, meta(100, 2560), run=run)
+    for dtype in torch.bfloat16, torch.float16:  # of which Hopper has a kernel of its own for the first
+        F.linear({"weight": codes, "scale": scales}, meta(100, 2560, dtype=dtype), run=run)
+    F.linear({"weight": meta(2560, 9216)}, meta(32, 9216), run=run)
 
 
 def train_and_decode_experts():
@@ -97,6 +99,8 @@ def train_in_fp8():
     F.value_and_grad(adapted)(models.lora.init(config, dtype=torch.bfloat16, device="meta"))
     x, weight = meta(1 << 19, 9216).requires_grad_(), meta(2560, 9216).requires_grad_()
     F.linear({"weight": weight}, x, run=run).sum().backward()
+    held = dict(zip(("weight", "scale"), fp8.quantize(meta(9216, 9216)), strict=True))
+    F.linear(held, x.detach(), run=decoding.for_decoding(run))
 
 
 def entry_kernels():

@@ -1,5 +1,6 @@
 """FP8 matmuls: the reference against exact products, the kernels against the reference, and runs that use them."""
 
+import json
 import logging
 
 import pytest
@@ -11,6 +12,7 @@ from deltafold.functional.core.dispatch import say_once
 from deltafold.functional.ops import fp8, fp8_matmul
 from deltafold.functional.ops.lora import LowRank
 from deltafold.functional.testing import assert_close
+from deltafold.runtime.cli import main
 from deltafold.runtime.training.train_step import Stepper
 from support.architectures import architecture
 from support.decoding_models import greedy_regret, random_model, words
@@ -129,6 +131,18 @@ def test_a_prefill_in_fp8_chooses_as_the_training_forward_does():
     done = runtime.generate(ckpt, [words(seed, 20) for seed in range(3)], 1, run=REFERENCE, logprobs=0)
     assert [greedy_regret(ckpt, request, REFERENCE) for request in done] == [0, 0, 0]
     assert done[0].logprobs != runtime.generate(ckpt, [words(0, 20)], 1, logprobs=0)[0].logprobs
+
+
+@pytest.mark.usefixtures("at_any_width")
+def test_generate_holds_the_weights_in_fp8_and_rounds_the_activations(capfd):
+    ckpt, prompts = runtime.load("tiny", "float32", fp8="quantize"), [f"Prompt {number}" for number in range(16)]
+    rounded, precise = (
+        [request.tokens for request in runtime.generate(ckpt, prompts, 24, temperature=0.3, run=run)]
+        for run in (REFERENCE, F.Run("reference"))
+    )
+    options = "--model tiny --raw --max-new-tokens 24 --temperature 0.3 --json --device cpu --backend reference"
+    main(["generate", "--matmul", "float8", *options.split(), *(f"--prompt={prompt}" for prompt in prompts)])
+    assert [json.loads(line)["tokens"] for line in capfd.readouterr().out.splitlines()] == rounded != precise
 
 
 def test_what_is_refused():

@@ -2,48 +2,60 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from ...core import compat
 from ...core.run import Run
+from ...ops import fp8_matmul
 from ...ops.weight_formats import FP8, PLAIN
 from ..triton.gpus import gpu_of
 from ..triton.matmuls import TORCH, Matmuls, Weight
-from .kernels import grouped_matmul
+from ..triton.tiling import by_token
+from .fp8_matmuls import Fp8Matmuls
+from .kernels import grouped_matmul, split_matmul
 from .kernels.streamed_matmul import NARROW, streamed_matmul
 
+FEW_ROWS = 16
 # Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
-MOST_STREAMED_ROWS = {PLAIN: 16, FP8: 128}
+MOST_STREAMED_ROWS = {PLAIN: FEW_ROWS, FP8: 128}
 MOST_NARROW_ROWS = 256  # a gate or a router is over so soon that starting it early matters most
 
 
-class _Streamed(Matmuls):
-    """For decoding. With few rows, the time of a product is that of reading its weight."""
+class _Decoding(Matmuls):
+    """With few rows, the time of a product is that of reading its weight."""
 
     def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
-        most = MOST_STREAMED_ROWS.get(weight.held_as, -1)
-        if weight.held_as is PLAIN and weight.shape[0] <= NARROW:
-            most = MOST_NARROW_ROWS
-        if add_to is None and x.shape[:-1].numel() <= most:
+        if add_to is not None or weight.held_as not in MOST_STREAMED_ROWS:
+            return super().forward(x, weight, add_to)
+        count = x.shape[:-1].numel()
+        if count > FEW_ROWS and split_matmul.gains(rows := by_token(x), weight.held):
+            return split_matmul.split_matmul(rows, weight.held, *weight.side).view(*x.shape[:-1], -1)
+        is_narrow = weight.held_as is PLAIN and weight.shape[0] <= NARROW
+        if count <= (MOST_NARROW_ROWS if is_narrow else MOST_STREAMED_ROWS[weight.held_as]):
             return streamed_matmul(x, weight.held, *weight.side)
-        return super().forward(x, weight, add_to)
+        return super().forward(x, weight)
 
 
-_STREAMED = _Streamed()
+class _DecodingInFp8(_Decoding):
+    """On Hopper an FP8 weight is multiplied as it is held. Otherwise each product casts its weight, as in training."""
+
+    def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
+        if not fp8_matmul.gains(*weight.shape):
+            return super().forward(x, weight, add_to)
+        if add_to is None and weight.held_as is FP8 and split_matmul.suits(rows := by_token(x), weight.held):
+            return split_matmul.split_matmul(rows, weight.held, *weight.side, rounded=True).view(*x.shape[:-1], -1)
+        return _IN_FP8.forward(x, weight, add_to)
 
 
-@cache
-def _in_fp8() -> Matmuls:
-    from .fp8_matmuls import Fp8Matmuls  # whose kernels cannot be imported with Ascend's Triton
-
-    return Fp8Matmuls()
+_IN_FP8, _DECODING, _DECODING_IN_FP8 = Fp8Matmuls(), _Decoding(), _DecodingInFp8()
 
 
 def chosen_by(run: Run) -> Matmuls:
-    return _in_fp8() if run.matmul else _STREAMED if run.decoding else TORCH
+    if run.decoding:
+        return _DECODING_IN_FP8 if run.matmul else _DECODING
+    return _IN_FP8 if run.matmul else TORCH
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,10 @@ L2_EPS = tl.constexpr(norms.L2_EPS)
 
 @cache
 def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+    """Meta tensors stand in for an H100. Triton's interpreter gets few, so that each program takes several tiles."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return 132 if device.type == "meta" else 3
 
 
 def whole_units(count: int, dtype: torch.dtype) -> bool:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ....ops import fp8
 from ...triton.launch import ceil_div, launch, power_of_two
 from ...triton.tiling import multiprocessors, wide
+from .dependent_launch import admit_next, await_previous, overlapped
 from .hopper_matmul import halves, tiled
 
 MATMUL = {"ROWS": 128, "COLUMNS": 256, "DEPTH": 128, "GROUP": 16, "num_warps": 8, "num_stages": 3}
@@ -36,11 +37,22 @@ def _values(X, BlockScales, row, cols, stride, WIDTH: tl.constexpr):
 
 
 @triton.jit
+def _store(Codes, values, cols, WIDTH: tl.constexpr, TERMS: tl.constexpr):
+    codes = values.to(Codes.dtype.element_ty)
+    tl.store(Codes + cols, codes, cols < WIDTH)
+    if TERMS == 2:
+        rest = (values - codes.to(tl.float32)).to(codes.dtype)
+        tl.store(Codes + wide(tl.num_programs(0)) * WIDTH + cols, rest, cols < WIDTH)
+
+
+@triton.jit
 def cast_each_row(
     X, BlockScales, Codes, Scales, stride,
-    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
+    WIDTH: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr, TERMS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A row is held in two tiles, since few widths are powers of two. One that they cannot hold is read twice."""
+    await_previous(OVERLAP)
+    admit_next(OVERLAP)
     row, head, tail = wide(tl.program_id(0)), tl.arange(0, HEAD), HEAD + tl.arange(0, TAIL)
     x, y = _values(X, BlockScales, row, head, stride, WIDTH), _values(X, BlockScales, row, tail, stride, WIDTH)
     peak = tl.maximum(tl.max(tl.abs(x)), tl.max(tl.abs(y)))
@@ -49,11 +61,11 @@ def cast_each_row(
     scale = scale_for(peak)
     inverse, Codes = 1.0 / scale, Codes + row * WIDTH
     tl.store(Scales + row, scale)
-    tl.store(Codes + head, (x * inverse).to(Codes.dtype.element_ty), head < WIDTH)
-    tl.store(Codes + tail, (y * inverse).to(Codes.dtype.element_ty), tail < WIDTH)
+    _store(Codes, x * inverse, head, WIDTH, TERMS)
+    _store(Codes, y * inverse, tail, WIDTH, TERMS)
     for first in range(TAIL, WIDTH - HEAD, TAIL):
         z = _values(X, BlockScales, row, first + tail, stride, WIDTH)
-        tl.store(Codes + first + tail, (z * inverse).to(Codes.dtype.element_ty), first + tail < WIDTH)
+        _store(Codes, z * inverse, first + tail, WIDTH, TERMS)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -127,16 +139,22 @@ def scaled_product(
         )
 
 
-def cast_rows(x: Tensor, block_scales: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Codes [N, D] and scales [N] for the rows of `x`, which with `block_scales` is a block-FP8 weight."""
+def cast_rows(
+    x: Tensor, block_scales: Tensor | None = None, terms: int = 1, overlap: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Codes [N, D] and scales [N] for the rows of `x`, which with `block_scales` is a block-FP8 weight.
+
+    With two `terms`, N more rows of codes follow. They hold what rounding left out of the first, at the same scales.
+    """
     (count, width), x = x.shape, x if x.stride(1) == 1 else x.contiguous()
-    codes, scales = x.new_empty(x.shape, dtype=fp8.DTYPE), x.new_empty(count, dtype=torch.float32)
+    codes, scales = x.new_empty(terms * count, width, dtype=fp8.DTYPE), x.new_empty(count, dtype=torch.float32)
     head = min(1 << width.bit_length() - 1, WIDEST_PART)
     tail = min(power_of_two(max(width - head, 16)), WIDEST_PART // 2)
     launch(
         cast_each_row, (count,), x, None if block_scales is None else block_scales.contiguous(),
         codes, scales, x.stride(0),
-        WIDTH=width, HEAD=head, TAIL=tail, num_warps=min(max(head // 1024, 2), 16),
+        WIDTH=width, HEAD=head, TAIL=tail, TERMS=terms, num_warps=min(max(head // 1024, 2), 16),
+        **overlapped(x.device, overlap),
     )  # fmt: skip
     return codes, scales
 

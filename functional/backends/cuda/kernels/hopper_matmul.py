@@ -4,12 +4,12 @@ Each launches one program a multiprocessor, whose loop over tiles is flattened s
 """
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...triton.gpus import HOPPER, gpu_of
 from ...triton.tiling import ALIGNMENT, whole_units
@@ -37,8 +37,10 @@ def aligned(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and not x.data_ptr() % ALIGNMENT else x.clone(memory_format=torch.contiguous_format)
 
 
-def tiled(x: Tensor, rows: int, columns: int) -> TensorDescriptor:
+def tiled(x: Tensor, rows: int, columns: int) -> Any:
     """A matrix for TMA, which reads zeros and writes nothing beyond its edges. Outputs must be new."""
+    from triton.tools.tensor_descriptor import TensorDescriptor  # which Ascend's Triton lacks
+
     return TensorDescriptor(aligned(x), list(x.shape), [x.shape[1], 1], [rows, columns])
 
 
