@@ -35,6 +35,7 @@ def plan(
     from ...functional import InputError
     from ...parallel.comm.layout import Layout
     from ..diagnostics.estimates import Estimator
+    from ..objectives.on_policy import check_sampler_cache
     from ..system.devices import parse_device
     from ..training.defaults import open_model, with_defaults
 
@@ -43,6 +44,7 @@ def plan(
     if devices and devices % settings.nproc:
         raise InputError(f"--devices {devices} is not a multiple of --nproc {settings.nproc}, the ranks of each host.")
     layout = Layout.parse(settings.mesh, devices or (settings.nproc if settings.nproc > 1 else None))
+    check_sampler_cache(settings, layout.ranks)
     source = open_model(settings, weights=False)
     # No data is read. Without any, the defaults would be those of the small sample run.
     settings = dataclasses.replace(settings, data=settings.data or "data")

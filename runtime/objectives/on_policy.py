@@ -14,7 +14,7 @@ from ...functional.core.tree import Tree
 from ...models.inference.layer_caches import check_decodes
 from ..data.files import open_binary
 from ..engine.engine import check_drafts
-from ..settings import USUAL_LENGTH
+from ..settings import USUAL_LENGTH, Settings
 from ..system.files import writing
 from ..system.launch import rank_count
 from .datasets import Data
@@ -28,6 +28,11 @@ SAMPLES = "samples.jsonl"
 SAMPLING_OPTIONS = ("group", "max_new_tokens", "temperature", "drafts", "max_batch", "sampler_cache")
 _USUAL_ANSWER = 512
 _FIRST_SAMPLE = b'{"step": 1, "record": '  # how `keep_samples` begins its file
+
+
+def check_sampler_cache(settings: Settings, ranks: int) -> None:
+    if settings.sampler_cache == "keep" and ranks > 1:
+        raise F.InputError("--sampler-cache keep: on a mesh the sampler's gathered weights must go. Leave it out.")
 
 
 class OnPolicy(PostTraining):
@@ -46,8 +51,7 @@ class OnPolicy(PostTraining):
         for block in (*config.blocks, *config.mtp_blocks[: bool(settings.drafts)]):
             for layer in block:
                 check_decodes(layer)
-        if settings.sampler_cache == "keep" and rank_count(settings.nproc) > 1:
-            raise F.InputError("--sampler-cache keep: on a mesh the sampler's gathered weights must go. Leave it out.")
+        check_sampler_cache(settings, rank_count(settings.nproc))
         return super().defaults() | {
             "max_new_tokens": limit, "seq_len": min(USUAL_LENGTH + limit, most), "temperature": 1.0, "drafts": 0,
             "max_batch": 256, "sampler_cache": "auto",

@@ -149,7 +149,7 @@ class Options:
             n=_count(body, "n", 1, MAX_CHOICES) or 1,
             max_tokens=lengths.pop() if lengths else None if is_chat else 16,
             seed=field(body, "seed", int, secrets.randbits(62)) % (1 << 64),
-            sampling=sampling_of(body, defaults),
+            sampling=_sampling(body, defaults),
             stop=_stop(body.get("stop", [])),
             stop_token_ids=field(body, "stop_token_ids", list, []),
             ignore_eos=field(body, "ignore_eos", bool, False),
@@ -159,6 +159,15 @@ class Options:
             include_usage=field(stream_options, "include_usage", bool, False),
             cache_salt=salt or None,
         )
+
+
+def _sampling(body: Body, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    for name in filter(body.__contains__, defaults):  # each alone, so that the refusal can name its field
+        try:
+            sampling_of({name: body[name]}, defaults)
+        except InputError as error:
+            refuse(name, str(error))
+    return sampling_of(body, defaults)
 
 
 def _chat_logprobs(body: Body) -> int | None:

@@ -75,6 +75,15 @@ BAD_CHATS = {
 }
 
 
+@pytest.mark.parametrize("name", ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])
+def test_a_bad_sampling_setting_is_named_as_the_error_s_param(client, name):
+    import openai
+
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.completions.create(model="base", prompt="a", seed=1, extra_body={"presence_penalty": 1, name: -2})
+    assert caught.value.param == name
+
+
 @pytest.mark.parametrize("words", BAD_CHATS)
 def test_a_bad_chat_is_refused_before_any_stream_starts(server, words):
     status, answer = server.ask("/v1/chat/completions", {"messages": user("Hi"), "stream": True} | BAD_CHATS[words])
