@@ -49,6 +49,10 @@ class _Guarded:
         return getattr(self._stream, name)
 
 
+def _unguarded(stream: Any) -> Any:
+    return _unguarded(stream._stream) if isinstance(stream, _Guarded) else stream
+
+
 def _ignore(error: OSError) -> None:
     """A closed terminal, a pipe without a reader or a full disk loses the log, but must not lose the work."""
 
@@ -56,8 +60,7 @@ def _ignore(error: OSError) -> None:
 @contextmanager
 def expendable_output() -> Iterator[None]:
     """Drop what standard output does not take, such as a callback's prints during a run."""
-    stream = sys.stdout._stream if isinstance(sys.stdout, _Guarded) else sys.stdout
-    guarded: Any = _Guarded(stream, _ignore)
+    guarded: Any = _Guarded(_unguarded(sys.stdout), _ignore)
     with redirect_stdout(guarded):
         yield
 
@@ -91,6 +94,10 @@ class _Handler(logging.Handler):
         print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)  # a progress bar swaps the stream
 
 
+def _is_on_stderr(handler: logging.Handler) -> bool:
+    return isinstance(handler, logging.StreamHandler) and _unguarded(handler.stream) is _unguarded(sys.stderr)
+
+
 @contextmanager
 def logging_to_stderr() -> Iterator[None]:
     """Show deltafold's notes and warnings, unless the caller has given its logger a handler. Rank 0 speaks for all."""
@@ -98,11 +105,14 @@ def logging_to_stderr() -> Iterator[None]:
     guarded: Any = _Guarded(sys.stderr, _ignore)
     with redirect_stderr(guarded), ExitStack() as stack:
         if not logger.handlers:
-            handler = _Handler(logging.INFO if is_first_rank() else logging.ERROR)
-            logger.addHandler(handler)
-            stack.callback(logger.removeHandler, handler)
+            level = logging.INFO if is_first_rank() else logging.ERROR
             stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logger.level or logging.INFO)
+            if any(map(_is_on_stderr, logging.getLogger().handlers)):  # `logging.basicConfig()` shows them already
+                logger.setLevel(logger.level or level)
+            else:
+                logger.setLevel(logger.level or logging.INFO)
+                logger.addHandler(handler := _Handler(level))
+                stack.callback(logger.removeHandler, handler)
         yield
 
 

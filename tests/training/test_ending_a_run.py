@@ -72,6 +72,18 @@ def test_a_signal_saves_a_checkpoint_although_the_output_is_dead(settings, sighu
     assert_same_bytes(read_tensors(resumed.folder), read_tensors(runtime.train(settings()).folder))
 
 
+@pytest.mark.parametrize("to_stderr", [True, False])
+def test_a_root_handler_shows_progress_once(settings, monkeypatch, to_stderr):
+    terminal, file = io.StringIO(), io.StringIO()
+    monkeypatch.setattr(logging.getLogger(), "handlers", [logging.StreamHandler(terminal if to_stderr else file)])
+    with redirect_stderr(terminal):
+        runtime.train(settings())
+    lines = terminal.getvalue().splitlines()
+    assert len(set(lines)) == len(lines) > 3
+    assert file.getvalue().splitlines() == ([] if to_stderr else lines)
+    assert logging.getLogger("deltafold").level == logging.NOTSET
+
+
 def test_under_nohup_a_hangup_is_ignored(settings, sighup):
     sighup(signal.SIG_IGN)
     result = runtime.train(settings(), on_step=lambda metrics: signal.raise_signal(signal.SIGHUP))
