@@ -120,15 +120,14 @@ def warm_engine(ckpt, **options):
 
 
 def in_fp8(preset: str, batches: tuple[int, ...], matmuls: tuple[str | None, ...]) -> None:
-    """Rounds with FP8 weights. The first of each two passes captures the graphs."""
     from decoding import random_model
 
     from deltafold import functional as F
-    from deltafold import runtime
 
     ckpt = random_model(preset, True, torch.device("cuda"))
     for matmul in matmuls:
-        with runtime.Engine(ckpt, max_batch=max(batches), cache_tokens=100_000, run=F.Run(matmul=matmul)) as engine:
+        engine, _ = warm_engine(ckpt, max_batch=max(batches), cache_tokens=100_000, run=F.Run(matmul=matmul))
+        with engine:
             rounds(engine_seconds(engine), batches, f"{preset} in FP8, matmul={matmul}, ")
 
 
