@@ -70,9 +70,7 @@ Images = Annotated[list[str] | None, _media_file(help="An image to ask about. Ma
 Videos = Annotated[list[str] | None, _media_file(help="A video to ask about. May be repeated.")]
 Series = Annotated[list[str] | None, _media_file(help="A time series to ask about. May be repeated.")]
 MaxPixels = Annotated[int | None, option("max_pixels")]
-Matmul = Annotated[
-    str | None, option("matmul", "float8 holds the weights in FP8, and rounds activations to it. Large batches gain.")
-]
+Matmul = Annotated[str | None, option("matmul", "float8 holds the weights in FP8, and rounds activations to it.")]
 
 _CHAT_HELP = (
     "/image, /video or /series with a file adds it to the next message. /clear starts again, and /exit or Ctrl-D ends. "
