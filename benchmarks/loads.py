@@ -175,8 +175,9 @@ def main() -> None:
         if options.profile:
             profile(engine, 256)
         engine.close()
-    for name in filter(others.__contains__, options.parts):
-        in_fp8(*others[name])
+    for name in options.parts:
+        if name in others:
+            in_fp8(*others[name])
 
 
 if __name__ == "__main__":

@@ -55,7 +55,8 @@ def padded_context(context: Context, documents: int, first_token: int) -> Contex
     segments = documents + max(context.rows, held - len(context.documents))  # each row may end in padding
     is_real = torch.zeros(tokens, dtype=torch.bool, device=device).index_fill(0, context.real, True)
     # The host's fields are part of a graph's signature, so they must be the same for all batches of this size. Only
-    # whole rows keep their boundaries, and get a graph of their own, since attention over them is faster.
+    # whole rows keep their boundaries, and get a graph of their own, since attention over them is faster. Other batches
+    # begin with an empty segment, so that they are never mistaken for whole rows.
     known = context.boundaries if has_whole_rows(context) else (0, 0)
     return dataclasses.replace(
         context,

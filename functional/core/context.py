@@ -19,8 +19,8 @@ CHUNK = 64
 class Padding(NamedTuple):
     """What a context from `F.pad_batches` knows only on the device.
 
-    Its `boundaries` and `documents` give just the numbers of segments and documents, and whether it `has_whole_rows`.
-    Its `real` names every token.
+    Its `boundaries` and `documents` give just the numbers of segments and documents, and whether each row is one
+    segment. Its `real` names every token.
     """
 
     is_real: Tensor  # [B, T] bool
@@ -138,7 +138,7 @@ def longest_segment(context: Context) -> int:
 
 
 def has_whole_rows(context: Context) -> bool:
-    """Whether each row is one segment, so that attention needs no boundaries. The host need not wait for it."""
+    """Whether each row is one segment, so that attention needs no boundaries. It reads nothing from the device."""
     return context.boundaries[: context.rows + 1] == tuple(row * context.length for row in range(context.rows + 1))
 
 

@@ -44,7 +44,10 @@ def load_model(
     run: F.Run,
     encoders: Collection[str] = (),
 ) -> Checkpoint:
-    """Without a `dtype`, an FP8 checkpoint stays in FP8 on CUDA, which has kernels for it. FP8 matmuls want it so."""
+    """Without a `dtype`, an FP8 checkpoint stays in FP8 on CUDA, which has kernels for it.
+
+    With FP8 matmuls in `run`, 16-bit weights are quantised as they are read.
+    """
     fp8 = "quantize" if run.matmul else "keep" if not dtype and device.type == "cuda" else None
     return checkpoint.load(
         model, choose_dtype(dtype, device), device, adapter, plan, fp8=fp8, revision=revision, encoders=encoders

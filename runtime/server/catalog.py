@@ -138,8 +138,9 @@ def load_catalog(
     plan, run = worker.plan, F.Run(settings.backend, matmul=settings.matmul)
     if run.matmul:
         check_fp8_matmuls(source.config, rank.device)
-    named = settings.model, settings.adapter, settings.revision
-    ckpt = load_model(*named, settings.dtype, rank.device, plan, run, encoders)
+    ckpt = load_model(
+        settings.model, settings.adapter, settings.revision, settings.dtype, rank.device, plan, run, encoders
+    )
     worker.include_encoders(ckpt.config)
     base, scorers = models.lora.split(ckpt.params)[1], {name: (ckpt.params, worker)}
     for lora, tree in adapters.items():

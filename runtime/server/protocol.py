@@ -162,7 +162,8 @@ class Options:
 
 
 def _sampling(body: Body, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    for name in filter(body.__contains__, defaults):  # each alone, so that the refusal can name its field
+    given = [name for name in defaults if name in body]
+    for name in given:  # Each is checked alone, so that the refusal can name its field.
         try:
             sampling_of({name: body[name]}, defaults)
         except InputError as error:
