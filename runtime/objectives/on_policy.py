@@ -32,7 +32,10 @@ _FIRST_SAMPLE = b'{"step": 1, "record": '  # how `keep_samples` begins its file
 
 def check_sampler_cache(settings: Settings, ranks: int) -> None:
     if settings.sampler_cache == "keep" and ranks > 1:
-        raise F.InputError("--sampler-cache keep: on a mesh the sampler's gathered weights must go. Leave it out.")
+        raise F.InputError(
+            "--sampler-cache keep does not work on a mesh, where the sampler gathers the weights anew in each step. "
+            "Leave it out."
+        )
 
 
 class OnPolicy(PostTraining):

@@ -146,7 +146,7 @@ def test_what_a_mesh_cannot_serve_is_refused_at_once(files, tmp_path):
     odd = {"model": files / "three blocks"}
     for number, (run, options, message) in enumerate(
         [
-            ({"objective": "grpo"}, {"sampler_cache": "keep"}, "gathered weights must go"),
+            ({"objective": "grpo"}, {"sampler_cache": "keep"}, "does not work on a mesh"),
             ({"weights": "quantised", "lora": True, "mesh": "tp=2"}, odd, "inside their blocks"),
             ({"matmul": "float8", "lora": True, "mesh": "tp=2"}, odd, "inside their blocks"),
         ]

@@ -25,6 +25,7 @@ from deltafold.functional.testing import assert_close
 from deltafold.models.config import CacheSizes
 from deltafold.models.inference.cache import Pieces, place_prefill, place_step
 from deltafold.models.inference.layer_caches import allocate
+from support.hopper import reached_on_hopper
 
 DECODING_MODULE = "ascend.delta_net" if hasattr(torch, "npu") else "cuda.decoding"
 REFERENCE = F.Run("reference")
@@ -271,12 +272,7 @@ def test_matmul(device, dtype, quantized):
 
 @pytest.fixture
 def split_matmul(device):
-    """Records the calls of Hopper's matmul for many requests."""
-    from deltafold.functional.backends.cuda.kernels import hopper_matmul, split_matmul
-
-    if device.type != "cuda" or not hopper_matmul.dtypes_served(device):
-        pytest.skip("this kernel runs only on an H100 or H200")
-    with mock.patch.object(split_matmul, "split_matmul", wraps=split_matmul.split_matmul) as kernel:
+    with reached_on_hopper(device, "split_matmul", "split_matmul") as kernel:
         yield kernel
 
 

@@ -1,7 +1,6 @@
 """The engine on an accelerator: kernels, graphs and memory together."""
 
 import gc
-from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +20,7 @@ from support.decoding_models import (
     with_adapter,
     words,
 )
+from support.hopper import reached_on_hopper
 
 pytestmark = pytest.mark.device
 REFERENCE = F.Run("reference")
@@ -87,18 +87,13 @@ def test_27b_heads_in_fp8_packed_with_drafts_and_cancelling(device):
 
 @pytest.mark.parametrize(("quantized", "matmul"), [(False, None), (True, None), (True, "float8")])
 def test_graphs_of_many_requests_on_hoppers_split_matmul(device, monkeypatch, quantized, matmul):
-    from deltafold.functional.backends.cuda.kernels import hopper_matmul, split_matmul
-
-    if device.type != "cuda" or not hopper_matmul.dtypes_served(device):
-        pytest.skip("this kernel runs only on an H100 or H200")
-    monkeypatch.setattr(split_matmul, "LEAST_WEIGHTS", 1 << 18)
     monkeypatch.setattr(fp8_matmul, "LEAST_GAINFUL_WIDTH", 256)
-    monkeypatch.setattr(split_matmul, "split_matmul", kernel := mock.Mock(wraps=split_matmul.split_matmul))
     host = random_model(hidden_size=512, mlp_size=1024)
     host = in_fp8(host) if quantized else host
     prompts, run = [words(row, 20) for row in range(40)], F.Run(matmul=matmul)
-    done = runtime.generate(moved(host, device, torch.bfloat16), prompts, 8, max_batch=40, stop_tokens=[], run=run)
-    assert kernel.called
+    with reached_on_hopper(device, "split_matmul", "split_matmul"):
+        monkeypatch.setattr("deltafold.functional.backends.cuda.kernels.split_matmul.LEAST_WEIGHTS", 1 << 18)
+        done = runtime.generate(moved(host, device, torch.bfloat16), prompts, 8, max_batch=40, stop_tokens=[], run=run)
     # The reference, in bfloat16, falls short by up to 0.09 on these 320 tokens. A wrong token would by about 2.
     assert max(greedy_regret(moved(host, device), request, REFERENCE) for request in done) < 0.2
 

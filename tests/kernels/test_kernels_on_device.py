@@ -1,23 +1,20 @@
 """Every kernel against its reference on the accelerator, with the launch settings that ship."""
 
 import dataclasses
-from contextlib import contextmanager
 from functools import cache, partial
-from importlib import import_module
-from unittest import mock
 
 import pytest
 import torch
 
 from deltafold import functional as F
 from deltafold import models
-from deltafold.functional.backends.triton.gpus import HOPPER, gpu_of
 from deltafold.functional.core import dispatch
 from deltafold.functional.ops import experts, fp8, losses
 from deltafold.functional.testing import operator_calls
 from deltafold.models.testing import layer_calls
 from support import recurrence, small
 from support.adapted import dropout_sample, feed_forward_sample, low_rank_sample, pair_sample, plain_feed_forward_sample
+from support.hopper import reached_on_hopper
 from support.mixers import gated_delta_net
 
 pytestmark = pytest.mark.device
@@ -99,16 +96,6 @@ def test_losses_over_the_released_vocabulary_in_several_chunks(device):
     # The overlap's gradient jumps where two probabilities cross, so its logits are made exact in bfloat16.
     student, teacher = (torch.eye(64, device=device).bfloat16()[(labels[:2500] + shift) % 64] for shift in (0, 1))
     assert_matches_reference((losses.linear_overlap, (student, teacher, head * 4)), BF16)
-
-
-@contextmanager
-def reached_on_hopper(device, module, function):
-    if device.type != "cuda" or gpu_of(device).capability != HOPPER:
-        pytest.skip("these kernels run only on an H100 or H200")
-    kernels = import_module(f"deltafold.functional.backends.cuda.kernels.{module}")
-    with mock.patch.object(kernels, function, wraps=getattr(kernels, function)) as kernel:
-        yield
-    assert kernel.called
 
 
 @pytest.mark.parametrize(("width", "vocabulary", "rows"), [(1024, 248320, 1100), (2560, 50000, 700), (72, 50000, 1)])

@@ -79,7 +79,7 @@ def test_it_says_when_nothing_fits(capsys):
         ("--device gpu", "is unknown"),
         ("--devices 4 --nproc 8", "not a multiple"),
         ("--devices 4 --mesh fsdp=8", "needs 8"),
-        ("--devices 2 --objective grpo --sampler-cache keep", "gathered weights must go"),
+        ("--devices 2 --objective grpo --sampler-cache keep", "does not work on a mesh"),
         ("--mesh tp=3", "[1, 2, 4]"),
         ("--device npu --matmul float8", "needs an NVIDIA GPU"),
     ],
