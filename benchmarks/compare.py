@@ -17,7 +17,7 @@ from typing import Any
 HERE = Path(__file__).parent
 WORKLOADS = ["train-0.8b", "lora-4b", "moe-4-layers"]
 MIXERS = [f"{kind}-{documents}" for kind in ("mixer", "grouped") for documents in (1, 4, 32)]
-LOADS = ["rounds", "mixed", "long"]
+LOADS = ["rounds", "mixed", "long", "turn"]
 Figures = dict[str, dict[str, Any]]
 
 

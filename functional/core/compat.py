@@ -84,7 +84,7 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def scaled_mm(a: Tensor, b: Tensor, a_scale: Tensor, b_scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """FP8 `a @ b`, with a scale for each matrix or for each row and column. It is public from torch 2.10 on."""
+    """FP8 `a @ b`, with a scale for each matrix, row and column, or block. It is public from torch 2.10 on."""
     return torch._scaled_mm(a, b, a_scale, b_scale, out_dtype=dtype)
 
 

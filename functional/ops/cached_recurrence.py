@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from ..core.context import send
+from ..core.dispatch import operator
 from ..core.numerics import widen
 from ..core.run import Run
 from .cache_place import CachePlace
@@ -89,6 +90,15 @@ def cached_delta_rule(
     """
     if place.context is None:
         return _step(widen(q), widen(k), widen(v), g, beta, cache, place).to(v.dtype)
+    return prefill_delta_rule(q, k, v, g, beta, cache, place, run=run)
+
+
+@operator()
+def prefill_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cache: Params, place: CachePlace, *, run: Run = Run()
+) -> Tensor:
+    """`cached_delta_rule` for the pieces of a prefill. It leaves each one's last state in its slot."""
+    assert place.context is not None
     initial = None
     if place.continues:
         begun = (place.starts > 0)[:, None, None, None]

@@ -6,9 +6,11 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from deltafold import functional as F
 from deltafold import models
+from deltafold.functional.core import dispatch
 from deltafold.functional.ops import fp8, fp8_matmul
 from deltafold.functional.ops.cached_recurrence import current_state, entries_kept
 from deltafold.functional.ops.experts import grouped_linear, route
@@ -116,6 +118,7 @@ def check_attention(
         (torch.float32, 24, 3, [0, 15, 47], 2, {"index": torch.int64}),
         (torch.float32, 16, 1, [0, 17], [19, 3], {"qwen": False}),
         (torch.float16, 16, 6, [0, 30], [2, 12], {"page": 32}),
+        (torch.float32, 16, 1, [7 * row % 40 for row in range(17)], 1, {"qwen": False}),
         (torch.float32, 16, 2, [0, 15, 70], 3, {"window": 20}),
         (torch.float32, 16, 1, [0, 40], [37, 20], {"window": 5}),
     ],
@@ -137,8 +140,13 @@ def test_interpreted_attention(dtype, dim, group, starts, counts, options):
 )
 @pytest.mark.parametrize(
     ("starts", "counts"),
-    [([0, 62, 63, 1023, 20000], 3), ([0, 0, 100, 5000], [1, 1023, 65, 130])],
-    ids=["step", "prefill"],
+    [
+        ([0, 62, 63, 1023, 20000], 3),
+        ([37 * row % 700 for row in range(70)], 1),
+        ([0, 0, 100, 5000], [1, 2023, 65, 1130]),
+        ([5000, 0, 127], [33, 2, 1]),
+    ],
+    ids=["step", "step of many", "prefill", "short prefill"],
 )
 def test_attention(device, dtype, dim, group, options, starts, counts):
     check_attention(device, dtype, dim, group, starts, counts, **options)
@@ -150,7 +158,7 @@ def test_attention_in_pages_beyond_32_bit_offsets(device):
 
 
 def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts, rounds):
-    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache. A prefill ends."""
+    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache. Prefills end."""
     sizes = {
         "delta_key_heads": key_heads,
         "delta_value_heads": heads,
@@ -193,6 +201,16 @@ def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts,
     place = placed(config, table, 4096, dtype, [starts[0], 0, *starts[2:]], counts)
     assert_same_outputs(dataclasses.replace(place, logged=logged), TOLERANCE[dtype])
     assert_close(cache["window"], expected_cache["window"], 0)
+
+    # The engine's prefills find the logs empty. A sequence that starts here must not read what its slot held.
+    for held in cache, expected_cache:
+        held["state"][place.slots[1]] = torch.nan
+    unused = cache["state"][count].clone()
+    with dispatch.recording() as calls:
+        assert_same_outputs(place, TOLERANCE[dtype])
+    assert_close(cache["state"], expected_cache["state"], TOLERANCE[dtype])
+    assert torch.equal(cache["state"][count], unused)
+    assert "prefill_delta_rule" in calls.served or DECODING_MODULE != "cuda.decoding"
 
 
 @interpreted
@@ -307,12 +325,13 @@ def test_matmul_for_many_requests(device, split_matmul, quantized):
 @pytest.mark.device
 def test_fp8_matmuls_in_decoding_round_the_tokens_and_take_the_weight_as_it_is(device, split_matmul):
     shapes = [(2, 2560, 9216), (64, 12288, 2560), (100, 2560, 4096), (256, 18432, 2560), (4099, 2064, 2576)]
-    for rows, outputs, inputs in shapes:
+    for_cublas = [(4096, 18432, 2560), (1027, 2064, 2688)]
+    for rows, outputs, inputs in shapes + for_cublas:
         params, weight = weight_of(device, torch.bfloat16, (outputs, inputs), True)
         x = uneven_tokens(device, rows, inputs)
         found = F.linear(params, x, run=dataclasses.replace(tuned(device), matmul="float8"))
         assert_each_row_close(found, fp8_matmul.rounded(x.double()) @ weight.T, TOLERANCE[torch.bfloat16] / 2)
-    assert split_matmul.call_count == len(shapes)
+    assert split_matmul.call_count == len(shapes) + len(for_cublas) * (TorchVersion(torch.version.cuda) < "12.9")
 
 
 @interpreted

@@ -11,6 +11,7 @@ from ...core.context import Context
 from ...core.dispatch import Declined
 from ...core.numerics import matmul_dtype
 from ...core.run import Run
+from ...ops.cache_place import CachePlace
 from ...ops.linear import Params
 from ..triton.kernels.sums import sum_rows
 from ..triton.layer_shapes import Config, DeltaHeads
@@ -111,6 +112,20 @@ def gated_delta_rule(
     _check_heads(k.shape[-1], v.shape[-1], dtype)
     out, final = _rule(q.to(dtype), k.to(dtype), v.to(dtype), g.float(), beta.float(), initial_state, context)
     return out.to(v.dtype), final
+
+
+def prefill_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cache: Params, place: CachePlace, *, run: Run = Run()
+) -> Tensor:
+    """The scan reads and writes the states in their slots. Copying them out and back would take longer than it does."""
+    if place.context is None or place.logged is not None or not q.dtype == k.dtype == v.dtype:
+        return NotImplemented
+    _check_heads(k.shape[-1], v.shape[-1], v.dtype)
+    out, states = v.new_empty(v.shape), cache["state"]
+    q, k, v, g, beta = _aligned(q), _aligned(k), _aligned(v), g.float().contiguous(), beta.float().contiguous()
+    chunks = delta_rule.prepare(q, k, v, g, beta, place.context, half_inverse=False)
+    delta_rule.scan(q, k, v, chunks, place.context, out[0], states, states, slots=place.slots, starts=place.starts)
+    return out
 
 
 def _runs(joined: Tensor, heads: DeltaHeads, dim: int = 1) -> tuple[Tensor, ...]:

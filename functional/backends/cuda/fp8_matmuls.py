@@ -5,8 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ...core import compat
+from ...ops.fp8 import BLOCK
 from ...ops.fp8_matmul import gains
 from ...ops.weight_formats import FP8, PLAIN
 from ..triton.gpus import HOPPER, gpu_of, require_fp8_matmuls
@@ -15,6 +17,8 @@ from .kernels import float8
 
 Cast = tuple[Tensor, Tensor]  # codes and their scales
 Factors = tuple[Tensor, Tensor] | None  # `thin` [N, r] and `wide` [M, r], whose product is added
+LEAST_BLOCK_SCALED_ROWS = 1024
+_CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 
 class Fp8Matmuls(Matmuls):
@@ -66,6 +70,18 @@ class Fp8Matmuls(Matmuls):
             kept = self._latest
             kept[weakref.ref(dy, kept.pop)] = cast
         return cast
+
+
+def gains_from_block_scaling(x: Tensor) -> bool:
+    """Whether, on Hopper, cuBLAS multiplies the rows `x` by a block-FP8 weight faster than `split_matmul` does."""
+    return _CUBLAS_SCALES_BLOCKS and len(x) >= LEAST_BLOCK_SCALED_ROWS and x.shape[1] % BLOCK == 0
+
+
+def block_scaled_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """[N, in] -> [N, out], with `x` rounded to FP8. cuBLAS wants rows in fours, and each block's scales together."""
+    codes, scales = float8.cast_rows(x, spare=-len(x) % 4)
+    by_block = scales.repeat(scale.shape[1], 1).T
+    return compat.scaled_mm(codes, weight.T, by_block, scale.T.contiguous(), x.dtype)[: len(x)]
 
 
 def _gains_from_adding(rank: int, outputs: int, inputs: int) -> bool:

@@ -13,7 +13,7 @@ from ...ops.weight_formats import FP8, PLAIN
 from ..triton.gpus import gpu_of
 from ..triton.matmuls import TORCH, Matmuls, Weight
 from ..triton.tiling import by_token
-from .fp8_matmuls import Fp8Matmuls
+from .fp8_matmuls import Fp8Matmuls, block_scaled_product, gains_from_block_scaling
 from .kernels import grouped_matmul, split_matmul
 from .kernels.streamed_matmul import NARROW, streamed_matmul
 
@@ -45,6 +45,8 @@ class _DecodingInFp8(_Decoding):
         if not fp8_matmul.gains(*weight.shape):
             return super().forward(x, weight, add_to)
         if add_to is None and weight.held_as is FP8 and split_matmul.suits(rows := by_token(x), weight.held):
+            if gains_from_block_scaling(rows):
+                return block_scaled_product(rows, weight.held, *weight.side).view(*x.shape[:-1], -1)
             return split_matmul.split_matmul(rows, weight.held, *weight.side, rounded=True).view(*x.shape[:-1], -1)
         return _IN_FP8.forward(x, weight, add_to)
 

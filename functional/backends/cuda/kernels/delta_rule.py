@@ -144,15 +144,18 @@ def boundary_state(Base, index, column, DK: tl.constexpr, DV: tl.constexpr, BK: 
 
 @triton.jit
 def delta_scan(
-    Scalars, Rows, Q, K, V, A, P, Out, States, Initial, Final, Bounds, FirstChunks, scale,
+    Scalars, Rows, Q, K, V, A, P, Out, States, Initial, Final, Slots, Starts, Bounds, FirstChunks, scale,
     REPLAY: tl.constexpr, INITIAL: tl.constexpr, FINAL: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr,
     HK: tl.constexpr, HV: tl.constexpr, DK: tl.constexpr, DV: tl.constexpr, BK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Writes O to `Out`. With REPLAY, writes U there instead, and each chunk's entering state to `States`."""
     segment, head, column, first, length, first_chunk = scan_place(Bounds, FirstChunks, HV, DV, BV)
     state = tl.zeros((BV, BK), tl.float32)
+    index = (segment if Slots is None else tl.load(Slots + segment)) * HV + head
     if INITIAL:
-        at, live = boundary_state(Initial, segment * HV + head, column, DK, DV, BK, BV)
+        at, live = boundary_state(Initial, index, column, DK, DV, BK, BV)
+        if Starts is not None:
+            live &= tl.load(Starts + segment) > 0
         state = tl.load(at, mask=live, other=0.0)
     for chunk in tl.range(tl.cdiv(length, C), num_stages=STAGES):
         row, slot = chunk * C, (first_chunk + chunk) * HV + head
@@ -174,7 +177,7 @@ def delta_scan(
         state = tl.dot((update * to_end).to(k.dtype), k, state * kept, input_precision=PRECISION)
         store_rows(Out, first, length, head, row, column, tl.trans(out.to(k.dtype)))
     if FINAL:
-        at, live = boundary_state(Final, segment * HV + head, column, DK, DV, BK, BV)
+        at, live = boundary_state(Final, index, column, DK, DV, BK, BV)
         tl.store(at, state, mask=live)
 
 
@@ -210,8 +213,8 @@ def constants(settings: Tuned, k: Tensor, v: Tensor) -> dict[str, Any]:
     }
 
 
-def scan_grid(context: Context, tiles: dict[str, int]) -> tuple[int]:
-    return ((len(context.boundaries) - 1) * tiles["HV"] * ceil_div(tiles["DV"], tiles["BV"]),)
+def scan_grid(context: Context, tiles: dict[str, int], segments: int | None = None) -> tuple[int]:
+    return ((segments or len(context.boundaries) - 1) * tiles["HV"] * ceil_div(tiles["DV"], tiles["BV"]),)
 
 
 def prepare(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, context: Context, half_inverse: bool) -> Chunks:
@@ -248,19 +251,21 @@ def _launch_prepare(
 def scan(
     q: Tensor, k: Tensor, v: Tensor, chunks: Chunks, context: Context, out: Tensor,
     initial: Tensor | None = None, final: Tensor | None = None, states: Tensor | None = None,
+    slots: Tensor | None = None, starts: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Fill and return `out` [N, Hv, Dv] with O; or, when it is to fill `states` [chunks, Hv, Dv, Dk] too, with U.
 
-    `initial` is read and `final` is filled; both are float32 [segments, Hv, Dk, Dv].
+    `initial` is read and `final` is filled; both are float32 [segments, Hv, Dk, Dv]. With `slots`, they are a
+    cache's states instead: the first segments have one slot each, and read it only where their `starts` are above 0.
     """
     tiles, replay = constants(SCAN, k, v), states is not None
     keys, values = tiles["BK"], tiles["BV"]
     launch(
-        delta_scan, scan_grid(context, tiles),
+        delta_scan, scan_grid(context, tiles, None if slots is None else len(slots)),
         chunks.scalars, by_row(chunks.scalars), None if replay else by_head(q, keys), by_head(k, keys),
         by_head(v, values), by_slot(chunks.mixing), None if replay else by_slot(chunks.scores),
         by_head(out, values), None if states is None else by_slot(states, values, keys), initial, final,
-        context.cu_seqlens, context.first_chunks, k.shape[2] ** -0.5,
+        slots, starts, context.cu_seqlens, context.first_chunks, k.shape[2] ** -0.5,
         REPLAY=replay, INITIAL=initial is not None, FINAL=final is not None, **tiles,
     )  # fmt: skip
     return out

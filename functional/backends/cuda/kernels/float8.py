@@ -140,14 +140,16 @@ def scaled_product(
 
 
 def cast_rows(
-    x: Tensor, block_scales: Tensor | None = None, terms: int = 1, overlap: bool = False
+    x: Tensor, block_scales: Tensor | None = None, terms: int = 1, overlap: bool = False, spare: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Codes [N, D] and scales [N] for the rows of `x`, which with `block_scales` is a block-FP8 weight.
 
     With two `terms`, N more rows of codes follow. They hold what rounding left out of the first, at the same scales.
+    Both results end with `spare` rows that may hold anything.
     """
     (count, width), x = x.shape, x if x.stride(1) == 1 else x.contiguous()
-    codes, scales = x.new_empty(terms * count, width, dtype=fp8.DTYPE), x.new_empty(count, dtype=torch.float32)
+    codes = x.new_empty(terms * count + spare, width, dtype=fp8.DTYPE)
+    scales = x.new_empty(count + spare, dtype=torch.float32)
     head = min(1 << width.bit_length() - 1, WIDEST_PART)
     tail = min(power_of_two(max(width - head, 16)), WIDEST_PART // 2)
     launch(

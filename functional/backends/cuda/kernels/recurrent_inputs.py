@@ -17,7 +17,7 @@ from ...triton.layer_shapes import DeltaHeads
 from ...triton.tiling import L2_EPS, sigmoid, wide
 from .dependent_launch import admit_next, await_previous, overlapped, prefetch
 
-TOKENS, SEQUENCES = 32, 8  # the rows of a tile
+TOKENS, SEQUENCES = 32, 4  # the rows of a tile
 
 
 @triton.jit

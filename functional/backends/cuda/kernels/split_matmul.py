@@ -120,7 +120,8 @@ def split_matmul(x: Tensor, weight: Tensor, scale: Tensor | None = None, *, roun
     terms = 0 if scale is None else 1 if rounded else 2
     tiles, out = tiles_for(x, weight, terms), x.new_empty(count, outputs)
     parts = x.new_empty(tiles.splits, count, outputs, dtype=torch.float32) if tiles.splits > 1 else out
-    read, row_scales = float8.cast_rows(x, terms=terms, overlap=True) if terms else (x, None)
+    spare = -count % tiles.rows  # TMA is slow to load a tile that reaches beyond its matrix
+    read, row_scales = float8.cast_rows(x, terms=terms, overlap=True, spare=spare) if terms else (x, None)
     weight, early = hopper_matmul.aligned(weight), overlapped(x.device)
     launch(
         split_product, (ceil_div(count, tiles.rows), ceil_div(outputs, COLUMNS), tiles.splits),
