@@ -20,7 +20,7 @@ from ..media import Item
 from ..settings import flag
 from .examples import Examples
 from .live_model import LiveModel
-from .protocol import Objective
+from .protocol import Objective, read_or_refuse
 
 T = TypeVar("T")
 
@@ -159,7 +159,10 @@ class PostTraining(Objective):
         `totals` and `figures` are the whole step's, as `Part` describes them.
         """
         own = own_share(range(len(documents)), model)
-        batches = F.normalize([self._batch(part, number in own) for number, part in enumerate(documents)])
+        batches = read_or_refuse(
+            lambda: F.normalize([self._batch(part, number in own) for number, part in enumerate(documents)]),
+            None if model.plan is None else model.plan.mesh,
+        )
         known = {name: torch.tensor(float(value)) for name, value in (figures or {}).items()}
         zeros = {name: torch.zeros(()) for name in known}
         return [Part(batch, zeros if number else known, totals) for number, batch in enumerate(batches)]

@@ -2,14 +2,15 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast
 
 from torch import Tensor
 
 from ... import functional as F
+from ... import parallel
 from ...functional.core.tree import Tree
 from ..checkpoint import Source
 from ..settings import OBJECTIVES, OF_POST_TRAINING, OF_THE_LM_LOSS, Resolved, Settings
@@ -17,11 +18,26 @@ from ..system.user_code import named_in_code
 from .datasets import Data, PlainRecords
 from .live_model import LiveModel
 
+T = TypeVar("T")
 Loss = tuple[Tensor, dict[str, Tensor]]
 
 
 class StepRefused(F.InputError):
     """Raised on every rank before a step changes anything. The steps so far are sound, so the trainer saves them."""
+
+
+def read_or_refuse(read: Callable[[], T], mesh: parallel.Mesh | None) -> T:
+    """`read()`, which every rank calls. Each decodes only its own media, so one's bad input must stop them all."""
+    error = None
+    try:
+        value = read()
+    except F.InputError as caught:
+        error = caught
+    if mesh is not None and mesh.largest(int(error is not None)):
+        error = F.InputError(next(filter(None, mesh.from_all(error and str(error)))))
+    if error is not None:
+        raise StepRefused(str(error)) from error.__cause__
+    return value
 
 
 class Objective(ABC):

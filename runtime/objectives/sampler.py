@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from ..system.devices import device_module
 from .live_model import LiveModel
 from .post_training import evenly, from_all_ranks
 from .prompts import Task
-from .protocol import StepRefused
+from .protocol import StepRefused, read_or_refuse
 
 _SPARE_MEMORY = 0.1  # of a device's, for the allocator's waste
 
@@ -82,7 +83,7 @@ class Sampler:
             mesh = model.plan.mesh
             in_lockstep = mesh.experts.size > 1  # ranks that exchange tokens must all run the same requests
             local = seeded if in_lockstep else evenly(seeded, mesh.data.size)[mesh.data.index]
-            groups = self._sample(local, model)
+            groups = read_or_refuse(partial(self._sample, local, model), mesh)
             groups = from_all_ranks([] if in_lockstep and mesh.data.index else groups, model)
         else:
             groups = self._sample(seeded, model)

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..data import GivenRecords, prefetch
 from ..objectives.datasets import Data
 from ..objectives.language_model import LanguageModel
 from ..objectives.live_model import LiveModel
-from ..objectives.protocol import Objective, bound
+from ..objectives.protocol import Objective, bound, read_or_refuse
 from ..settings import RULES, SCORING, Settings
 from ..system import launch
 from ..system.devices import choose_dtype
@@ -114,7 +115,7 @@ def mean_metrics(
     sums: dict[str, Any] = {}
     weights: dict[str, float] = {}
     with closing(prefetch(data.in_order(objective.settings.batch * worker.data_ranks))) as batches:
-        for unprepared in batches:
+        while (unprepared := read_or_refuse(partial(next, batches, None), worker.mesh)) is not None:
             batch = objective.prepare(unprepared, model)
             local = [part.to(worker.device) for part in worker.share(objective.split(batch, worker.data_ranks))]
             value, metrics = worker.value(loss, params, local, run)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ from ..checkpoint.source import origin
 from ..checkpoint.state import load_state, save_state
 from ..data import prefetch
 from ..objectives.datasets import Data
-from ..objectives.protocol import StepRefused
+from ..objectives.protocol import StepRefused, read_or_refuse
 from ..settings import Settings
 from ..system.checksums import require_version_and_checksum, with_checksum
 from ..system.devices import peak_memory
@@ -29,7 +30,7 @@ from .resuming import resume_command
 from .run_folder import BEST, checkpoint_path
 from .run_record import RECORD, RunRecord, portable_name
 from .step_log import showing_steps
-from .train_step import Stepper, refusing_step
+from .train_step import Stepper
 from .trainable import write_result
 
 log = logging.getLogger("deltafold")
@@ -125,9 +126,7 @@ class Loop:
         with closing(batches), showing_steps(stepper.done, settings.steps, settings.log_every) as show:
             for _ in remaining:
                 try:
-                    with refusing_step(self.worker):
-                        batch = next(batches)
-                    reading = stepper.step(batch)
+                    reading = stepper.step(read_or_refuse(partial(next, batches), self.worker.mesh))
                 except StepRefused as error:
                     self._save_and_refuse(error, self._checked(unread) if unread else None, show)
                 if unread is not None:

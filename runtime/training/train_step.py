@@ -47,8 +47,8 @@ def _without_garbage_collection() -> Iterator[None]:
 
 
 @contextmanager
-def refusing_step(worker: Worker) -> Iterator[None]:
-    """Bad input, such as a damaged image, becomes a `StepRefused`, so that the steps before it are saved.
+def _refusing_step(worker: Worker) -> Iterator[None]:
+    """Bad input that an objective meets becomes a `StepRefused`, so that the steps before it are saved.
 
     On a mesh it stays as it is: the other ranks may not have met it, and would not join in the saving.
     """
@@ -126,7 +126,7 @@ class Stepper:
     def step(self, batch: Any) -> Reading:
         """Queue one optimizer step on the whole step's `batch`, which is on the host."""
         start = self._last or Moment(self.worker.device)
-        with refusing_step(self.worker):
+        with _refusing_step(self.worker):
             prepared = self.objective.prepare(batch, self.model())
         reading = self._update(prepared, start)
         self._last = reading.end

@@ -188,6 +188,43 @@ def test_an_image_that_changes_during_a_run_loses_no_step(settings, objective):
     assert logged(result.out, *EXACT) == logged(unbroken.out, *EXACT)
 
 
+def replace_image(metrics):
+    if os.environ.get("RANK", "0") == "0":
+        os.replace(write_image("c.png", seed=1), "b.png")
+
+
+def length_reward(completion_ids, **_):
+    return [float(sum(ids)) for ids in completion_ids]
+
+
+@pytest.mark.parametrize("objective", ["lm", "dpo", "grpo"])
+def test_an_image_that_only_one_rank_reads_loses_no_step(settings, objective):
+    runtime.save(small_multimodal(), "sighted")
+    answers = {"lm": {"completion": "A"}, "dpo": {"chosen": "A", "rejected": "B"}, "grpo": {}}[objective]
+    records = [
+        {"prompt": "<image>" + name * 30, "images": [write_image(name)], **answers} for name in ("a.png", "b.png")
+    ]
+    run = settings(model="sighted", data=None, seq_len=256, batch=1, steps=6, max_pixels=4096, nproc=2)
+    given = {"data": records, "on_step": replace_image}
+    if objective == "grpo":
+        run, given["objective"] = dataclasses.replace(run, group=2, max_new_tokens=2), runtime.GRPO(length_reward)
+    else:
+        run = dataclasses.replace(run, objective=objective)
+    with quick_start(), pytest.raises(F.InputError, match=r"(?s)b\.png.*The run is saved in .*step-[1-4]"):
+        runtime.train(run, **given)
+    assert checkpoints(run.out) == [f"step-{logged(Path(run.out), 'step')[-1]}"]
+
+
+def test_a_held_out_image_that_changes_during_a_run_loses_no_step(settings):
+    runtime.save(small_multimodal(), "sighted")
+    for name in "ab":
+        record = {"prompt": "<image>Q", "images": [write_image(f"{name}.png")], "completion": "A"}
+        Path(f"{name}.jsonl").write_text(json.dumps(record))
+    run = settings(model="sighted", data="a.jsonl", eval_data="b.jsonl", seq_len=256, batch=1, max_pixels=4096)
+    with pytest.raises(F.InputError, match=r"b\.png.*The run is saved in .*step-3"):
+        runtime.train(run, on_step=replace_image)
+
+
 def test_options_that_are_left_out_are_the_runs_own(settings, texts, capsys):
     out = runtime.train(settings(lora_rank=1, seed=4, weight_decay=0.1), on_step=stop_after(1)).out
     resume = "train", "--out", out, "--resume", "--device", "cpu"
