@@ -45,7 +45,8 @@ def test_operators_on_the_last_axis_take_any_leading_axes(leading, backend):
 def test_every_training_operator_has_a_sample(backend):
     from deltafold.functional.backends.cuda import decoding
 
-    assert dispatch.implementations(backend, "cpu").keys() - decoding.OPERATORS.keys() == SAMPLES.keys()
+    for_decoding = {*decoding.OPERATORS, "prefill_delta_rule"}
+    assert dispatch.implementations(backend, "cpu").keys() - for_decoding == SAMPLES.keys()
 
 
 def test_a_declined_call_says_why_once_and_gives_the_reference_s_result(backend, caplog):

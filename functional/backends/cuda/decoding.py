@@ -14,7 +14,6 @@ from ...ops.norms import gated_rms_norm
 from ...ops.weight_formats import FP8, PLAIN
 from ..triton.layer_shapes import AttentionHeads, Config, DeltaHeads
 from ..triton.matmuls import Weight
-from .delta_net import prefill_delta_rule
 from .kernels import choose_experts, paged_attention, sampling
 from .kernels.recurrent_inputs import recurrent_inputs
 from .kernels.recurrent_step import recurrent_step
@@ -72,7 +71,6 @@ def _without_run(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "gated_delta_net_step": _delta_net_step,
-    "prefill_delta_rule": prefill_delta_rule,
     "gated_attention_step": _attention_step,
     "paged_attention": _paged_attention,
     "grouped_linear": _grouped_linear,

@@ -205,5 +205,6 @@ def gated_delta_net(config: Config, params: Params, x: Tensor, context: Context,
 OPERATORS: dict[str, Callable[..., Any]] = {
     "causal_conv": causal_conv,
     "gated_delta_rule": gated_delta_rule,
+    "prefill_delta_rule": prefill_delta_rule,
     "gated_delta_net": gated_delta_net,
 }

@@ -6,11 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...triton.kernels.sums import sum_rows
-from ...triton.launch import launch, power_of_two
-from ...triton.tiling import MOST_PROGRAMS, SUMMING_PROGRAMS, programs, rows_per_tile, wide
+from ...triton.launch import ASCEND, launch, power_of_two
+from ...triton.tiling import MOST_PROGRAMS, ON_ASCEND, SUMMING_PROGRAMS, TILE, programs, rows_per_tile, wide
 
-# Many programs of one warp, whose sums need no shared memory.
-ELEMENTS, MOST_SUMMING = 512, 16 * SUMMING_PROGRAMS
+# On CUDA, many programs of one warp, whose sums need no shared memory.
+ELEMENTS, MOST_SUMMING = (TILE // 4, 4 * SUMMING_PROGRAMS) if ASCEND else (512, 16 * SUMMING_PROGRAMS)
 
 
 @triton.jit
@@ -27,7 +27,8 @@ def _halves(First, Second, live, cols, HALF: tl.constexpr):
 @triton.jit
 def _partners(At, live, cols, HALF: tl.constexpr):
     """For each channel, the one that it rotates with."""
-    above, below = _halves(At + HALF, At - HALF, live, cols, HALF)
+    Earlier = At - tl.minimum(cols, HALF) if ON_ASCEND else At - HALF  # it refuses a fixed negative offset
+    above, below = _halves(At + HALF, Earlier, live, cols, HALF)
     return above + below
 
 

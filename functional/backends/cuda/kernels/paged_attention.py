@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ....ops.cache_place import CachePlace
 from ...triton.gpus import AMPERE, HOPPER, SHARED_MEMORY, gpu_of
-from ...triton.launch import ceil_div, launch, power_of_two
+from ...triton.launch import ASCEND, ceil_div, launch, power_of_two
 from ...triton.tiling import multiprocessors, sigmoid
 from .dependent_launch import admit_next, await_previous, overlapped
 
@@ -32,7 +32,7 @@ class Tiles(NamedTuple):
 
 def tiles_for(step_rows: int | None, dim: int, dtype: torch.dtype, device: torch.device) -> Tiles:
     """`step_rows` are the tokens times the group's heads of a step, and None for a prefill."""
-    if dtype == torch.float32:
+    if ASCEND or dtype == torch.float32:
         return Tiles(16, 16, 4, 1, 0 if step_rows is None else 64)
     gpu = gpu_of(device)
     if step_rows is None and gpu.capability == HOPPER:

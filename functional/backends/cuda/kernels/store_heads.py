@@ -8,6 +8,7 @@ from ....ops.cache_place import CachePlace
 from ....ops.linear import Params
 from ...triton.launch import launch, power_of_two
 from ...triton.layer_shapes import AttentionHeads
+from ...triton.tiling import ON_ASCEND
 from .dependent_launch import admit_next, await_previous, overlapped
 
 
@@ -26,7 +27,8 @@ def _store_rotated(
     sine = tl.load(sin + j, low, 0.0) + tl.load(sin - HALF + j, high, 0.0)
     if weight is not None:
         scales = tl.load(weight + j, inside, 0.0)
-        partners = tl.load(weight + HALF + j, low, 0.0) + tl.load(weight - HALF + j, high, 0.0)
+        earlier = weight + tl.maximum(j - HALF, 0) if ON_ASCEND else weight - HALF + j  # it refuses negative offsets
+        partners = tl.load(weight + HALF + j, low, 0.0) + tl.load(earlier, high, 0.0)
         inverse = tl.rsqrt(tl.sum(x * x) / DIM + eps)
         x *= inverse * (offset + scales.to(tl.float32))
         partner *= inverse * (offset + partners.to(tl.float32))
