@@ -23,6 +23,8 @@ from .cache import Pieces, block_cache, commit, extend, place_prefill, place_ste
 from .choosing import NO_TOKEN, Chooser, Chosen, Proposal, flagged
 from .prompt_media import Merged
 
+MOST_PRECISE_ROWS = 32  # of a step. So few gain nothing from FP8 activations
+
 
 def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -> Params:
     sizes = cache["sizes"]
@@ -36,7 +38,8 @@ def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -
 
 
 def _run_for(cache: Params, place: CachePlace, run: F.Run) -> F.Run:
-    run = run.precise() if place.context is None else run  # a step's few rows would gain nothing from FP8
+    if place.context is None and place.positions.numel() <= MOST_PRECISE_ROWS:
+        run = run.precise()
     return dataclasses.replace(run, adapters=cache["adapter"][place.token_slots]) if "adapter" in cache else run
 
 
@@ -106,7 +109,8 @@ def advance(config: Config, params: Params, cache: Params, slots: Tensor, choose
     hidden = extend(
         config, params, cache, torch.cat([tokens, proposal.drafts], 1) if "mtp" in cache else tokens, place, run
     )
-    chosen, accepted = chooser.choose(F.linear(head(config, params), hidden, run=run), place.positions, proposal)
+    logits = F.linear(head(config, params), hidden, run=run.precise())
+    chosen, accepted = chooser.choose(logits, place.positions, proposal)
     if "mtp" not in cache:
         commit(cache, place)
         cache["next"].index_copy_(0, slots, chosen.tokens[:, 0])

@@ -91,9 +91,11 @@ def test_graphs_of_many_requests_on_hoppers_split_matmul(device, monkeypatch, qu
     host = random_model(hidden_size=512, mlp_size=1024)
     host = in_fp8(host) if quantized else host
     prompts, run = [words(row, 20) for row in range(40)], F.Run(matmul=matmul)
-    with reached_on_hopper(device, "split_matmul", "split_matmul"):
+    with reached_on_hopper(device, "split_matmul", "split_matmul") as kernel:
         monkeypatch.setattr("deltafold.functional.backends.cuda.kernels.split_matmul.LEAST_WEIGHTS", 1 << 18)
         done = runtime.generate(moved(host, device, torch.bfloat16), prompts, 8, max_batch=40, stop_tokens=[], run=run)
+    in_rounds = {call.kwargs.get("rounded", False) for call in kernel.call_args_list if len(call.args[0]) == 40}
+    assert in_rounds == {matmul is not None}
     # The reference, in bfloat16, falls short by up to 0.09 on these 320 tokens. A wrong token would by about 2.
     assert max(greedy_regret(moved(host, device), request, REFERENCE) for request in done) < 0.2
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import statistics
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from deltafold.functional.testing import assert_close
 from deltafold.runtime.cli import main
 from deltafold.runtime.training.train_step import Stepper
 from support.architectures import architecture
-from support.decoding_models import greedy_regret, random_model, words
+from support.decoding_models import forward_logits, greedy_regret, random_model, words
 
 REFERENCE = F.Run("reference", matmul="float8")
 
@@ -131,6 +132,20 @@ def test_a_prefill_in_fp8_chooses_as_the_training_forward_does():
     done = runtime.generate(ckpt, [words(seed, 20) for seed in range(3)], 1, run=REFERENCE, logprobs=0)
     assert [greedy_regret(ckpt, request, REFERENCE) for request in done] == [0, 0, 0]
     assert done[0].logprobs != runtime.generate(ckpt, [words(0, 20)], 1, logprobs=0)[0].logprobs
+
+
+@pytest.mark.usefixtures("at_any_width")
+@pytest.mark.parametrize(("requests", "in_fp8"), [(32, False), (33, True)])
+def test_a_round_of_many_requests_rounds_its_activations_too(requests, in_fp8):
+    ckpt = random_model()
+    prompts = [[row, *words(row, 5)] for row in range(requests)]  # equal prompts would wait for one another
+    done = runtime.generate(ckpt, prompts, 2, run=REFERENCE, logprobs=0, max_batch=requests, stop_tokens=[])
+    errors = []
+    for request in done:
+        logits = forward_logits(ckpt, request.prompt + request.tokens[:1], REFERENCE)[-1]
+        errors.append(abs(float(logits.log_softmax(0)[request.tokens[1]]) - request.logprobs[1]))
+    # The median, since a last bit can tip an activation to the next FP8 value.
+    assert (statistics.median(errors) < 1e-5) == in_fp8
 
 
 @pytest.mark.usefixtures("at_any_width")

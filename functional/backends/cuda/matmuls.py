@@ -21,6 +21,7 @@ FEW_ROWS = 16
 # Beyond these numbers of rows, cuBLAS is faster, for FP8 even though the weight must be dequantised for it.
 MOST_STREAMED_ROWS = {PLAIN: FEW_ROWS, FP8: 128}
 MOST_NARROW_ROWS = 256  # a gate or a router is over so soon that starting it early matters most
+LEAST_ROWS_TO_CAST_WEIGHTS = 1024  # with fewer, the cast takes longer than an FP8 product saves
 
 
 class _Decoding(Matmuls):
@@ -39,7 +40,7 @@ class _Decoding(Matmuls):
 
 
 class _DecodingInFp8(_Decoding):
-    """On Hopper an FP8 weight is multiplied as it is held. Otherwise each product casts its weight, as in training."""
+    """On Hopper an FP8 weight is multiplied as it is held. Otherwise only long prefills cast it, as training does."""
 
     def forward(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
         if not fp8_matmul.gains(*weight.shape):
@@ -48,6 +49,8 @@ class _DecodingInFp8(_Decoding):
             if gains_from_block_scaling(rows):
                 return block_scaled_product(rows, weight.held, *weight.side).view(*x.shape[:-1], -1)
             return split_matmul.split_matmul(rows, weight.held, *weight.side, rounded=True).view(*x.shape[:-1], -1)
+        if x.shape[:-1].numel() < LEAST_ROWS_TO_CAST_WEIGHTS:
+            return super().forward(x, weight, add_to)
         return _IN_FP8.forward(x, weight, add_to)
 
 
