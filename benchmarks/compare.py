@@ -49,23 +49,24 @@ def pairs(ours: Figures, peer: Figures) -> list[tuple[str, dict[str, Any], dict[
     for name, theirs in peer.items():
         if matches := [mine for mine in ours if f"{name} ".startswith(f"{mine} ")]:
             mine = ours[max(matches, key=len)]
-            ratio = mine["tokens_per_s"] / theirs["tokens_per_s"] if _is_rate(name, mine) else theirs["ms"] / mine["ms"]
+            time = "busy_ms" if "busy_ms" in mine else "ms"
+            ratio = mine["tokens_per_s"] / theirs["tokens_per_s"] if _is_rate(name, mine) else theirs[time] / mine[time]
             rows.append((name, mine, theirs, ratio))
     return rows
 
 
 def table(ours: Figures, peer: Figures) -> str:
-    """An operator's figures in brackets leave out the GPU's waits for the host."""
+    """An operator's figures in brackets, and its ratio, leave out the GPU's waits for the host."""
 
     def cell(name: str, figure: dict[str, Any]) -> str:
         speed = f"{figure['tokens_per_s']:,} tokens/s" if _is_rate(name, figure) else f"{figure['ms']:.3g} ms"
         speed += f", {figure['peak_gib']:.1f} GiB" if "peak_gib" in figure else ""
         return speed + (f" ({figure['busy_ms']:.3g})" if "busy_ms" in figure else "")
 
-    lines = []
-    for name, mine, theirs, ratio in pairs(ours, peer):
-        busy = f" ({theirs['busy_ms'] / mine['busy_ms']:.2f})" if "busy_ms" in mine else ""
-        lines.append(f"| {name} | {cell(name, theirs)} | {cell(name, mine)} | {ratio:.2f}{busy} |")
+    lines = [
+        f"| {name} | {cell(name, theirs)} | {cell(name, mine)} | {ratio:.2f} |"
+        for name, mine, theirs, ratio in pairs(ours, peer)
+    ]
     return "\n".join(["| Workload | Peer | deltafold | Times as fast |", "|---|---|---|---|", *lines])
 
 

@@ -61,8 +61,8 @@ def start(engine: runtime.Engine, lengths: list[int], **options: float) -> tuple
 
 
 def measure(engine: runtime.Engine, lengths: list[int], profile: bool = False, **options: float) -> tuple[float, float]:
-    """Seconds to the first token, and the mean round's. A first pass compiles and captures."""
-    for rounds in 1, ROUNDS:
+    """Seconds to the first token, and the mean round's. Two first passes compile and capture."""
+    for rounds in 1, 1, ROUNDS:
         requests, first = start(engine, lengths, **options)
         seconds = []
         for _ in range(rounds):
@@ -119,18 +119,21 @@ def table(name: str, ckpt: runtime.Checkpoint, profile: bool, batches: tuple[int
 
 
 def cancelling(ckpt: runtime.Checkpoint) -> None:
-    """Packed prompts with drafts, cancelled one by one; then the same again, in other slots and pages."""
-    with runtime.Engine(ckpt, drafts=2, max_batch=3) as engine:
+    """Packed prompts with drafts, cancelled one by one; then the same again, in other slots and pages.
+
+    Only equal passes round alike. So no prefix is reused, and the first pass, whose prefill is no graph, is left out.
+    """
+    with runtime.Engine(ckpt, drafts=2, max_batch=3, prefix_cache=False) as engine:
         pages, texts = engine.free_pages, []
-        for _ in range(2):
+        for _ in range(3):
             requests, _ = start(engine, list(LENGTHS))
             for request in requests:
                 for _ in range(4):
                     engine.step()
                 engine.cancel(request)
             texts.append([request.tokens for request in requests])
-        print(f"cancelled and admitted again: the {'same' if texts[0] == texts[1] else 'WRONG'} tokens; ", end="")
-        print(f"{engine.free_pages} of {pages} pages free")
+        assert texts[1] == texts[2] and engine.free_pages == pages
+        print("cancelled and admitted again: the same tokens, and every page is free")
 
 
 def main(args: list[str] | None = None) -> None:

@@ -4,7 +4,7 @@
     python benchmarks/post_training.py trl [--vllm FOLDER]      # the same work in TRL
 
 TRL samples with transformers, or with vLLM on the same GPU, which sleeps during the update. FOLDER then gives the
-model's shapes, as for loads.py.
+model's shapes, as for loads.py. torch's peak then also counts the memory that the sleeping vLLM has given back.
 
 No answer stops early, and the reward is a function of the ids that costs nothing. The first step compiles kernels and
 captures graphs, so the last one is reported. Times are the wall clock, with the device waited for.
