@@ -117,11 +117,13 @@ def gated_delta_rule(
 def prefill_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, cache: Params, place: CachePlace, *, run: Run = Run()
 ) -> Tensor:
-    """The scan reads and writes the states in their slots. Copying them out and back would take longer than it does."""
-    if place.context is None or place.logged is not None or not q.dtype == k.dtype == v.dtype:
+    """The scan reads and writes the states in their slots, since copying them out and back takes longer than a scan."""
+    states = cache["state"]
+    is_as_declared = states.is_contiguous() and states.shape[1:] == (v.shape[2], k.shape[3], v.shape[3])
+    if place.context is None or place.logged is not None or not (is_as_declared and q.dtype == k.dtype == v.dtype):
         return NotImplemented
     _check_heads(k.shape[-1], v.shape[-1], v.dtype)
-    out, states = v.new_empty(v.shape), cache["state"]
+    out = v.new_empty(v.shape)
     q, k, v, g, beta = _aligned(q), _aligned(k), _aligned(v), g.float().contiguous(), beta.float().contiguous()
     chunks = delta_rule.prepare(q, k, v, g, beta, place.context, half_inverse=False)
     delta_rule.scan(q, k, v, chunks, place.context, out[0], states, states, slots=place.slots, starts=place.starts)
