@@ -20,7 +20,7 @@ from ..checkpoint import Checkpoint, Source
 from ..objectives.datasets import Data
 from ..objectives.language_model import LOSS_OPTIONS, loss_options
 from ..objectives.live_model import LiveModel
-from ..objectives.protocol import Loss, Replayable, StepRefused
+from ..objectives.protocol import Loss, Replayable, read_or_refuse
 from ..settings import Resolved, Settings
 from ..system.devices import choose_device, peak_flops
 from .defaults import with_defaults
@@ -44,20 +44,6 @@ def _without_garbage_collection() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
-
-
-@contextmanager
-def _refusing_step(worker: Worker) -> Iterator[None]:
-    """Bad input that an objective meets becomes a `StepRefused`, so that the steps before it are saved.
-
-    On a mesh it stays as it is: the other ranks may not have met it, and would not join in the saving.
-    """
-    try:
-        yield
-    except F.InputError as error:
-        if worker.ranks > 1 or isinstance(error, StepRefused):
-            raise
-        raise StepRefused(str(error)) from error.__cause__
 
 
 class Stepper:
@@ -126,8 +112,9 @@ class Stepper:
     def step(self, batch: Any) -> Reading:
         """Queue one optimizer step on the whole step's `batch`, which is on the host."""
         start = self._last or Moment(self.worker.device)
-        with _refusing_step(self.worker):
-            prepared = self.objective.prepare(batch, self.model())
+        prepare = partial(self.objective.prepare, batch, self.model())
+        # With several ranks, an error here ends the run unsaved: the others may be waiting inside `prepare`.
+        prepared = prepare() if self.worker.ranks > 1 else read_or_refuse(prepare, None)
         reading = self._update(prepared, start)
         self._last = reading.end
         return reading

@@ -25,6 +25,7 @@ from deltafold.runtime.training.worker import Worker
 from support.media import small_multimodal, write_image
 from support.model_folders import assert_same_bytes, read_settings, read_tensors
 from support.ranks import quick_start
+from support.reward_functions import even_share
 from support.runs import assert_identical, command, leaves, logged, phrases, small_model, stop_after
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -193,10 +194,6 @@ def replace_image(metrics):
         os.replace(write_image("c.png", seed=1), "b.png")
 
 
-def length_reward(completion_ids, **_):
-    return [float(sum(ids)) for ids in completion_ids]
-
-
 @pytest.mark.parametrize("objective", ["lm", "dpo", "grpo"])
 def test_an_image_that_only_one_rank_reads_loses_no_step(settings, objective):
     runtime.save(small_multimodal(), "sighted")
@@ -207,7 +204,7 @@ def test_an_image_that_only_one_rank_reads_loses_no_step(settings, objective):
     run = settings(model="sighted", data=None, seq_len=256, batch=1, steps=6, max_pixels=4096, nproc=2)
     given = {"data": records, "on_step": replace_image}
     if objective == "grpo":
-        run, given["objective"] = dataclasses.replace(run, group=2, max_new_tokens=2), runtime.GRPO(length_reward)
+        run, given["objective"] = dataclasses.replace(run, group=2, max_new_tokens=2), runtime.GRPO(even_share)
     else:
         run = dataclasses.replace(run, objective=objective)
     with quick_start(), pytest.raises(F.InputError, match=r"(?s)b\.png.*The run is saved in .*step-[1-4]"):
