@@ -61,7 +61,7 @@ def start(engine: runtime.Engine, lengths: list[int], **options: float) -> tuple
 
 
 def measure(engine: runtime.Engine, lengths: list[int], profile: bool = False, **options: float) -> tuple[float, float]:
-    """Seconds to the first token, and the mean round's. Two first passes compile and capture."""
+    """Seconds to the first token, and the mean round's. Two untimed passes compile and capture."""
     for rounds in 1, 1, ROUNDS:
         requests, first = start(engine, lengths, **options)
         seconds = []
@@ -121,7 +121,8 @@ def table(name: str, ckpt: runtime.Checkpoint, profile: bool, batches: tuple[int
 def cancelling(ckpt: runtime.Checkpoint) -> None:
     """Packed prompts with drafts, cancelled one by one; then the same again, in other slots and pages.
 
-    Only equal passes round alike. So no prefix is reused, and the first pass, whose prefill is no graph, is left out.
+    Other kernels round differently, which can change a token. So the prefix cache is off, and the first pass is not
+    compared, because its prefill runs eagerly and the later ones run as graphs.
     """
     with runtime.Engine(ckpt, drafts=2, max_batch=3, prefix_cache=False) as engine:
         pages, texts = engine.free_pages, []

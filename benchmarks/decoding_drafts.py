@@ -21,7 +21,7 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "train_and
 
 
 def timed(engine: runtime.Engine, prompts: list, count: int, temperature: float) -> tuple[float, list]:
-    """Tokens a second for one request at a time, from its second step. That reads the prompt's last 32 tokens."""
+    """Tokens a second for one request at a time. The time includes the prefill of each prompt's last 32 tokens."""
     seconds, done = 0.0, []
     for seed, prompt in enumerate(prompts):
         done.append(engine.submit(prompt, count, stop_tokens=[], temperature=temperature, seed=seed))

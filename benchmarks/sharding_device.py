@@ -96,7 +96,7 @@ def memory(args: argparse.Namespace, device: torch.device) -> None:
     with (
         mock.patch.multiple(collectives, _all_gather=gather, _reduce_scatter=scatter),
         mock.patch.object(parallel.Plan, "check_copies"),  # which would wait for the rank that is only pretended
-        mock.patch.object(parallel.Mesh, "host_group", dist.group.WORLD),  # gloo cannot meet in a fake store
+        mock.patch.object(parallel.Mesh, "host_group", dist.group.WORLD),  # a gloo group needs a real store
         parallel.mesh(None, device) as mesh,
     ):
         print(f"{settings.model}, LoRA, {settings.batch} x {settings.seq_len} tokens, remat {settings.remat}")

@@ -23,7 +23,7 @@ from .cache import Pieces, block_cache, commit, extend, place_prefill, place_ste
 from .choosing import NO_TOKEN, Chooser, Chosen, Proposal, flagged
 from .prompt_media import Merged
 
-MOST_PRECISE_ROWS = 32  # of a step. So few gain nothing from FP8 activations
+MOST_PRECISE_ROWS = 32  # A step with this many rows or fewer gains nothing from FP8 activations.
 
 
 def with_generation(config: Config, params: Params, cache: Params, run: F.Run) -> Params:

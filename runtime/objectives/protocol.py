@@ -27,7 +27,10 @@ class StepRefused(F.InputError):
 
 
 def read_or_refuse(read: Callable[[], T], mesh: parallel.Mesh | None) -> T:
-    """`read()`, which every rank calls. Each decodes only its own media, so one's bad input must stop them all."""
+    """The result of `read()`. If it raises `InputError` on any rank of `mesh`, every rank raises `StepRefused`.
+
+    Each rank decodes only its own media, so only one may meet a damaged file, but all must join in the checkpoint.
+    """
     error = None
     try:
         value = read()

@@ -158,7 +158,10 @@ def test_attention_in_pages_beyond_32_bit_offsets(device):
 
 
 def check_recurrent(device, dtype, key_heads, heads, key_dim, value_dim, drafts, rounds):
-    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache. Prefills end."""
+    """Each round is (tokens, accepted for each sequence), and continues from the kernel's own cache.
+
+    Two prefills follow the rounds: one with tokens in the logs, and one without.
+    """
     sizes = {
         "delta_key_heads": key_heads,
         "delta_value_heads": heads,

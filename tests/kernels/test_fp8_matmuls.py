@@ -144,7 +144,7 @@ def test_a_round_of_many_requests_rounds_its_activations_too(requests, in_fp8):
     for request in done:
         logits = forward_logits(ckpt, request.prompt + request.tokens[:1], REFERENCE)[-1]
         errors.append(abs(float(logits.log_softmax(0)[request.tokens[1]]) - request.logprobs[1]))
-    # The median, since a last bit can tip an activation to the next FP8 value.
+    # The median is compared, because a float32 rounding error can move an activation to the next FP8 value.
     assert (statistics.median(errors) < 1e-5) == in_fp8
 
 

@@ -17,7 +17,7 @@ from .kernels import float8
 
 Cast = tuple[Tensor, Tensor]  # codes and their scales
 Factors = tuple[Tensor, Tensor] | None  # `thin` [N, r] and `wide` [M, r], whose product is added
-LEAST_BLOCK_SCALED_ROWS = 1024
+LEAST_BLOCK_SCALED_ROWS = 1024  # On an H100, cuBLAS and `split_matmul` are about equally fast at this many rows.
 _CUBLAS_SCALES_BLOCKS = TorchVersion(torch.version.cuda or "0") >= "12.9"
 
 
@@ -78,7 +78,10 @@ def gains_from_block_scaling(x: Tensor) -> bool:
 
 
 def block_scaled_product(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    """[N, in] -> [N, out], with `x` rounded to FP8. cuBLAS wants rows in fours, and each block's scales together."""
+    """[N, in] -> [N, out], with `x` rounded to FP8.
+
+    cuBLAS needs the number of rows to be a multiple of four, and the scales of both operands in block-major order.
+    """
     codes, scales = float8.cast_rows(x, spare=-len(x) % 4)
     by_block = scales.repeat(scale.shape[1], 1).T
     return compat.scaled_mm(codes, weight.T, by_block, scale.T.contiguous(), x.dtype)[: len(x)]

@@ -51,7 +51,7 @@ def _load_tile(keys, values, page, base, kv_head, mask, KV_HEADS: tl.constexpr, 
 
 @triton.jit
 def _absorb(scores, v, scale, peak, mass, total):
-    """Add a tile of keys to each row's running softmax."""
+    """One step of the online softmax: each row's maximum, denominator and weighted values after one more tile."""
     higher = tl.maximum(peak, tl.max(scores, 1) * scale)
     shares, kept = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
     total = tl.dot(shares.to(v.dtype), v, total * kept[:, None], input_precision="ieee")
@@ -154,7 +154,8 @@ def paged_attention(
     filled = ceil_div(tokens * (heads // kv_heads), tiles.rows) if is_prefill else row_tiles * sequences
     splits = min(max(tiles.programs // (filled * kv_heads), 1), MAX_SPLITS)
     order = None
-    if splits == 1 and not is_prefill:  # a long sequence that started last would end alone
+    # The longest sequences start first. Otherwise most of the GPU could be idle while a late one finishes.
+    if splits == 1 and not is_prefill:
         order = place.once("longest first", lambda: place.starts.argsort(descending=True))
     q, gate = q.contiguous(), None if gate is None else gate.flatten(0, 1)
     out, gate_strides = torch.empty_like(q), (0, 0) if gate is None else gate.stride()[:2]
